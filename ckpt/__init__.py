@@ -1,0 +1,29 @@
+"""Activation checkpointing for PyTorch: one line, the same gradients, memory as promised."""
+
+from ckpt import formulas
+from ckpt.attach.api import apply, remove, wrap
+from ckpt.attach.forward import Checkpointed
+from ckpt.engine.rerun import is_recomputing
+from ckpt.errors import PolicyError, RecomputeError, RecomputeWarning
+from ckpt.flags import add_arguments
+from ckpt.memory.measure import measure
+from ckpt.memory.report import Report
+from ckpt.memory.verify import verify
+from ckpt.policy import Policy
+
+__all__ = [
+    "Checkpointed",
+    "Policy",
+    "PolicyError",
+    "RecomputeError",
+    "RecomputeWarning",
+    "Report",
+    "add_arguments",
+    "apply",
+    "formulas",
+    "is_recomputing",
+    "measure",
+    "remove",
+    "verify",
+    "wrap",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from ckpt.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,234 @@
+"""The one home of torch's private API. When a torch release moves something, it is mended here."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# --- Operators
+
+Operator = Any  # an OpOverload or a higher-order operator
+
+
+def schema_of(op: Operator) -> Any:
+    """None for a higher-order operator, such as FlexAttention."""
+    return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def direct_call(op: Operator) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
+def flop_formula(op: Operator) -> Callable[..., int] | None:
+    from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(getattr(op, "_overloadpacket", None))
+
+
+# --- Tensors
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode: it has no counter, and only that mode can write to it
+        return 0
+
+
+def set_versions(tensors: Iterable[torch.Tensor], versions: Iterable[int]) -> None:
+    for tensor, version in zip(tensors, versions, strict=True):
+        if not tensor.is_inference():
+            _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+identity_of: Callable[[torch.Generator], int] = operator.attrgetter("_cdata")
+set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
+set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
+
+
+@functools.cache
+def holds_own_data(kind: type[torch.Tensor]) -> bool:
+    """False for subclasses that wrap other tensors or redefine operators, such as DTensor."""
+    return kind.__torch_dispatch__ is _C._disabled_torch_dispatch_impl or kind is torch._subclasses.FakeTensor
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a wrapper such as DTensor holds on this rank, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+
+
+# --- Modes
+
+push_mode: Callable[[TorchDispatchMode], None] = _C._push_on_torch_dispatch_stack
+push_function_mode: Callable[[torch.overrides.TorchFunctionMode], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+
+
+def pop_mode() -> TorchDispatchMode:
+    return _C._pop_torch_dispatch_stack(None)  # type: ignore[no-any-return]
+
+
+def user_modes() -> list[TorchDispatchMode]:
+    """Active dispatch modes, outermost first, without those that torch treats as plumbing (fake tensors)."""
+    modes = (_C._get_dispatch_stack_at(index) for index in range(count_modes()))
+    return [mode for mode in modes if not hasattr(mode, "_mode_key")]
+
+
+class Mode(TorchDispatchMode):
+    """Pushed with `push_mode`, since `with` sets process-wide flags that two threads would leave wrong."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        pass  # the base class only prepares those flags
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # else a compiled function inside a layer would run eagerly, and round differently
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does the same with no cost per call
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep Dynamo out of a function and its callees, without importing Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _keys(*names: str) -> Any:
+    return functools.reduce(operator.or_, (_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names))
+
+
+_BATCHING = _keys("VmapMode", "FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
+_AUTOGRAD = _keys("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+with _C._PreserveDispatchKeyGuard(), _C._DisableAutocast():
+    _ABOVE_KERNELS = _C._dispatch_tls_local_exclude_set() | _AUTOGRAD | _BATCHING
+
+
+def kernels_only() -> Any:
+    """Operators go straight to their kernels, as they did below the tape: no autograd, autocast or vmap."""
+    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+def outside_vmap() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_BATCHING)
+
+
+# --- Autograd
+
+FUNCTION_APPLY: CodeType = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+
+# Forward-mode AD is switched off inside a custom Function's forward, and not by `no_grad`.
+outside_function: Callable[[], bool] = _C._is_fwd_grad_enabled
+nodes_created: Callable[[], int] = _C._autograd._get_sequence_nr
+current_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside one
+push_saved_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def outer_saved_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """The running backward owns the callback, and lets go of it even if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def under_transform() -> bool:
+    """Inside `torch.func` or forward-mode AD, where tensors carry more than their storage."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def being_traced() -> bool:
+    """Inside `torch.jit.trace`, `make_fx` or non-strict export."""
+    keys = _C._TorchDispatchModeKey
+    return bool(_C._is_tracing() or _C._get_dispatch_mode(keys.PROXY) or _C._get_dispatch_mode(keys.FUNCTIONAL))
+
+
+def current_stream(device: torch.device) -> int:
+    return int(_C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
+
+
+# --- Settings
+
+Setting = tuple[Callable[[], Any], Callable[[Any], None]]
+
+
+def _setting(name: str) -> Setting:
+    def put(value: Any) -> None:
+        getattr(_C, f"_set_{name}")(*(value if isinstance(value, tuple) else (value,)))
+
+    return getattr(_C, f"_get_{name}"), put
+
+
+def _precision(backend: str, op: str) -> Setting:
+    return (
+        functools.partial(_C._get_fp32_precision_getter, backend, op),
+        functools.partial(_C._set_fp32_precision_setter, backend, op),
+    )
+
+
+def _set_deterministic(on: bool) -> None:
+    _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only())
+
+
+KERNEL_SETTINGS: tuple[Setting, ...] = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_C._get_deterministic_algorithms, _set_deterministic),
+    *(_precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv")),
+    *map(_setting, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")),
+    *map(_setting, (f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16"))),
+)
+ATTENTION_SETTINGS: tuple[Setting, ...] = (
+    (_C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
+    (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
+    (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
+    (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
+    (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
+)
+
+# --- Profiler
+
+
+def profiler_is_running() -> bool:
+    return bool(_C._autograd._profiler_enabled())
+
+
+def profiled_events(profile: Any) -> Iterator[tuple[int, str, int, int]]:
+    """Time, name, address and bytes of each event. Bytes are negative for a free, and 0 for anything but CPU memory."""
+    pending = list(profile.kineto_results.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        pending.extend(event.children)
+        fields = event.extra_fields
+        if isinstance(fields, _C._profiler._ExtraFields_Allocation) and fields.device.type == "cpu":
+            yield event.start_time_ns, event.name, fields.ptr, fields.alloc_size
+        else:
+            yield event.start_time_ns, event.name, 0, 0

@@ -1,0 +1,1 @@
+"""Putting a policy on a model and taking it off."""

@@ -1,0 +1,164 @@
+"""`apply`, `wrap` and `remove`. Everything is checked before the model is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from ckpt.attach import find, forward, named_parts
+from ckpt.engine.distribute import Split
+from ckpt.engine.keep import Stowage
+from ckpt.engine.layer import Layer, Notices, Stack
+from ckpt.engine.parts import Parts
+from ckpt.errors import PolicyError, suggest
+from ckpt.kernels import own_checkpointing
+from ckpt.policy import Policy
+
+_Module = TypeVar("_Module", bound=nn.Module)
+Engine = Literal["auto", "replay", "rerun"]
+Check = Literal["first", "always"]
+
+
+def apply(
+    model: _Module,
+    policy: Policy | str,
+    *,
+    layers: Any = None,
+    engine: Engine = "auto",
+    check: Check = "first",
+    group: dist.ProcessGroup | None = None,
+) -> _Module:
+    """Put a recompute policy on a model, in place of any it has, and return the model.
+
+    Args:
+        policy: `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K`, `block:K`, or a `Policy`.
+        layers: a ModuleList, a list of modules, a class or a name pattern. By default every stack is found.
+        engine: `auto` replays recorded operators, and reruns only layers with kernels that it cannot see.
+        check: whether tensors are compared for unseen writes on a layer's `first` call, or `always`.
+        group: the tensor-parallel group, for `--distribute-saved-activations`.
+
+    Raises:
+        PolicyError: with the remedy. The model is then as it was.
+    """
+    policy = _checked(model, policy, engine, check)
+    if layers is not None:
+        stacks = find.select_stacks(model, layers)
+    else:
+        stacks = [] if policy.kind == "none" else find.find_stacks(model)
+    _replace(model, stacks, policy, engine, check, group)
+    return model
+
+
+def wrap(
+    module: _Module,
+    policy: Policy | str,
+    *,
+    engine: Engine = "auto",
+    check: Check = "first",
+    group: dist.ProcessGroup | None = None,
+) -> _Module:
+    """Checkpoint one layer, or a Sequential or ModuleList of like layers, in place. The options are `apply`'s.
+
+    The module is returned, and is now also an instance of `Checkpointed`.
+    """
+    policy = _checked(module, policy, engine, check)
+    stack = find.stack_to_wrap(module)
+    if stack is None and policy.count is not None:
+        raise PolicyError(
+            f"{policy} counts the layers of a stack, but this {type(module).__name__} is one layer. Use full, wrap a "
+            "Sequential or ModuleList of like layers, or call ckpt.apply on the model."
+        )
+    _replace(module, [stack or [module]], policy, engine, check, group)
+    forward.mark_wrapped(module)
+    return module
+
+
+def remove(model: _Module) -> _Module:
+    """Take every policy off a model, and return it."""
+    _require_module(model)
+    for module in model.modules():
+        forward.detach(module)
+        own_checkpointing.restore(module)
+    return model
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise PolicyError(
+            f"The first argument must be a torch.nn.Module, not {type(model).__name__}. "
+            "Put a list of layers in an nn.ModuleList, or pass it as ckpt.apply(model, policy, layers=...)."
+        )
+
+
+def _checked(model: object, policy: Policy | str, engine: str, check: str) -> Policy:
+    _require_module(model)
+    for option, value, choices in (
+        ("engine", engine, ("auto", "replay", "rerun")),
+        ("check", check, ("first", "always")),
+    ):
+        if value not in choices:
+            raise PolicyError(f"{option}= is one of {', '.join(choices)}, not {value!r}.{suggest(str(value), choices)}")
+    return Policy.parse(policy)
+
+
+def _replace(
+    model: nn.Module, stacks: Sequence[find.Stack], policy: Policy, engine: str, check: str, group: Any
+) -> None:
+    split = _split(policy, group)
+    stacks = [] if policy.kind == "none" else stacks
+    names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
+    members = [module for stack in stacks for module in stack]
+    _require_separate_layers(members, names)
+    parts: dict[int, Parts] = {}
+    if policy.parts:
+        parts = dict(zip(map(id, members), named_parts.resolve(policy.parts, members), strict=True))
+    notices = Notices()
+    for stack in stacks:  # a warning may be set to raise, so these come before any change
+        _warn_of_count(policy, len(stack), names[id(stack[0])], notices)
+
+    remove(model)
+    for stack in stacks:
+        shared = Stack(policy, engine, check, notices, split)
+        for module in stack[: policy.count] if policy.kind == "block" else stack:
+            forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module))))
+    for module in members:
+        own_checkpointing.bypass(module)
+
+
+def _require_separate_layers(layers: Sequence[nn.Module], names: dict[int, str]) -> None:
+    chosen = set(map(id, layers))
+    for layer in layers:
+        if isinstance(layer, nn.ModuleList | nn.ModuleDict):
+            raise PolicyError(f"{names[id(layer)]} is a list and is never called. Point at the layers inside it.")
+        for inner in layer.modules():
+            if inner is not layer and id(inner) in chosen:
+                raise PolicyError(f"{names[id(inner)]} lies inside {names[id(layer)]}. Choose only one of the two.")
+
+
+def _split(policy: Policy, group: Any) -> Stowage | None:
+    if not policy.distribute:
+        return None
+    group = group.get_group() if hasattr(group, "get_group") else group  # a one-dimensional DeviceMesh
+    if not isinstance(group, dist.ProcessGroup) or group.size() < 2:
+        raise PolicyError(
+            "--distribute-saved-activations needs a tensor-parallel group of two ranks or more. "
+            "Pass it as ckpt.apply(model, policy, group=...), or drop the flag."
+        )
+    return Split(group).stowage()
+
+
+def _warn_of_count(policy: Policy, depth: int, first: str, notices: Notices) -> None:
+    if policy.count is None:
+        return
+    stack = f"the stack at {first}, which has {depth} layer{'s' * (depth != 1)}"
+    if policy.kind == "uniform" and policy.count >= depth:
+        notices.warn(
+            "one-group",
+            f"{policy} makes one group of all the layers in {stack}. The backward rebuilds them all at once, so the "
+            "peak cannot fall. K is the size of a group, not the number of layers to recompute: use full.",
+        )
+    elif policy.count > depth:
+        notices.warn("count-above-depth", f"{policy} takes all the layers in {stack}. That is the policy full.")

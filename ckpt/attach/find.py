@@ -1,0 +1,201 @@
+"""Finding a model's stacks of layers, from its structure or from what the user points at."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ckpt.attach import roles
+from ckpt.errors import PolicyError, suggest
+
+Stack = list[nn.Module]
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+def find_stacks(model: nn.Module) -> list[Stack]:
+    stacks = _without_repeats(_stacks_in(model, "", None))
+    if not stacks:
+        raise PolicyError(
+            f"Found no stack of layers in {type(model).__name__}: no list of like blocks. Point at them with "
+            "layers= (a ModuleList, a list, a class or a name pattern), or use ckpt.wrap for a single layer."
+        )
+    return stacks
+
+
+def stack_to_wrap(module: nn.Module) -> Stack | None:
+    """The layers of a container of like layers. None for any other module, which is one layer."""
+    if not isinstance(module, _CONTAINERS):
+        return None
+    children = list(module.children())
+    if not children:
+        raise PolicyError(f"This {type(module).__name__} is empty. Add its layers first, then wrap it.")
+    weighted = [child for child in children if next(child.parameters(), None) is not None]
+    if len(_classes(children)) == 1 or (len(weighted) > 1 and len(_classes(weighted)) == 1 and _is_block(weighted[0])):
+        return weighted or children
+    # A ModuleList cannot be called, so it is never one layer.
+    return _like_layers(module) or (None if isinstance(module, nn.Sequential) else children)
+
+
+def _stacks_in(module: nn.Module, name: str, parent: nn.Module | None) -> Iterator[Stack]:
+    if isinstance(module, nn.utils.parametrize.ParametrizationList) or roles.is_experts(module, name, parent):
+        return
+    layers = _like_layers(module)
+    stack: Stack = []
+    for child_name, child in module.named_children():
+        if not any(child is layer for layer in layers):
+            yield from _stacks_in(child, child_name, module)
+        elif _is_stage(child):
+            yield from _stacks_in(child, child_name, None)
+        elif isinstance(child, nn.ModuleList | nn.ModuleDict):  # [attention, MLP] pairs that the loop takes apart
+            stack.extend(block for block in child.children() if _is_composite(block))
+        else:
+            stack.append(child)
+    if stack:
+        yield stack
+
+
+def _like_layers(module: nn.Module) -> Stack:
+    """The children that form a stack: numbered, made of parts, and alike."""
+    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    children = [child for name, child in module.named_children() if listed or name[-1:].isdigit()]
+    composite = [child for child in children if _is_composite(child)]
+    counts = collections.Counter(map(type, composite))
+    blocks = [child for child in composite if _is_block(child)]
+    if isinstance(module, nn.ModuleList) and blocks and len(blocks) == len(composite):
+        return blocks  # hybrids mix classes, and a stack may have one layer
+    if isinstance(module, _CONTAINERS) and composite and len(_classes(children)) == 1:
+        return composite if len(composite) > 1 or blocks else []
+    candidates = composite if isinstance(module, _CONTAINERS) else blocks
+    return [child for child in candidates if counts[type(child)] > 1]
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """A stage only holds layers. A layer may hold lists too, of experts, heads or sublayers, but it does the mixing."""
+    if roles.is_attention(module, ""):
+        return False
+    inner = [
+        layer
+        for stack in _stacks_in(module, "", None)
+        if max(collections.Counter(map(type, stack)).values()) > 1 or len(stack) == 1
+        for layer in stack
+        if _is_block(layer) and any(roles.is_norm(part) for part in layer.modules())
+    ]
+    inside = {id(part) for layer in inner for part in layer.modules()}
+    outside = ((name, part) for name, part in module.named_modules() if id(part) not in inside)
+    return bool(inner) and not any(roles.is_attention(part, name) for name, part in outside if not _is_list(part))
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    own = not type(module).__module__.startswith("torch.nn.") or next(module.children(), None) is not None
+    return own and any(roles.is_matrix(weight) for weight in module.parameters())
+
+
+def _is_block(module: nn.Module) -> bool:
+    return _is_composite(module) and sum(map(roles.is_matrix, module.parameters())) > 1
+
+
+def _classes(modules: Iterable[nn.Module]) -> set[type]:
+    return set(map(type, modules))
+
+
+def _without_repeats(stacks: Iterable[Stack]) -> list[Stack]:
+    """A layer that is shared belongs to the first stack that has it."""
+    seen: set[int] = set()
+    result = []
+    for stack in stacks:
+        unseen = list({id(layer): layer for layer in stack if id(layer) not in seen}.values())
+        seen.update(map(id, unseen))
+        if unseen:
+            result.append(unseen)
+    return result
+
+
+def select_stacks(model: nn.Module, layers: Any) -> list[Stack]:
+    """The stacks that `layers=` names."""
+    if isinstance(layers, str | re.Pattern):
+        stacks = _by_parent(model, _matching_names(model, layers))
+    elif isinstance(layers, type) or (_is_sequence(layers) and layers and all(isinstance(c, type) for c in layers)):
+        classes = (layers,) if isinstance(layers, type) else tuple(layers)
+        names = [name for name, module in model.named_modules() if isinstance(module, classes)]
+        if not names:
+            wanted = " or ".join(kind.__name__ for kind in classes)
+            raise PolicyError(f"{type(model).__name__} has no {wanted}. Leave layers= out to have its stacks found.")
+        stacks = _by_parent(model, names)
+    else:
+        stacks = [_listed(model, layers)]
+    return _without_repeats(stacks)
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple)
+
+
+def _listed(model: nn.Module, layers: Any) -> Stack:
+    if isinstance(layers, _CONTAINERS):
+        stack = list(layers.children())
+    elif isinstance(layers, nn.Module):
+        stack = [layers]
+    else:
+        stack = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not stack:
+        raise PolicyError("layers= is empty. Give it some layers, or leave it out to have the stacks found.")
+    members = set(map(id, model.modules()))
+    for layer in stack:
+        if not isinstance(layer, nn.Module):
+            raise PolicyError(
+                f"layers= takes a ModuleList, a list of modules, a class or a name pattern; it was given {layer!r}."
+            )
+        if id(layer) not in members:
+            raise PolicyError(
+                f"layers= has a {type(layer).__name__} that is not part of this {type(model).__name__}. "
+                "Pass the model that holds it."
+            )
+    return stack
+
+
+def _matching_names(model: nn.Module, pattern: str | re.Pattern[str]) -> list[str]:
+    names = [name for name, _ in model.named_modules() if name]
+    if isinstance(pattern, re.Pattern):
+        return [name for name in names if pattern.fullmatch(name)] or _no_match(model, pattern.pattern, names)
+    # A wrapper such as DDP or PEFT puts a prefix on every name.
+    for form in (pattern, f"*.{pattern}"):
+        if found := [name for name in names if fnmatch.fnmatchcase(name, form)]:
+            return found
+    return [name for name in names if type(model.get_submodule(name)).__name__ == pattern] or _no_match(
+        model, pattern, names
+    )
+
+
+def _no_match(model: nn.Module, pattern: str, names: list[str]) -> list[str]:
+    shapes = {re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names}
+    raise PolicyError(
+        f"layers={pattern!r} matches no module of {type(model).__name__}.{suggest(pattern, shapes)} "
+        "Patterns are matched against the names in model.named_modules(), with * as a wildcard."
+    )
+
+
+def _by_parent(model: nn.Module, names: list[str]) -> list[Stack]:
+    """The outermost of the named modules. Those that sit in one list form a stack, and so do a list's entries."""
+    named = set(names)
+    stacks: dict[str, Stack] = {}
+    for name in names:
+        steps = name.split(".")
+        if name and any(".".join(steps[:length]) in named for length in range(len(steps))):
+            continue
+        module = model.get_submodule(name)
+        numbered = [index for index, step in enumerate(steps) if step.isdigit()]
+        if isinstance(module, _CONTAINERS) and not steps[-1].isdigit() and (inner := stack_to_wrap(module)):
+            stacks[name] = inner
+        else:
+            stacks.setdefault(".".join(steps[: numbered[-1] if numbered else -1]), []).append(module)
+    return list(stacks.values())

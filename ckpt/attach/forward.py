@@ -1,0 +1,131 @@
+"""The attachment itself: an attribute `forward` on the layer, in front of its class's.
+
+A wrapper module would change parameter names, and a subclass would change `type(layer)`, by which FSDP and Trainer find
+layers. Hooks could not clean up after a KeyboardInterrupt. This way the layer's own hooks also stay outside.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ckpt.engine import entry
+from ckpt.engine.layer import Layer
+
+_ATTACHMENT = "_ckpt_attachment"
+_REPLICATE = "_replicate_for_data_parallel"
+_WRAPPED = "_ckpt_wrapped"
+
+
+class Attachment:
+    """Refers to its module weakly, so that deleting a model frees it with no help from the collector."""
+
+    __slots__ = ("layer", "module", "previous")
+
+    def __init__(self, module: nn.Module, layer: Layer | None, previous: Callable[..., Any] | None) -> None:
+        self.module = weakref.ref(module)
+        self.layer = layer  # None once removed
+        self.previous = previous  # an attribute `forward` that was there first, such as Accelerate's
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._owner()
+        forward = self.previous or type(module).forward.__get__(module)
+        if self.layer is None:
+            return forward(*args, **kwargs)
+        return entry.run(self.layer, module, forward, args, kwargs)
+
+    def _owner(self) -> nn.Module:
+        module = self.module()
+        if module is None:
+            raise ReferenceError(
+                "This forward belongs to a layer that no longer exists. Keep the layer, or call ckpt.apply on its "
+                "shallow copy."
+            )
+        return module
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        module = self._owner()
+        return self.previous or type(module).forward.__get__(module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__annotations__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attachment, (self._owner(), self.layer, self.previous)
+
+    def replicate(self) -> nn.Module:
+        """`nn.DataParallel` copies attributes as they are, which would send each replica's calls to the original."""
+        module = self._owner()
+        replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+        _install(replica, Attachment(replica, self.layer, self.previous))
+        return replica
+
+
+def attach(module: nn.Module, layer: Layer) -> None:
+    _install(module, Attachment(module, layer, vars(module).get("forward")))
+
+
+def _install(module: nn.Module, attachment: Attachment) -> None:
+    vars(module).update({"forward": attachment, _ATTACHMENT: attachment, _REPLICATE: attachment.replicate})
+
+
+def detach(module: nn.Module) -> None:
+    attributes = vars(module)
+    attributes.pop(_WRAPPED, None)
+    attachment = attributes.pop(_ATTACHMENT, None)
+    if attachment is None:
+        return
+    del attributes[_REPLICATE]
+    outermost = attributes.get("forward") is attachment
+    if not outermost:
+        attachment.layer = None  # another library has wrapped it since, and still calls it
+    elif attachment.previous is None:
+        del attributes["forward"]
+    else:
+        attributes["forward"] = attachment.previous
+
+
+def layer_of(module: nn.Module) -> Layer | None:
+    attachment: Attachment | None = vars(module).get(_ATTACHMENT)
+    return None if attachment is None else attachment.layer
+
+
+@contextlib.contextmanager
+def suspended(model: nn.Module) -> Iterator[None]:
+    """The model runs as with no policy for a while."""
+    attachments = [(found, found.layer) for module in model.modules() if (found := vars(module).get(_ATTACHMENT))]
+    try:
+        for attachment, _ in attachments:
+            attachment.layer = None
+        yield
+    finally:
+        for attachment, layer in attachments:
+            attachment.layer = layer
+
+
+def mark_wrapped(module: nn.Module) -> None:
+    vars(module)[_WRAPPED] = True
+
+
+class _ByAttachment(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, nn.Module) and (_ATTACHMENT in vars(instance) or _WRAPPED in vars(instance))
+
+
+class Checkpointed(nn.Module, metaclass=_ByAttachment):
+    """What `ckpt.wrap` returns, and each layer that a policy recomputes, is an instance. Its own class is unchanged."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("ckpt.Checkpointed is for isinstance. To make one, call ckpt.wrap(layer, policy).")

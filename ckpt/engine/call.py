@@ -1,0 +1,242 @@
+"""One checkpointed call of a layer, from its arguments to the moment when only the kept values are left."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.engine import randomness, storage
+from ckpt.engine.choice import Choice, SelectiveChoice
+from ckpt.engine.graph import Value
+from ckpt.engine.handover import Handover
+from ckpt.engine.keep import Keep
+from ckpt.engine.layer import Layer
+from ckpt.engine.outer_modes import Unwatched
+from ckpt.engine.parts import attention_cores
+from ckpt.engine.recorder import Recorder
+from ckpt.engine.rerun import Rerun
+from ckpt.engine.slots import Slots, is_parameter
+from ckpt.engine.tape import SUBCLASS, Tape
+from ckpt.kernels.attention import UNFUSED
+
+
+class Call:
+    """A first call is *careful*: it holds every saved tensor until the layer ends, so that whatever it finds out on the
+    way, it can still keep them or hand them to a rerun. Later calls drop as they go, unless the layer has given cause
+    for doubt.
+    """
+
+    def __init__(
+        self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        self.layer, self.forward, self.args, self.kwargs = layer, forward, args, kwargs
+        stack, known = layer.stack, layer.experience
+        if known.stale:
+            known.paths = {id(submodule): path for path, submodule in module.named_modules()}
+        capturing = randomness.is_capturing()
+        checked = (not known.seen or known.always_check or stack.check == "always") and not capturing
+        careful = checked or known.stale or known.doubt is not None
+        may_rerun = stack.engine == "rerun" or (stack.engine == "auto" and careful and not stack.selective)
+        with _torch.no_torch_function(), Unwatched():
+            self.rerun = Rerun(layer.name, module, forward, args, kwargs) if may_rerun and not capturing else None
+            slots = Slots(layer.name, careful, checked, rerunnable=self.rerun is not None)
+            self.inputs = _plain_inputs(args, kwargs)
+            group, handed_over = stack.join(self.inputs)
+            self.tape = Tape(slots, group, self._choice(), known.seen)
+            self._enter(handed_over)
+
+    def run(self) -> Any:
+        outputs, failed = None, True
+        try:
+            outputs = Recorder(self.tape, self.layer.experience.paths).run(self.forward, self.args, self.kwargs)
+            failed = False
+            return outputs
+        finally:
+            with _torch.no_torch_function(), Unwatched():
+                if failed:
+                    self._abandon()
+                else:
+                    self._finish(list(storage.tensors_in(outputs)))
+
+    def _choice(self) -> Choice:
+        layer = self.layer
+        if not layer.stack.selective:
+            return Choice()
+        # A rerun needs every dear result, so there is nothing to choose unless parts are named.
+        solving = layer.experience.stale and (layer.parts is not None or self.rerun is None)
+        return SelectiveChoice(layer.parts, layer.experience.decisions, solving)
+
+    def _enter(self, handed_over: Sequence[tuple[Tensor, Value]]) -> None:
+        slots = self.tape.slots
+        for tensor, value in handed_over:
+            slots.enter(tensor, argument=True, handed_over=value)
+        fresh = [tensor for tensor in self.inputs if slots.find(tensor) is None]
+        buffers = self.rerun.small_buffers() if self.rerun is not None and slots.careful else []
+        if self.rerun is not None and slots.careful:
+            flowing = [t for t in fresh if (t.requires_grad or t is self.inputs[0]) and not is_parameter(t)]
+            passed = {id(tensor.untyped_storage()) for tensor in self.inputs}
+            buffers = [tensor for tensor in buffers if id(tensor.untyped_storage()) not in passed]
+            slots.set_aside([*flowing, *buffers])
+        for tensor in fresh:
+            if slots.find(tensor) is None:
+                slots.enter(tensor, argument=True)
+        for tensor in buffers:
+            if not tensor.untyped_storage().resizable():  # a NumPy view of it was taken at some time
+                slots.distrust(slots.slot_of(tensor), tensor, "")
+        if self.rerun is not None and self.layer.stack.selective:
+            self.tape.on_dear = functools.partial(self.rerun.serve, slots)
+
+    def _abandon(self) -> None:
+        """The layer raised. Its graph may be on its way out, but must not be left in a cycle."""
+        slots = self.tape.slots
+        for keep in {*(value.keep for value in slots.values), *(slot.origin for slot in slots.entered)}:
+            if keep is not None:
+                keep.seal()
+
+    def _finish(self, outputs: list[Tensor]) -> None:
+        tape, slots, known = self.tape, self.tape.slots, self.layer.experience
+        try:
+            tape.close([tensor for tensor in outputs if storage.is_plain(tensor)])
+            saved = {slot.value: None for ref, slot in tape.saved if slot is not None and ref() is not None}
+            if slots.careful:
+                known.attention = tape.attention | ({UNFUSED} if attention_cores(tape.nodes) else set())
+            if isinstance(tape.choice, SelectiveChoice) and tape.choice.solving:
+                tape.choice.solve(tape.nodes, slots.values, saved)
+            _settle(slots.values, slots.careful)
+            doubt = self._doubt_that_costs_memory(saved)
+            rerun = self._rerun_if_better(doubt)
+            if rerun is None:
+                self._point_saved_at_values()
+                keeps = [value.keep for value in slots.values if value.keep is not None]
+            else:
+                rerun.adopt(tape, known.paths, keeps_some=self.layer.stack.selective)
+                held = [*rerun.inputs, *(saved if self.layer.stack.selective else ())]
+                keeps = list({value.keep: None for value in held if value.keep is not None})
+        except BaseException:
+            self._abandon()
+            raise
+        for keep in keeps:
+            keep.seal()
+        tape.group.saved.extend(ref for ref, _ in tape.saved)
+        self._stow(slots.values if rerun is None else rerun.inputs)
+        self._hand_over(outputs, rerun, keeps)
+        self.layer.learn(tape, doubt, reran=rerun is not None)
+
+    def _doubt_that_costs_memory(self, saved: Iterable[Value]) -> str | None:
+        """Why replay must keep something beside the layer's input, if a rerun would not."""
+        if self.tape.slots.doubt is None or self.layer.stack.selective:
+            return None
+        if any(slot is None and ref() is not None for ref, slot in self.tape.saved):
+            return SUBCLASS
+        pending, visited = list(saved), set()
+        while pending:
+            value = pending.pop()
+            if value.node is not None:
+                if value.node not in visited:
+                    visited.add(value.node)
+                    pending.extend(value.node.inputs)
+            elif value.keep is not None and value.keep.tensor.is_floating_point() and not value.weight:
+                if value.doubt:
+                    return value.doubt
+                if value.name is not None:  # an operator's result is kept only if something it was made from is lost
+                    return self.tape.slots.doubt
+        return None
+
+    def _rerun_if_better(self, doubt: str | None) -> Rerun | None:
+        possible = self.tape.slots.rerunnable and not self.tape.altered
+        return self.rerun if possible and (doubt or self.layer.stack.engine == "rerun") else None
+
+    def _point_saved_at_values(self) -> None:
+        for ref, slot in self.tape.saved:
+            saved = ref()
+            if saved is None or slot is None or (slot.external and not slot.argument):
+                continue
+            slot.value.saved = True
+            if slot.value.keep is None or saved.value is not None:
+                saved.drop(slot.value)
+
+    def _stow(self, values: Iterable[Value]) -> None:
+        """Hand kept activations to the saved-tensor hooks around the layer, or split the input across ranks."""
+        outer, split = _torch.outer_saved_hooks(), self.layer.stack.split
+        if outer is None and split is None:
+            return
+        slots = self.tape.slots
+        first = slots.find(self.inputs[0]) if self.inputs else None
+        main = None if first is None else first.origin or first.first.keep
+        by_storage = {}
+        for value in values:
+            stowage = split if split is not None and value.keep is main else outer
+            if stowage is not None and value.keep is not None and not value.weight:
+                by_storage[id(value.keep.held)] = value, value.keep, value.keep.held, stowage
+        for ref, _ in self.tape.saved:
+            if (saved := ref()) is not None and saved.value is None and saved.geometry is not None:
+                entry = by_storage.get(id(saved.tensor.untyped_storage()))
+                if entry is not None:
+                    saved.drop(entry[0])
+        needed = _reachable(value for _, value in self.tape.group.dropped())
+        for value, keep, _, stowage in by_storage.values():
+            if value in needed:
+                keep.stow(stowage, slots.checked)
+
+    def _hand_over(self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Keep]) -> None:
+        stack, group, slots = self.layer.stack, self.tape.group, self.tape.slots
+        group.length += 1
+        if group.length >= stack.group_size:
+            return
+        rebuildable: list[tuple[Tensor, Value]] = []
+        for position, tensor in enumerate(outputs):
+            slot = slots.find(tensor) if storage.is_plain(tensor) else None
+            if slot is not None and rerun is not None and (slot.overwritten or slot not in slots.entered):
+                rebuildable.append((tensor, rerun.output(rerun.saved_count + position, slot.value.nbytes, None)))
+            elif slot is not None and slot.value.node is not None and (rerun is None or not slot.external):
+                rebuildable.append((tensor, slot.value))
+            elif position == 0:
+                return
+        compare = (slots.checked or stack.compares_handovers) and not randomness.is_capturing()
+        stack.offer(group, Handover(rebuildable, keeps, compare))
+
+
+def _plain_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    tensors = list(storage.tensors_in((args, kwargs)))
+    if not tensors:  # they come as attributes of some object
+        tensors = list(storage.tensors_in([getattr(item, "__dict__", None) for item in (*args, *kwargs.values())]))
+    return [tensor for tensor in tensors if storage.is_plain(tensor)]
+
+
+def _settle(values: Sequence[Value], careful: bool) -> None:
+    """Leave each value with its storage or with its node, never both. That frees whatever nothing needs."""
+    for value in values:
+        node = value.node
+        if node is None:
+            value.fingerprint = None
+            continue
+        # A careful call holds all that autograd saved, so it need not redo a dear operator whose result was lost.
+        barred = value.wanted and (careful or value.keep is not None)
+        if barred or not all(source.available for source in node.inputs):
+            value.node = value.fingerprint = None
+        else:
+            value.keep = None
+            if not value.defined:
+                value.fingerprint = None
+
+
+def _reachable(values: Iterable[Value]) -> set[Value]:
+    found: set[Value] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            pending.extend(value.node.inputs if value.node is not None else ())
+    return found
+
+
+def needs_gradient(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+    if args and isinstance(args[0], Tensor) and args[0].requires_grad:
+        return True
+    tensors = list(storage.tensors_in((args, kwargs)))
+    return not tensors or any(tensor.requires_grad for tensor in (*tensors, *module.parameters()))

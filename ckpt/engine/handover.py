@@ -1,0 +1,53 @@
+"""Passing a layer's outputs to the next layer of its `uniform` group, without owning the loop that calls them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.engine import storage
+from ckpt.engine.graph import Value
+from ckpt.engine.keep import Keep
+
+
+class _Output:
+    def __init__(self, tensor: Tensor, value: Value, compare: bool) -> None:
+        self.ref = weakref.ref(tensor.untyped_storage())
+        self.witness = storage.hollow(tensor.detach())
+        self.version = _torch.version_of(tensor)
+        self.value = value
+        # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
+        self.fingerprint = storage.fingerprint(tensor) if compare or tensor.is_cpu else None
+
+
+class Handover:
+    """The outputs that the group can rebuild, the layer's main one first."""
+
+    def __init__(self, outputs: Sequence[tuple[Tensor, Value]], keeps: Sequence[Keep], compare: bool) -> None:
+        self.outputs = [_Output(tensor, value, compare) for tensor, value in outputs]
+        self.keeps = [weakref.ref(keep) for keep in keeps]
+        self.unseen_write = False
+
+    def match(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Value]]:
+        """The inputs that are the last layer's outputs, untouched. Empty if the group must end here."""
+        if not all(keep.is_intact() for ref in self.keeps if (keep := ref()) is not None):
+            return []  # its weights have been resharded, and will be back only for its own backward
+        found = []
+        for output in self.outputs:
+            tensor = next((tensor for tensor in inputs if tensor.untyped_storage() is output.ref()), None)
+            if tensor is not None and self._is_untouched(output, tensor):
+                found.append((tensor, output.value))
+            elif not found:
+                break
+        return found
+
+    def _is_untouched(self, output: _Output, tensor: Tensor) -> bool:
+        if _torch.version_of(output.witness) != output.version:
+            return False
+        if output.fingerprint is not None and not storage.matches(tensor, output.fingerprint):
+            self.unseen_write = True
+            return False
+        return True

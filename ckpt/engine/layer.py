@@ -1,0 +1,141 @@
+"""What lasts from call to call: a stack's options, and what each of its layers has shown of itself."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ckpt.engine.graph import Name, Value
+from ckpt.engine.handover import Handover
+from ckpt.engine.keep import Stowage
+from ckpt.engine.parts import Parts
+from ckpt.engine.saved import Group
+from ckpt.engine.tape import Tape
+from ckpt.errors import RecomputeWarning
+from ckpt.kernels.attention import UNFUSED
+from ckpt.kernels.facts import Facts
+from ckpt.policy import Policy
+
+
+class Notices:
+    """Warns once per cause for a whole model, and remembers the causes for reports."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, str] = {}
+
+    def warn(self, code: str, message: str) -> None:
+        if code not in self.given:
+            self.given[code] = message
+            warnings.warn(message, RecomputeWarning, stacklevel=3)
+
+
+@dataclass(eq=False)
+class Stack:
+    policy: Policy
+    engine: str
+    check: str
+    notices: Notices
+    split: Stowage | None = None
+    compares_handovers: bool = False
+    open_group: weakref.ref[Group] | None = None
+
+    def __post_init__(self) -> None:
+        self.selective = self.policy.kind == "selective"
+        self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "open_group": None}
+
+    def offer(self, group: Group, handover: Handover) -> None:
+        group.handover = handover
+        self.open_group = weakref.ref(group)
+
+    def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Value]]]:
+        """The group for a layer with these inputs, and those of them that the group can rebuild."""
+        group = self.open_group() if self.open_group is not None else None
+        if group is not None and (handover := group.handover) is not None:
+            group.handover = None
+            if handed_over := handover.match(inputs):
+                return group, handed_over
+            self.compares_handovers = self.compares_handovers or handover.unseen_write
+        return Group(), []
+
+
+@dataclass
+class Experience:
+    """Bounded by the layer's code: nothing here is keyed by a shape or a step."""
+
+    paths: dict[int, str] = field(default_factory=dict)
+    seen: set[tuple[str, Facts]] = field(default_factory=set)
+    decisions: dict[Name, bool] = field(default_factory=dict)
+    stale: bool = True  # the layer has run operators that the decisions do not cover
+    doubt: str | None = None
+    always_check: bool = False
+    attention: set[str] = field(default_factory=set)
+    engine: str = "none"
+    why: str = "it has not run with gradients yet"
+
+
+class Layer:
+    def __init__(self, name: str, stack: Stack, parts: Parts | None) -> None:
+        self.name, self.stack, self.parts = name, stack, parts
+        self.experience = Experience()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layer, (self.name, self.stack, self.parts)  # a copy has other submodules, and learns anew
+
+    def stand_aside(self, code: str, cause: str, remedy: str) -> None:
+        self.experience.engine, self.experience.why = "none", cause
+        self.stack.notices.warn(code, f"{self.name}: {self.stack.policy} saves nothing here, as {cause}. {remedy}")
+
+    def learn(self, tape: Tape, doubt: str | None, reran: bool) -> None:
+        known, stack = self.experience, self.stack
+        novel = not known.seen.issuperset(tape.counts)
+        known.seen.update(tape.counts)
+        known.stale = novel and not known.stale
+        known.doubt = known.doubt or tape.slots.doubt
+        known.always_check = known.always_check or tape.slots.unseen_write
+        known.engine = "rerun" if reran else "replay"
+        if stack.engine != "auto" and known.engine == stack.engine:
+            known.why = f"engine={stack.engine!r} was asked for"
+        elif reran:
+            known.why = doubt or ""
+        elif known.doubt is not None:
+            known.why = f"{known.doubt}, and what that touches is kept"
+        else:
+            known.why = "the tape sees every kernel"
+
+        if tape.altered:
+            self.stand_aside(
+                "outer-mode",
+                "a dispatch mode around the layer changes results, so they are kept and not recomputed",
+                "Enter that mode inside the layer, or leave it off while training.",
+            )
+        elif doubt is not None and not reran and tape.slots.careful:
+            remedy = "Leave engine='auto'" if stack.engine == "replay" else "Write to buffers with torch's operators"
+            stack.notices.warn(
+                "kept-opaque",
+                f"{self.name}: {stack.policy} keeps more than the layer's input, as {doubt}. "
+                f"{remedy}, so that the layer can be run again.",
+            )
+        if self.parts is not None and self.parts.core and tape.slots.careful and UNFUSED not in known.attention:
+            self._warn_of_no_core()
+
+    def _warn_of_no_core(self) -> None:
+        if kernels := sorted(self.experience.attention):
+            self.stack.notices.warn(
+                "fused-attention",
+                f"{self.name}: recomputing core_attn saves nothing, as attention ran fused ({', '.join(kernels)}) and "
+                "never stores the score matrix. Use selective, which drops norms and activations, or full.",
+            )
+        else:
+            self.stack.notices.warn(
+                "no-attention",
+                f"{self.name}: recomputing core_attn saves nothing, as the layer ran no softmax attention that the "
+                "tape can see. Use selective, which drops norms and activations, or full.",
+            )

@@ -1,0 +1,171 @@
+"""The hooks into torch that feed a tape: a dispatch mode, a function mode and saved-tensor hooks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.engine import storage
+from ckpt.engine.outer_modes import OwnMode, Unwatched
+from ckpt.engine.saved import Saved
+from ckpt.engine.tape import Tape
+from ckpt.kernels import functions
+from ckpt.kernels.facts import FACTS, Facts, Kind
+
+_EXPOSES = {
+    getattr(Tensor, name): f"a tensor's memory is exposed through {name}"
+    for name in ("numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage")
+} | {Tensor.__cuda_array_interface__.__get__: "a tensor's memory is exposed through __cuda_array_interface__"}
+_VIEW = Kind.VIEW
+_SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.DEAR)
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+def call_layer(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Its frame marks where a layer's call stack begins."""
+    return forward(*args, **kwargs)
+
+
+_LAYER_ENTRY = call_layer.__code__
+
+
+def module_path(frame: FrameType | None, paths: dict[int, str]) -> str:
+    """The submodule that is running, read off the call stack. Hooks would tell too, but would show on the model."""
+    while frame is not None:
+        code = frame.f_code
+        if code is _torch.MODULE_CALL:
+            path = paths.get(id(frame.f_locals["self"]))
+            if path is not None:
+                return path
+        elif code is _LAYER_ENTRY:
+            break
+        frame = frame.f_back
+    return ""
+
+
+class Recorder(OwnMode):
+    def __init__(self, tape: Tape, paths: dict[int, str]) -> None:
+        self.tape = tape
+        self.paths = paths
+        self.watched = bool(_torch.count_modes() and _torch.user_modes())
+        self.busy = False  # the tensor methods being called are the tape's own
+        self.function: tuple[int, str | None] = -1, None
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        _torch.push_saved_hooks(self.pack, Saved.unpack)
+        _torch.push_function_mode(_PointerWatch(self))
+        _torch.push_mode(self)
+        try:
+            return call_layer(forward, args, kwargs)
+        finally:
+            _torch.pop_mode()
+            _torch.pop_function_mode()
+            _torch.pop_saved_hooks()
+            del self.tape  # autograd holds `pack` for as long as any tensor that it saved
+
+    @_torch.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts = FACTS[op]
+        kwargs = kwargs or _NO_KEYWORDS
+        outside = _torch.outside_function()
+        if (outside and facts.kind is _VIEW) or self.busy:
+            return facts.call(*args, **kwargs)
+        self.busy = True
+        try:
+            path = module_path(sys._getframe(1), self.paths)
+            if outside and not self.watched and facts.kind in _SEEN_THROUGH:
+                return self.tape.record(facts, args, kwargs, path, None, ())
+            with Unwatched() as modes:
+                doubt = self._doubt(facts, args, kwargs, outside)
+                if facts.kind not in (_VIEW, Kind.RESHAPE_IN_PLACE):
+                    return self.tape.record(facts, args, kwargs, path, doubt, modes)
+                if facts.kind is Kind.RESHAPE_IN_PLACE and storage.is_plain(args[0]):
+                    self.tape.slots.before_reshape(args[0])
+            return facts.call(*args, **kwargs)
+        finally:
+            self.busy = False
+
+    def _doubt(self, facts: Facts, args: Any, kwargs: dict[str, Any], outside: bool) -> str | None:
+        """Why this call cannot be replayed, having distrusted whatever it may write unseen."""
+        doubt = None if outside else self.enter_function()
+        if facts.kind is Kind.COLLECTIVE:
+            self._distrust([args, kwargs], "")  # they write in place, undeclared and later
+            return doubt or ""
+        if facts.kind is Kind.FOREIGN:
+            doubt = doubt or f"{facts.name} is not one of torch's own operators"
+        if doubt and facts.kind is not _VIEW:
+            self._distrust([args, kwargs], doubt)
+        return doubt
+
+    def enter_function(self) -> str | None:
+        """Distrust what the running custom Function was handed. Returns the cause, or None if it is transparent."""
+        if torch.is_inference_mode_enabled():
+            return ""
+        number = _torch.nodes_created()  # it moves on with each Function
+        if number != self.function[0]:
+            self.function = number, self._inspect_functions(sys._getframe(1))
+        return self.function[1]
+
+    def _inspect_functions(self, frame: FrameType | None) -> str | None:
+        doubt, found = None, False
+        while frame is not None and frame.f_code is not _LAYER_ENTRY:
+            if frame.f_code is _torch.FUNCTION_APPLY:
+                found, function = True, frame.f_locals["cls"]
+                if not functions.is_transparent(function):
+                    doubt = f"{function.__name__} is a custom autograd Function"
+                    self._distrust([frame.f_locals["args"], frame.f_locals["kwargs"]], doubt)
+            frame = frame.f_back
+        return doubt if found else "a custom autograd Function runs"
+
+    def _distrust(self, item: Any, why: str) -> None:
+        slots = self.tape.slots
+        for tensor in storage.tensors_in(item):
+            if storage.is_plain(tensor):
+                slot = slots.slot_of(tensor)
+                if slot.value.doubt is None:  # else the kernel at hand is what changed it
+                    slots.observe(slot, tensor, settled=False)
+                slots.distrust(slot, tensor, why)
+
+    @_torch.never_compiled
+    def notice(self, exposed: Any, why: str | None) -> None:
+        """A tensor method was called that hands out a pointer, or that shows a custom Function at work."""
+        self.busy = True
+        try:
+            with _torch.no_torch_function(), Unwatched():
+                doubt = None if _torch.outside_function() else self.enter_function()
+                if why is not None and doubt:  # the pointer is taken to last as long as the Function
+                    self._distrust(exposed, doubt)
+                elif why is not None and storage.is_plain(exposed):
+                    self.tape.slots.expose(exposed, why)
+        finally:
+            self.busy = False
+
+    @_torch.never_compiled
+    def pack(self, tensor: Tensor) -> Saved:
+        with _torch.no_torch_function(), Unwatched():
+            # A Function that calls only its own kernel shows itself first by what it saves.
+            if (caller := sys._getframe(1)).f_code is _torch.FUNCTION_APPLY:
+                self._inspect_functions(caller)
+            return self.tape.pack(tensor)
+
+
+class _PointerWatch(torch.overrides.TorchFunctionMode):
+    """Sees the tensor methods that reach no operator."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    @_torch.never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_compiling() and (func in _EXPOSES or not _torch.outside_function()) and not self.recorder.busy:
+            self.recorder.notice(args[0] if args else None, _EXPOSES.get(func))
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+_is_compiling = torch.compiler.is_dynamo_compiling

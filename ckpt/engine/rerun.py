@@ -1,0 +1,284 @@
+"""The rerun engine: a whole call of a layer as one node, for layers whose kernels the tape cannot replay.
+
+The forward is recorded all the same. The tape tells which generators were drawn from, which outside tensors were read
+and which were overwritten, none of which torch's own checkpoint can know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.engine import outer_modes, storage
+from ckpt.engine.ambient import Ambient
+from ckpt.engine.graph import Content, Name, Node, OpNode, Read, Value
+from ckpt.engine.recorder import call_layer, module_path
+from ckpt.engine.saved import Saved
+from ckpt.engine.slots import Slot, Slots
+from ckpt.engine.snapshot import Snapshot
+from ckpt.engine.tape import Tape
+from ckpt.errors import RecomputeError
+from ckpt.kernels.facts import FACTS, Facts
+
+# Buffers up to this size are copied on entry, in case a raw kernel writes to them.
+_SMALL_BUFFER = 256 * 1024
+
+
+class _Thread(threading.local):
+    rerunning = False
+
+
+_THREAD = _Thread()
+
+
+def is_recomputing() -> bool:
+    """True while the rerun engine calls a layer a second time. The replay engine never does."""
+    return _THREAD.rerunning
+
+
+class _StandIn:
+    """A tensor in a snapshot. It holds no graph, and no data that the rerun gets from elsewhere."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.requires_grad = tensor.requires_grad
+        self.version = _torch.version_of(tensor)
+        self.original = weakref.ref(tensor)
+        self.leaf = tensor.grad_fn is None
+        self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.geometry = storage.geometry_of(tensor) if storage.is_plain(tensor) else None
+        self.read: Read | None = None
+        self.overwritten = False
+
+    def bind(self, slots: Slots, sources: dict[Slot, Value]) -> None:
+        assert self.tensor is not None
+        if self.geometry is None:
+            return
+        slot = slots.find(self.tensor)
+        self.overwritten = slot is not None and slot.overwritten
+        if slot is not None and slot.argument:
+            self.read, self.tensor = Read(sources[slot], self.geometry), None
+        elif slot is None and not self.leaf:  # never read, as the other layers' entries in a cache
+            self.tensor = None
+
+    def thaw(self, contents: dict[Value, Content], layer: str) -> Tensor:
+        tensor = self.read.open(contents) if self.read else self.tensor
+        if tensor is None:
+            tensor = self.original()
+        if tensor is None:
+            tensor = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+        if self.geometry is None and _torch.version_of(tensor) != self.version:
+            raise RecomputeError(
+                f"{layer}: a {type(tensor).__name__} of shape {list(self.shape)} was modified in place after the "
+                "forward read it. Make the change after the backward."
+            )
+        if tensor is self.tensor and self.leaf and tensor.requires_grad == self.requires_grad:
+            return tensor
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(tensor.detach(), self.requires_grad)
+        if self.requires_grad and self.overwritten and not self.leaf:
+            return _NotALeaf.apply(tensor.detach(), torch.empty(0, requires_grad=True))  # type: ignore[no-any-return,no-untyped-call]
+        return tensor.detach().requires_grad_(self.requires_grad)
+
+
+class _NotALeaf(torch.autograd.Function):
+    """Autograd refuses an in-place write to a leaf, and a clone would change the tensor's layout."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+
+class Rerun(Node):
+    """Made before the layer runs. Its results are the saved tensors in order, and then the layer's outputs."""
+
+    def __init__(
+        self, layer: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        super().__init__(layer)
+        self.forward = forward
+        self.stand_ins: list[_StandIn] = []
+        self.snapshot = Snapshot(module, (args, kwargs), self._freeze, _StandIn)
+        self.ambient = Ambient({stand_in.device for stand_in in self.stand_ins}, self.snapshot.generators)
+        self.paths: dict[int, str] = {}
+        self.saved_count = 0
+        self.unordered = False
+        self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
+        self.served: dict[Name, tuple[Any, Any]] = {}  # results that selective keeps, each with its draw
+
+    def _freeze(self, tensor: Tensor) -> _StandIn:
+        self.stand_ins.append(_StandIn(tensor))
+        return self.stand_ins[-1]
+
+    def small_buffers(self) -> list[Tensor]:
+        tensors = (item.tensor for item in self.stand_ins if item.geometry and not item.requires_grad)
+        buffers = (tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter))
+        return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= _SMALL_BUFFER]
+
+    def serve(self, slots: Slots, name: Name, node: OpNode, result: Any) -> None:
+        """Keep a dear operator's result, to hand it to the rerun in place of a second call."""
+        reads = []
+        for item in result if isinstance(result, tuple) else (result,):
+            if isinstance(item, Tensor):
+                slot = slots.slot_of(item)
+                if not slot.value.wanted or node.writes:
+                    return
+                slots.hold(slot, item)
+                slot.value.read = True
+                item = Read(slot.value, storage.geometry_of(item))
+            reads.append(item)
+        self.served[name] = (tuple(reads) if isinstance(result, tuple) else reads[0]), node.draw
+
+    def adopt(self, tape: Tape, paths: dict[int, str], keeps_some: bool) -> None:
+        """Take over from the tape: every saved tensor that is not kept anyway will come from the rerun."""
+        self.paths = paths
+        self.saved_count = len(tape.saved)
+        self.unordered = any(facts.unordered for _, facts in tape.counts)
+        for draw in tape.draws:
+            self.ambient.generators.include(draw.generator, draw.before)
+        self._bind_inputs(tape.slots)
+        self._bind_served()
+        for position, (ref, slot) in enumerate(tape.saved):
+            saved = ref()
+            if saved is None:
+                continue
+            if slot is not None and self._stays(slot, saved, keeps_some):
+                if saved.value is not None:
+                    saved.drop(slot.value)
+                continue
+            value = self.output(position, 0 if slot is None else slot.value.nbytes, saved.geometry)
+            value.saved = True
+            if slot is not None and slot.value.name is not None and not slot.external:
+                value.fingerprint = slot.value.fingerprint
+            saved.drop(value)
+
+    def output(self, position: int, nbytes: int, geometry: storage.Geometry | None) -> Value:
+        value = Value(nbytes, self, geometry)
+        self.outputs.append((position, weakref.ref(value)))
+        return value
+
+    def _stays(self, slot: Slot, saved: Saved, keeps_some: bool) -> bool:
+        if slot.external:
+            return not (slot.argument and slot.origin is not None and slot.origin.copied)
+        return keeps_some and slot.value.keep is not None and slot.value.doubt is None
+
+    def _bind_inputs(self, slots: Slots) -> None:
+        sources: dict[Slot, Value] = {}
+        overwrites = []
+        for slot in slots.entered:
+            value = slot.first
+            if slot.origin is not None:
+                value = Value(value.nbytes)
+                value.keep, value.weight = slot.origin, not slot.argument
+            sources[slot] = value
+            copied = slot.origin is None or slot.origin.copied
+            if slot.argument and slot.overwritten and copied:
+                overwrites.append(value)
+            elif slot.pin is not None and copied and not slot.argument:
+                self.rewinds.append((slot.pin.detach(), value))
+        self.inputs, self.overwrites = list(sources.values()), overwrites
+        for stand_in in self.stand_ins:
+            stand_in.bind(slots, sources)
+        self.stand_ins = []
+
+    def _bind_served(self) -> None:
+        for name, (result, _) in list(self.served.items()):
+            values = [item.value for item in (result if isinstance(result, tuple) else (result,)) if type(item) is Read]
+            if all(value.keep is not None for value in values):
+                self.inputs.extend(values)
+                self.overwrites = [*self.overwrites, *(value for value in values if value.keep and value.keep.copied)]
+            else:
+                del self.served[name]
+
+    def run(self, contents: dict[Value, Content], watchers: Sequence[Any]) -> Sequence[Tensor]:
+        saved: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> Tensor:
+            with outer_modes.Unwatched():
+                saved.append(tensor.detach())
+            return saved[-1]
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_torch.outside_vmap())
+            stack.enter_context(torch.enable_grad())
+            for tensor, then in self.rewinds:
+                stack.enter_context(_rewound(tensor, contents[then][0]))
+            args, kwargs = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))
+            stack.enter_context(self.ambient.restored())
+            stack.callback(setattr, _THREAD, "rerunning", _THREAD.rerunning)
+            _THREAD.rerunning = True
+            _torch.push_saved_hooks(pack, lambda tensor: tensor)
+            stack.callback(_torch.pop_saved_hooks)
+            if watchers or self.served:
+                _torch.push_mode(_Server(self, contents, watchers))
+                stack.callback(_torch.pop_mode)
+            outputs = call_layer(self.forward, args, kwargs)
+        if len(saved) != self.saved_count:
+            raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
+        results = [*saved, *(tensor.detach() for tensor in storage.tensors_in(outputs))]
+        saved.clear()  # the rerun's own graph holds `pack`, and may outlive this call
+        return results
+
+    def mismatch(self, difference: str) -> RecomputeError:
+        return RecomputeError(
+            f"{self.layer}: running the layer again gave {difference}. It depends on something that a rerun cannot "
+            "restore, such as a global variable or a kernel that is not deterministic. Use engine='replay', which "
+            "runs the layer's Python once."
+        )
+
+    @property
+    def repeats_exactly(self) -> bool:
+        return not self.unordered
+
+
+@contextlib.contextmanager
+def _rewound(tensor: Tensor, then: Tensor) -> Iterator[None]:
+    """Give a buffer its earlier content for a while, in place, since closures and NumPy views may point at it."""
+    now, version = storage.copy_storage(tensor), _torch.version_of(tensor)
+
+    def overwrite(source: Tensor) -> None:
+        with _torch.kernels_only():
+            data = storage.whole(source)
+            storage.whole(tensor)[: len(data)].copy_(data)
+
+    overwrite(then)
+    try:
+        yield
+    finally:
+        overwrite(now)
+        _torch.set_versions([tensor], [version])
+
+
+class _Server(outer_modes.OwnMode):
+    """Answers the calls whose results were kept, and shows the others to the modes that watch the backward."""
+
+    def __init__(self, rerun: Rerun, contents: dict[Value, Content], watchers: Sequence[Any]) -> None:
+        self.rerun, self.contents, self.watchers = rerun, contents, watchers
+        self.counts: dict[tuple[str, Facts], int] = {}
+
+    @_torch.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = FACTS[op], kwargs or {}
+        key = module_path(sys._getframe(1), self.rerun.paths), facts
+        occurrence = self.counts[key] = self.counts.get(key, -1) + 1
+        if (served := self.rerun.served.get((*key, occurrence, 0))) is not None:
+            result, draw = served
+            if draw is not None:
+                draw.generator.set_state(draw.after.get_state())
+            return tuple(map(self._open, result)) if isinstance(result, tuple) else self._open(result)
+        result = facts.call(*args, **kwargs)
+        if self.watchers:
+            outer_modes.show(self.watchers, facts, args, kwargs, result)
+        return result
+
+    def _open(self, item: Any) -> Any:
+        return storage.reopen(self.contents[item.value][0], item.geometry) if type(item) is Read else item

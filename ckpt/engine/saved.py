@@ -1,0 +1,89 @@
+"""What autograd holds in place of a saved tensor, and the group of layers that it belongs to."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.engine import rebuild, storage
+from ckpt.engine.graph import Value
+from ckpt.engine.outer_modes import Unwatched
+from ckpt.engine.settings import Settings
+from ckpt.errors import RecomputeError
+
+
+class Group:
+    """Consecutive layer calls that are rebuilt from one input. Only its saved tensors keep it alive."""
+
+    __slots__ = ("__weakref__", "handover", "length", "saved")
+
+    def __init__(self) -> None:
+        self.saved: list[weakref.ref[Saved]] = []
+        self.length = 0
+        self.handover: Any = None  # the last layer's outputs, while another layer may join
+
+    def dropped(self) -> list[tuple[int, Value]]:
+        alive = (ref() for ref in self.saved)
+        return [(id(saved), saved.value) for saved in alive if saved is not None and saved.value is not None]
+
+
+class Saved:
+    """`tensor` is the saved tensor itself or, once `value` is set, an empty one with the same version counter."""
+
+    __slots__ = ("__weakref__", "device", "geometry", "group", "layer", "settings", "tensor", "value", "version")
+
+    def __init__(self, tensor: Tensor, plain: bool, group: Group, layer: str, settings: Settings) -> None:
+        # A parameter is held as itself, as autograd would, so that a later `.data =` reaches the backward.
+        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        self.version = _torch.version_of(tensor)
+        self.geometry = storage.geometry_of(tensor) if plain else None
+        self.device = tensor.device
+        self.value: Value | None = None
+        self.group = group
+        self.layer = layer
+        self.settings = settings
+
+    def drop(self, value: Value) -> None:
+        if self.value is None:
+            if self.geometry is None:  # a subclass cannot be emptied, so its version goes unchecked
+                self.tensor, self.version = torch.empty(0, device="cpu"), 0
+            else:
+                parameter = isinstance(self.tensor, torch.nn.Parameter)
+                self.tensor = storage.hollow(self.tensor.detach() if parameter else self.tensor)
+        self.value = value
+
+    @_torch.never_compiled
+    def unpack(self) -> Tensor:
+        if _torch.version_of(self.tensor) != self.version:
+            shape = f" of shape {list(self.geometry[1])}" if self.geometry else ""
+            raise RecomputeError(
+                f"{self.layer}: a tensor{shape} that is needed for the gradient has been modified by an inplace "
+                "operation since it was saved. This fails with no checkpointing too. Make the change on a clone, "
+                "or after the backward."
+            )
+        value = self.value
+        if value is None:
+            return self.tensor
+        if value.keep is not None:
+            tensor, geometry = value.keep.fetch(), None
+        elif value.node is None:
+            raise rebuild.lost(self.layer)
+        else:
+            tensor, geometry = self._workspace().take(id(self), value, self.settings)
+        if self.geometry is None or geometry == self.geometry:
+            return tensor
+        with Unwatched():
+            return storage.reopen(tensor, self.geometry)
+
+    def _workspace(self) -> rebuild.Workspace:
+        workspace = rebuild.current_workspace(_torch.current_stream(self.device))
+        if workspace is None:
+            return rebuild.Workspace()
+        if workspace.owner is not self.group:
+            self.group.handover = None
+            workspace.begin(self.group, self.group.dropped())
+        return workspace

@@ -1,0 +1,112 @@
+"""The Python state that a layer can reach, as it was at one moment: its modules' attributes, and its arguments.
+
+Code that runs under a snapshot gets copies of every list, dictionary and plain object in it. What it appends to a cache
+or adds to a counter is thrown away afterwards. Tensors are not copied; each is replaced by what the caller supplies.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import copy
+import enum
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_CONTAINERS = (dict, list, set, collections.deque)
+_HEAP_TYPE = 1 << 9
+# Objects further down, and larger containers, are shared with the program as they are.
+_MAX_OBJECT_DEPTH = 4
+_MAX_LENGTH = 10_000
+
+
+class _Copier:
+    def __init__(self, leaf: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> None:
+        self.leaf, self.is_leaf = leaf, is_leaf
+        self.done: dict[int, Any] = {}
+        self.modules: list[nn.Module] = []
+        self.generators: list[torch.Generator] = []
+
+    def copy(self, item: Any, depth: int = 0) -> Any:
+        kind = type(item)
+        if kind in _ATOMS:
+            return item
+        if id(item) in self.done:
+            return self.done[id(item)]
+        if self.is_leaf(item):
+            return self.done.setdefault(id(item), self.leaf(item))
+        if isinstance(item, nn.Module | torch.Generator):
+            (self.modules if isinstance(item, nn.Module) else self.generators).append(item)  # type: ignore[arg-type]
+            return self.done.setdefault(id(item), item)
+        if isinstance(item, (tuple, *_CONTAINERS)):
+            return self._container(item, depth) if len(item) <= _MAX_LENGTH else item
+        return self._object(item, depth + 1) if depth < _MAX_OBJECT_DEPTH and _is_plain_data(kind) else item
+
+    def _container(self, item: Any, depth: int) -> Any:
+        if isinstance(item, tuple):
+            entries = [self.copy(entry, depth) for entry in item]
+            return item._make(entries) if hasattr(item, "_make") else tuple(entries)
+        new = self.done[id(item)] = item.copy() if type(item) in (dict, collections.OrderedDict) else copy.copy(item)
+        if isinstance(item, dict):
+            for key, entry in item.items():
+                new[key] = self.copy(entry, depth)
+        elif not isinstance(item, set):
+            for index, entry in enumerate(item):
+                new[index] = self.copy(entry, depth)
+        return new
+
+    def _object(self, item: Any, depth: int) -> Any:
+        state = object.__getstate__(item)
+        if not state:  # a sentinel is known by its identity
+            return item
+        new = self.done[id(item)] = item.__class__.__new__(type(item))
+        for attributes in state if isinstance(state, tuple) else (state,):
+            for name, entry in (attributes or {}).items():
+                object.__setattr__(new, name, self.copy(entry, depth))
+        return new
+
+
+def _is_plain_data(kind: type) -> bool:
+    """Whether an instance is no more than its attributes, and owns nothing that a copy would release twice."""
+    if kind in (types.SimpleNamespace, argparse.Namespace):
+        return True
+    package = kind.__module__.partition(".")[0]
+    if package == "torch" or package in sys.stdlib_module_names or issubclass(kind, enum.Enum | type):
+        return False
+    python_only = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1]) and kind.__new__ is object.__new__
+    return python_only and not hasattr(kind, "__del__") and not any("__call__" in vars(base) for base in kind.__mro__)
+
+
+class Snapshot:
+    """`freeze` turns each tensor into a token of type `token`, which `restored` turns back."""
+
+    def __init__(self, root: nn.Module, extra: Any, freeze: Callable[[Tensor], Any], token: type) -> None:
+        self.token = token
+        copier = _Copier(freeze, lambda item: isinstance(item, Tensor))
+        self.extra = copier.copy((root, extra))[1]
+        self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+        while copier.modules:
+            module = copier.modules.pop()
+            self.attributes.append((module, copier.copy(vars(module))))
+        self.generators = copier.generators
+
+    @contextlib.contextmanager
+    def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:
+        """Give the modules their attributes of that moment for a while. Yields a fresh copy of `extra`."""
+        copier = _Copier(thaw, lambda item: isinstance(item, self.token))
+        extra = copier.copy(self.extra)
+        swaps = [(module, vars(module), copier.copy(then)) for module, then in self.attributes]
+        try:
+            for module, _, then in swaps:
+                object.__setattr__(module, "__dict__", then)
+            yield extra
+        finally:
+            for module, now, _ in swaps:
+                object.__setattr__(module, "__dict__", now)

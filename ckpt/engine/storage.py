@@ -1,0 +1,106 @@
+"""Tensors seen as windows on storages: describing a window, reopening it, copying and summing what lies behind it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpt import _torch
+
+# dtype, size, stride, offset, and the lazy conjugate and negative bits
+Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
+
+_STRIDED = torch.strided
+_ROW = 1021  # a prime, so that rows of a fingerprint do not line up with rows of a tensor
+_NOTHING: dict[torch.device, Tensor] = {}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage and a geometry say all there is to say of this tensor."""
+    return (
+        _torch.holds_own_data(type(tensor))
+        and tensor.layout is _STRIDED
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()  # type: ignore[return-value]
+
+
+def reopen(tensor: Tensor, geometry: Geometry) -> Tensor:
+    """Another window on the storage of `tensor`."""
+    dtype, size, stride, offset, conj, neg = geometry
+    if tensor.dtype is dtype and not (conj or neg or tensor.is_conj() or tensor.is_neg()):
+        return tensor.as_strided(size, stride, offset)
+    window = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
+    _torch.set_conj(window, conj)
+    _torch.set_neg(window, neg)
+    return window
+
+
+def window_on(held: torch.UntypedStorage, like: Tensor) -> Tensor:
+    with _torch.kernels_only():
+        return like.new_empty(0, dtype=torch.uint8, device=held.device).set_(held)
+
+
+def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """The storage of `tensor` as one row. Bytes that do not fill a last element are left out."""
+    return reopen(tensor, (dtype, (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0, False, False))
+
+
+def copy_storage(tensor: Tensor) -> Tensor:
+    """A copy of the whole storage, so that every geometry on the original fits it, with the same alignment."""
+    with _torch.kernels_only():
+        fits = tensor.untyped_storage().nbytes() % tensor.dtype.itemsize == 0
+        return whole(tensor, tensor.dtype if fits else torch.uint8).clone()
+
+
+def hollow(alias: Tensor) -> Tensor:
+    """Make a detached tensor let go of its storage. It still shares the original's version counter."""
+    if type(alias) is not Tensor:
+        alias.data = alias.new_empty(0)
+    elif not alias.is_inference():
+        nothing = _NOTHING.get(alias.device)
+        if nothing is None:
+            nothing = _NOTHING[alias.device] = alias.new_empty(0)
+        alias.data = nothing
+    return alias
+
+
+def fingerprint(tensor: Tensor) -> Tensor | None:
+    """A few integers that change when any byte of the storage changes or moves. None if it holds no data."""
+    if tensor.untyped_storage().device.type == "meta":
+        return None
+    with _torch.kernels_only():
+        data = whole(tensor)
+        words = whole(tensor, torch.int64) if data.data_ptr() % 8 == 0 else data[:0].long()
+        body = words[: len(words) - len(words) % _ROW].view(-1, _ROW)
+        sums = torch.cat([body.sum(0), body.sum(1), words[body.numel() :], data[8 * len(words) :].long()])
+        # Sums wrap, so a change in a word's top bit would cancel in pairs. Folding brings it down first.
+        sums ^= sums >> 31
+        return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
+
+
+def matches(tensor: Tensor, expected: Tensor) -> bool:
+    found = fingerprint(tensor)
+    return found is None or torch.equal(found, expected)
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists, dictionaries and dataclasses, in order."""
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, tuple | list):
+        for entry in item:
+            yield from tensors_in(entry)
+    elif isinstance(item, dict):
+        for entry in item.values():
+            yield from tensors_in(entry)
+    elif hasattr(type(item), "__dataclass_fields__"):
+        for field in dataclasses.fields(item):
+            yield from tensors_in(getattr(item, field.name, None))

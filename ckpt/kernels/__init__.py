@@ -1,0 +1,1 @@
+"""What is known of operators and of the packages that supply fused kernels."""

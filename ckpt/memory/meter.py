@@ -1,0 +1,74 @@
+"""Reading the real allocator at marked points of a program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from ckpt import _torch
+
+_MARK = "ckpt::mark:"
+
+
+class Reading(NamedTuple):
+    """In bytes above what was allocated when the meter started."""
+
+    allocated: int
+    peak: int  # since the mark before
+
+
+class Meter:
+    """`with Meter(device) as mark: ...; mark("name")`. The readings are complete once the block ends."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.readings: dict[str, Reading] = {}
+        self._session = self._profile() if device.type == "cpu" else self._poll(device)
+
+    def __enter__(self) -> Callable[[str], None]:
+        return self._session.__enter__()
+
+    def __exit__(self, *error: object) -> bool | None:
+        return self._session.__exit__(*error)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _poll(self, device: torch.device) -> Iterator[Callable[[str], None]]:
+        allocator = torch.get_device_module(device)
+        if not hasattr(allocator, "max_memory_allocated"):
+            raise ValueError(f"The allocator of {device} keeps no peak. Measure on a CPU or a CUDA device.")
+        start = allocator.memory_allocated(device)
+
+        def mark(name: str) -> None:
+            now, peak = allocator.memory_allocated(device), allocator.max_memory_allocated(device)
+            self.readings[name] = Reading(now - start, peak - start)
+            allocator.reset_peak_memory_stats(device)
+
+        allocator.reset_peak_memory_stats(device)
+        yield mark
+
+    @contextlib.contextmanager
+    def _profile(self) -> Iterator[Callable[[str], None]]:
+        """The CPU allocator keeps no counts, but reports each block to the profiler, kernel scratch included."""
+        if _torch.profiler_is_running():
+            raise RuntimeError("Measuring on a CPU uses torch's profiler, which is running already. Stop that first.")
+
+        def mark(name: str) -> None:
+            with torch.autograd.profiler.record_function(_MARK + name):
+                pass
+
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            yield mark
+        blocks: dict[int, int] = {}  # by address, so that freeing a block from before the start counts for nothing
+        allocated = peak = 0
+        for _, name, address, nbytes in sorted(_torch.profiled_events(profile), key=lambda event: event[0]):
+            if name.startswith(_MARK):
+                self.readings[name.removeprefix(_MARK)] = Reading(allocated, peak)
+                peak = allocated
+            elif nbytes:
+                allocated -= blocks.pop(address, 0)
+                if nbytes > 0:
+                    blocks[address] = nbytes
+                    allocated += nbytes
+                    peak = max(peak, allocated)

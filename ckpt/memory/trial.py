@@ -1,0 +1,89 @@
+"""Running a user's step so that it leaves no trace on the model, its gradients or the generators."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.engine.ambient import Generators
+from ckpt.engine.snapshot import Snapshot
+
+Step = Callable[[Any], Tensor]
+
+
+class Trial:
+    """Remembers a model's state. Each `with trial.running():` starts from it, with no gradients, and ends in it."""
+
+    def __init__(self, model: nn.Module, step: Step) -> None:
+        if not isinstance(model, nn.Module) or not callable(step):
+            raise TypeError("Pass a torch.nn.Module and a step, as in (model, lambda model: model(**batch).loss).")
+        self.model, self.step = model, step
+        held: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            held.append(tensor)
+            return tensor
+
+        self._snapshot = Snapshot(model, None, note, Tensor)
+        if any(nn.parameter.is_lazy(tensor) for tensor in held) or any(p.is_meta for p in model.parameters()):
+            raise ValueError(
+                "The step really runs, but this model has meta or lazy parameters. Materialise them first."
+            )
+        self._tensors = [
+            inner.detach()
+            for tensor in held
+            if tensor.grad_fn is None and not tensor.is_inference() and tensor.layout is torch.strided
+            for inner in _torch.inner_tensors(tensor)
+            if inner.untyped_storage().nbytes() and not inner.is_meta
+        ]
+        self._contents = [tensor.to("cpu", copy=True) for tensor in self._tensors]
+        self.generators = Generators({tensor.device for tensor in held}, self._snapshot.generators)
+        self._gradients: dict[Tensor, Tensor | None] = {}
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        """The parameters, and the step's own inputs that have had a gradient."""
+        return list(self._gradients)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        versions = [_torch.version_of(tensor) for tensor in self._tensors]
+        try:
+            for parameter in self.model.parameters():
+                self._set_gradient_aside(parameter)
+            with self._snapshot.restored(lambda tensor: tensor), self.generators.restored(), torch.enable_grad():
+                yield
+        finally:
+            for tensor, content in zip(self._tensors, self._contents, strict=True):
+                if 0 not in tensor.stride() or tensor.numel() < 2:  # an expanded tensor cannot be written to
+                    tensor.copy_(content)
+            _torch.set_versions(self._tensors, versions)
+            for leaf, gradient in self._gradients.items():
+                leaf.grad = gradient
+            self._gradients = {}
+
+    def forward(self) -> Tensor:
+        loss = self.step(self.model)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"The step must return the loss, one number, but gave {found}. Take its .loss or .sum().")
+        if not loss.requires_grad:
+            raise ValueError("The step's loss needs no gradient. Unfreeze some parameters, and do not detach the loss.")
+        pending, visited = [loss.grad_fn], set()
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in visited:
+                visited.add(node)
+                pending.extend(source for source, _ in node.next_functions)
+                if isinstance(leaf := getattr(node, "variable", None), Tensor):
+                    self._set_gradient_aside(leaf)
+        return loss
+
+    def _set_gradient_aside(self, leaf: Tensor) -> None:
+        if leaf not in self._gradients:
+            self._gradients[leaf], leaf.grad = leaf.grad, None

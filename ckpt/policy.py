@@ -1,0 +1,105 @@
+"""A policy as a plain value, and its spelling as text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt.errors import PolicyError, suggest
+
+_KINDS = ("none", "selective", "full", "uniform", "block")
+_SPELLINGS = "Use none, selective, selective:NAME,..., full, uniform:K or block:K."
+_DISTRIBUTE = "+distribute"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Policy:
+    """What stays allocated for the backward. Make one with `parse` or `from_args`.
+
+    Equal policies compare equal however they were spelled: `uniform:1` is `full`, and names have no order or case.
+    A policy also equals its own text.
+    """
+
+    kind: str = "none"
+    count: int | None = None
+    parts: tuple[str, ...] = ()
+    distribute: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise PolicyError(f"Unknown policy {self.kind!r}.{suggest(str(self.kind), _KINDS)} {_SPELLINGS}")
+        if self.kind in ("uniform", "block"):
+            if self.count is None:
+                raise PolicyError(f"{self.kind} needs a number of layers, as in {self.kind}:2.")
+            object.__setattr__(self, "count", parse_count(self.count, f"K in {self.kind}:K"))
+        elif self.count is not None:
+            raise PolicyError(f"{self.kind} takes no count. Use uniform:{self.count} or block:{self.count}.")
+        if self.parts and self.kind != "selective":
+            raise PolicyError(f"{self.kind} takes no names. Use selective:{','.join(self.parts)}.")
+        if self.distribute and self.kind in ("none", "selective"):
+            raise PolicyError(
+                f"--distribute-saved-activations splits the layer inputs that full, uniform:K and block:K keep, "
+                f"and has no effect under {self.kind}. Use one of those, or drop the flag."
+            )
+        object.__setattr__(self, "parts", tuple(sorted({part.lower() for part in self.parts})))
+        if self.kind == "uniform" and self.count == 1:
+            object.__setattr__(self, "kind", "full")
+            object.__setattr__(self, "count", None)
+
+    @staticmethod
+    def parse(text: str | Policy) -> Policy:
+        """Read `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K` or `block:K`."""
+        if isinstance(text, Policy):
+            return text
+        if not isinstance(text, str):
+            raise PolicyError(
+                f"A policy is text or a ckpt.Policy, not {type(text).__name__}. {_SPELLINGS} "
+                "For parsed flags or a config use ckpt.Policy.from_args(args)."
+            )
+        spelled = text.strip().lower()
+        distribute = spelled.endswith(_DISTRIBUTE)
+        kind, colon, rest = (piece.strip() for piece in spelled.removesuffix(_DISTRIBUTE).partition(":"))
+        if not colon or kind not in _KINDS:
+            return Policy(kind, distribute=distribute)
+        if kind in ("uniform", "block") or rest.isdecimal():
+            return Policy(kind, parse_count(rest, f"K in {kind}:K"), distribute=distribute)
+        parts = tuple(split_names(rest))
+        if not parts:
+            raise PolicyError(f"Nothing follows the colon in {text!r}. {_SPELLINGS}")
+        return Policy(kind, parts=parts, distribute=distribute)
+
+    @staticmethod
+    def from_args(args: Mapping[str, Any] | object) -> Policy:
+        """Read the recompute flags from an argparse namespace, Megatron's included, or from a mapping."""
+        from ckpt.flags import policy_from_args  # flags.py builds policies, so it imports this module
+
+        return policy_from_args(args)
+
+    def __str__(self) -> str:
+        detail = ",".join(self.parts) or self.count
+        return self.kind + (f":{detail}" if detail else "") + (_DISTRIBUTE if self.distribute else "")
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other) if isinstance(other, Policy | str) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __repr__(self) -> str:
+        return f"Policy.parse({str(self)!r})"
+
+
+def parse_count(value: object, what: str) -> int:
+    """A number of layers, given as a number or as text."""
+    if not re.fullmatch(r"[+-]?[0-9]{1,18}(\.0*)?", spelled := str(value).strip()):
+        raise PolicyError(f"{what} must be a whole number of layers, such as 2, not {value!r}.")
+    count = int(spelled.partition(".")[0])
+    if count < 1:
+        raise PolicyError(f"{what} must be at least 1, not {count}. To recompute nothing use the policy none.")
+    return count
+
+
+def split_names(text: str) -> list[str]:
+    return [name for name in re.split(r"[,\s]+", text) if name]
