@@ -188,8 +188,10 @@ class Slots:
         for other in list(self.by_storage.values()):
             held = other.ref()
             if other is not slot and held is not None and 0 <= address - held.data_ptr() < held.nbytes():
-                slot.exposed = _SHARED_MEMORY
+                self.entered.remove(slot)  # it is no input, so a rerun has nothing to restore
+                slot.exposed, slot.origin = _SHARED_MEMORY, None
                 self.expose(storage.window_on(held, tensor), _SHARED_MEMORY)
+                return
 
 
 def _expect_new_version(slot: Slot, tensor: Tensor) -> None:

@@ -1,0 +1,43 @@
+import gc
+import os
+
+import pytest
+import torch
+
+# cuBLAS reads this when it starts, and needs it to be deterministic.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# The models are tiny, and the tests run in several processes.
+torch.set_num_threads(1)
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-operators", action="store_true", help="sweep all of torch's operator database")
+    parser.addoption("--examples", type=int, default=150, help="how many random layers to try")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def repeatable(device):
+    """Makes two plain runs bit-identical on CUDA too, so that a checkpointed run must be."""
+    torch.use_deterministic_algorithms(device.type == "cuda")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
