@@ -82,6 +82,26 @@ def test_weights_cached_by_is_first_microbatch_stay_exact(policy, recipe):
     assert not differences(run(ckpt.apply(build(), policy)), expected)
 
 
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
+def test_cached_weights_stay_exact_with_two_micro_batches_in_flight(recipe):
+    def run(model):
+        return train(model, lambda model, _: sum(forward(model, recipe, is_first_microbatch=i == 0) for i in range(2)))
+
+    expected = run(build())
+    assert not differences(run(ckpt.apply(build(), "full")), expected)
+
+
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
+def test_autocast_entered_inside_the_layer_updates_the_scales_once(recipe):
+    class OwnAutocast(MixedLayer):
+        def forward(self, x):
+            with te.autocast(recipe=RECIPES[recipe]):
+                return super().forward(x)
+
+    expected = trained(build(OwnAutocast))
+    assert not differences(trained(ckpt.apply(build(OwnAutocast), "full")), expected)
+
+
 @each_recipe
 def test_checkpoint_core_attention_inside_full_stays_exact(recipe):
     expected = trained(build(), recipe, checkpoint_core_attention=True)

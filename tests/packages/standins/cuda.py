@@ -11,13 +11,12 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.packages.standins.raw import hidden
+from tests.packages.standins import generator
 
 _PACKAGES = ("transformer_engine", "megatron", "flash_attn", "hopper")
 _FACTORIES = ("empty", "empty_like", "zeros", "zeros_like", "ones", "full", "arange", "tensor", "rand", "randn")
 _H100 = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, total_memory=80 * 2**30)
 _STREAM = SimpleNamespace(cuda_stream=0, wait_stream=lambda other: None, synchronize=lambda: None)
-_CPU_STATE = torch.get_rng_state
 
 
 def install():
@@ -56,19 +55,13 @@ def _for_packages(owner, name, pretence):
 
 
 def _share_the_generator():
-    torch.cuda.default_generators = (torch.default_generator,)
+    torch.cuda.default_generators = (generator.DefaultGenerator(),)
     _for_packages(torch.cuda, "_lazy_call", lambda call, **kwargs: call())
     _for_packages(torch.cuda, "manual_seed", torch.default_generator.manual_seed)
     for owner in (torch, torch.cuda, torch.cuda.random):
-        _for_packages(owner, "get_rng_state", _unmetered_state)
+        _for_packages(owner, "get_rng_state", generator.get_state)
     # Megatron warns of every draw from the CPU's generator inside its tracker, which here is every draw.
     logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
-
-
-def _unmetered_state(device=None):
-    """A generator's state takes no GPU memory, so it must not count against Megatron's own recompute here."""
-    with hidden():
-        return torch.from_numpy(_CPU_STATE().numpy().copy())
 
 
 def _redirect_allocations():

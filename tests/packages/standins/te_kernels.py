@@ -20,8 +20,6 @@ def install():
     for name, module in list(sys.modules.items()):
         if name.startswith("transformer_engine"):  # several import kernels by name
             vars(module).update({k: replacements[id(v)] for k, v in vars(module).items() if id(v) in replacements})
-    # The CPU's generator cannot swap its state by pointer, so the tracker takes its other path, and copies states.
-    te.distributed.graph_safe_rng_available = lambda: False
 
 
 def stand_in(function):
