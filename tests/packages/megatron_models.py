@@ -54,7 +54,8 @@ def forward(model, index=0):
     tokens, labels = torch.randint(VOCABULARY, (2, BATCH, TOKENS), device=DEVICE)
     positions = torch.arange(TOKENS, device=DEVICE).expand(BATCH, -1)
     future = torch.ones(1, 1, TOKENS, TOKENS, dtype=torch.bool, device=DEVICE).triu(1)
-    return model(tokens, positions, future, labels=labels).mean()
+    # Megatron's own loss all-reduces, and gloo may free the operands on its thread, where the meter cannot see it.
+    return torch.nn.functional.cross_entropy(model(tokens, positions, future).flatten(0, 1), labels.flatten())
 
 
 def tracker_states():
