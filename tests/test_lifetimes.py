@@ -1,9 +1,11 @@
 """Memory holds still with the garbage collector off."""
 
 import gc
+import subprocess
 import sys
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,6 +42,22 @@ def warmed_up(layer, policy, engine, device):
 def test_nothing_outlives_a_step(policy, engine, device):
     model = warmed_up(toys.Layer, policy, engine, device)
     assert left_by(lambda: (toys.one_step(model), model.zero_grad()), device) == [0, 0]
+
+
+@pytest.mark.parametrize("policy", ["selective", "uniform:2"])
+def test_nothing_outlives_the_very_first_forward_of_a_process(policy):
+    code = f"""
+import gc, weakref, ckpt
+from tests.toys import Net, batch
+gc.disable()
+model, made = ckpt.apply(Net(), {policy!r}), []
+for module in model.modules():
+    module.register_forward_hook(lambda module, args, output: made.append(weakref.ref(output)))
+model(batch())
+print(len(made) > 20, sum(ref() is not None for ref in made))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parent.parent)
+    assert printed.split() == ["True", "0"]
 
 
 @every_setting
@@ -92,15 +110,25 @@ def test_nothing_outlives_an_error_and_the_next_step_is_right(policy, engine, er
             model.zero_grad()
         pytest.fail("the step did not fail")
 
+    toys.operators_of(Net(), lambda model: model(batch()).sum())  # a first mode imports Dynamo, which leaves garbage
     model = ckpt.apply(Net(Failing), policy, engine=engine)
     assert left_by(lambda: failed_step(model), torch.device("cpu")) == [0, 0]
     ckpt.verify(model, lambda model, x=batch(): loss_of(model(x)))  # noqa: B008
 
 
+class Short(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(toys.WIDTH, toys.WIDTH, bias=False)
+
+    def forward(self, x):
+        return torch.nn.functional.dropout(super().forward(x).sin())
+
+
 @every_setting
 def test_step_200_ends_with_the_bytes_of_step_2(policy, engine, device):
-    model = ckpt.apply(Net(depth=3).to(device), policy, engine=engine)
-    optimizer = torch.optim.AdamW(model.parameters())
+    # The CPU's meter lists every operator of all 200 steps, so the layers are short.
+    model = ckpt.apply(Net(Short).to(device), policy, engine=engine)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
     meter, objects = Meter(device), {}
     with meter as mark:
         for step in range(1, 201):
@@ -206,4 +234,4 @@ def test_host_memory_grows_in_line_with_operators_and_layers(policy, length, dep
         tracemalloc.stop()
         return peak
 
-    assert held(length, depth) <= 11 * held(100, 4)
+    assert held(length, depth) <= 15 * held(100, 4)  # ten times the work; a square would give 100

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import ckpt
 from tests import toys
 
+pytest.importorskip("expecttest", reason="torch's operator database needs expecttest")
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     # Importing the database otherwise locks torch.backends' flags for every other test.
@@ -65,12 +66,11 @@ def test_the_operator_is_exact(op, device, repeatable):
             plain = gradients(Around(function), sample)
         except (RuntimeError, AttributeError, TypeError):  # not differentiable here, or not in place
             continue
-        if not toys.same(plain, gradients(Around(function), sample)):
-            continue
-        for policy in ("selective", "full"):
-            layer = ckpt.wrap(Around(function), policy, engine="replay")
-            for step in ("first", "steady"):
-                assert toys.same(plain, gradients(layer, sample)), (policy, step, sample)
-        compared += 1
+        layers = [ckpt.wrap(Around(function), policy, engine="replay") for policy in ("selective", "full")]
+        if all(toys.same(plain, gradients(layer, sample)) for layer in layers for _ in ("first", "steady")):
+            compared += 1
+        else:
+            repeats = (gradients(Around(function), sample) for _ in range(200))
+            assert not all(toys.same(plain, again) for again in repeats), f"only plain autograd is repeatable: {sample}"
     if not compared:
         pytest.skip("plain autograd gives no repeatable gradient for its samples")

@@ -20,7 +20,7 @@ from ckpt.cli import plot, shape_flags, table
 from ckpt.memory.cost import count_flops, time_step
 from ckpt.memory.report import Finding, format_bytes, reports_as_json
 from ckpt.memory.trial import Step
-from ckpt.memory.verify import compare_with_plain
+from ckpt.memory.verify import Plain
 from ckpt.models.expected import expected_activations
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
@@ -57,10 +57,11 @@ def run(args: argparse.Namespace) -> int:
             ckpt.apply(model, policy)
         with Progress(console=messages, transient=True, disable=not messages.is_terminal) as progress:
             try:
+                plain = Plain(model, step, layers=())
                 for policy in progress.track(policies, description="Measuring"):
-                    rows.append(_row(ckpt.apply(model, policy), step, shape, device, args.steps))
+                    rows.append(_row(ckpt.apply(model, policy), step, plain, shape, device, args.steps))
             except torch.OutOfMemoryError:
-                raise ValueError(f"{device} ran out of memory under {policy}. Use a smaller shape.") from None
+                raise ValueError(f"{device} ran out of memory. Use a smaller shape.") from None
     for row in rows:
         row["extra_flops"] = row["flops"] / rows[0]["flops"] - 1
         row["time_ratio"] = row["step_seconds"] / rows[0]["step_seconds"]
@@ -107,10 +108,10 @@ def _require_room(shape: Shape, device: torch.device) -> None:
         )
 
 
-def _row(model: nn.Module, step: Step, shape: Shape, device: torch.device, steps: int) -> dict[str, Any]:
+def _row(model: nn.Module, step: Step, plain: Plain, shape: Shape, device: torch.device, steps: int) -> dict[str, Any]:
     report = ckpt.measure(model, step)
     try:
-        match = "identical" if compare_with_plain(model, step) else "within spread"
+        match = "identical" if plain.compare() else "within spread"
     except ckpt.RecomputeError as error:
         match = "different"
         report = dataclasses.replace(report, findings=(*report.findings, Finding("gradients-differ", str(error))))

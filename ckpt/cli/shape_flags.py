@@ -12,7 +12,7 @@ from ckpt.models.shape import Shape
 _DEFAULTS = {
     "cpu": {"num_layers": 6, "hidden_size": 256, "num_attention_heads": 8, "seq_length": 128, "micro_batch_size": 2},
     "cuda": {
-        "num_layers": 8,
+        "num_layers": 6,
         "hidden_size": 2048,
         "num_attention_heads": 16,
         "seq_length": 2048,

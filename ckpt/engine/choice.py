@@ -9,6 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+# Not imported lazily: an import leaves garbage that holds the calling frames, and so a layer's tensors.
+import networkx
+
 from ckpt.engine.graph import Name, Node, OpNode, Value
 from ckpt.engine.parts import Parts
 from ckpt.kernels.facts import Kind
@@ -72,8 +75,6 @@ def minimum_cut(saved: Collection[Value], barred: Collection[Node], fixed: Colle
     The source side holds what the backward needs: values, and the nodes that it runs. A value cut off from its node is
     kept, at the price of its bytes, and a node that runs pays for the bytes that it moves.
     """
-    import networkx  # slow to import, and `full` never needs it
-
     source, sink = -1, -2
     numbers: dict[Value | Node, int] = {}  # the graph has reference cycles, so it must not hold tensors
     graph = networkx.DiGraph()

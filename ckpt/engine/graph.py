@@ -51,7 +51,7 @@ class Value:
         self.blank = False  # fresh from `empty`
         self.doubt: str | None = None  # why the tape cannot vouch for it (rule 9); empty if a rerun is no better
         self.defined = True  # no uninitialised byte went into it
-        self.fingerprint: Tensor | None = None
+        self.fingerprint: storage.Fingerprint | None = None
 
     @property
     def available(self) -> bool:

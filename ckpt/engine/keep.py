@@ -32,7 +32,7 @@ class Keep:
         self.held = tensor.untyped_storage()
         self.nbytes = self.held.nbytes()
         self.copied = False
-        self.stowed: tuple[Any, Callable[[Any], Tensor], Tensor | None] | None = None
+        self.stowed: tuple[Any, Callable[[Any], Tensor], storage.Fingerprint | None] | None = None
         # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
         self.witnesses = [_witness(tensor)]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +15,11 @@ from ckpt import _torch
 
 # dtype, size, stride, offset, and the lazy conjugate and negative bits
 Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
+Fingerprint = Tensor | int  # left on the device until it is compared
 
 _STRIDED = torch.strided
 _ROW = 1021  # a prime, so that rows of a fingerprint do not line up with rows of a tensor
+_CRC_LIMIT = 256 * 1024  # above this, a dozen tensor operators beat one pass of zlib
 _NOTHING: dict[torch.device, Tensor] = {}
 
 
@@ -72,10 +76,14 @@ def hollow(alias: Tensor) -> Tensor:
     return alias
 
 
-def fingerprint(tensor: Tensor) -> Tensor | None:
-    """A few integers that change when any byte of the storage changes or moves. None if it holds no data."""
-    if tensor.untyped_storage().device.type == "meta":
+def fingerprint(tensor: Tensor) -> Fingerprint | None:
+    """A number that changes when any byte of the storage changes or moves. None if it holds no data."""
+    held = tensor.untyped_storage()
+    kind, nbytes = held.device.type, held.nbytes()
+    if kind == "meta":
         return None
+    if kind == "cpu" and nbytes <= _CRC_LIMIT:
+        return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))
     with _torch.kernels_only():
         data = whole(tensor)
         words = whole(tensor, torch.int64) if data.data_ptr() % 8 == 0 else data[:0].long()
@@ -86,9 +94,9 @@ def fingerprint(tensor: Tensor) -> Tensor | None:
         return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
-def matches(tensor: Tensor, expected: Tensor) -> bool:
+def matches(tensor: Tensor, expected: Fingerprint) -> bool:
     found = fingerprint(tensor)
-    return found is None or torch.equal(found, expected)
+    return found is None or int(found) == int(expected)
 
 
 def tensors_in(item: Any) -> Iterator[Tensor]:

@@ -62,7 +62,7 @@ class Tape:
             result = facts.call(*args, **kwargs)
 
         results = results_of(result, node.writes, args, kwargs)
-        if facts.resizes or (facts.copies and _leaves_device(args, results[0])):
+        if facts.never_replayed or (facts.copies and _leaves_device(args, results[0])):
             doubt = doubt or ""
         self._note_results(node, results, occurrence, doubt, targets, bool(superseded))
         if node.dear and self.on_dear is not None and doubt is None:
@@ -286,7 +286,7 @@ def _only_stored_to(node: OpNode, slot: Slot, tensor: Tensor, targets: Sequence[
 def _is_defined(node: OpNode, tensor: Tensor, position: int) -> bool:
     """Whether every byte of the storage is a function of the inputs. Kernels pad their lesser results with anything."""
     covers = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
-    if node.facts.allocates or (position > 0 and node.facts.kind is not _CHEAP) or not (covers or node.writes):
+    if node.facts.allocates or (position > 0 and not node.facts.decides) or not (covers or node.writes):
         return False
     replaced = node.overwrites if node.facts.fills and covers else ()
     return all(value.defined for value in node.inputs if value not in replaced)

@@ -34,6 +34,7 @@ def _aten(names: str) -> frozenset[str]:
 
 _UNDECLARED_VIEWS = _aten("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _RESIZES = _aten("resize_ resize_as_ _resize_output_")
+_ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialised array
 _MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
 _DEAR_WORDS = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
@@ -90,7 +91,7 @@ class Facts:
         self.reads_shape_only = self.name in _READS_SHAPE_ONLY and not self.writes
         self.fills = self.name in _FILLS or self.generator is not None or any(isinstance(p, str) for p in self.writes)
         self.fills_part = self.name in _FILLS_PART
-        self.resizes = self.name in _RESIZES
+        self.never_replayed = self.name in _RESIZES | _ERRATIC
         self.decides = self.name in _DECIDES
         self.unordered = self.name in _UNORDERED
         self.softmax = self.name in _SOFTMAXES

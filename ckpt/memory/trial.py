@@ -16,12 +16,16 @@ from ckpt.engine.snapshot import Snapshot
 Step = Callable[[Any], Tensor]
 
 
+def require_step(model: object, step: object) -> None:
+    if not isinstance(model, nn.Module) or not callable(step):
+        raise TypeError("Pass a torch.nn.Module and a step, as in (model, lambda model: model(**batch).loss).")
+
+
 class Trial:
     """Remembers a model's state. Each `with trial.running():` starts from it, with no gradients, and ends in it."""
 
     def __init__(self, model: nn.Module, step: Step) -> None:
-        if not isinstance(model, nn.Module) or not callable(step):
-            raise TypeError("Pass a torch.nn.Module and a step, as in (model, lambda model: model(**batch).loss).")
+        require_step(model, step)
         self.model, self.step = model, step
         held: list[Tensor] = []
 

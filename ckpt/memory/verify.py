@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from ckpt.attach.forward import layer_of, suspended
 from ckpt.engine.rerun import is_recomputing
 from ckpt.engine.storage import tensors_in
 from ckpt.errors import RecomputeError
-from ckpt.memory.trial import Step, Trial
+from ckpt.memory.trial import Step, Trial, require_step
 
-# Where and what, in the order in which the step produces them.
-Outcome = dict[tuple[str, str], Tensor]
+# Where and what. An outcome has them in the order in which the step produces them.
+Key = tuple[str, str]
+Outcome = dict[Key, Tensor]
+_LOSS = "the model", "loss"
 
 # Where plain runs differ among themselves, a recomputed one may differ this many times as much.
 _SPREADS = 4
@@ -31,69 +34,73 @@ def verify(model: nn.Module, step: Step) -> None:
     Compares the layers' outputs, the loss, every gradient, the buffers, the numbers that modules hold and the
     generators. The step also runs with no checkpointing, so give it a batch that fits that way.
     """
-    compare_with_plain(model, step)
+    require_step(model, step)
+    Plain(model, step, [name for name, module in model.named_modules() if layer_of(module) is not None]).compare()
 
 
-def compare_with_plain(model: nn.Module, step: Step) -> bool:
-    """True if all is bit-identical; False if it differs, but by no more than two plain runs do."""
-    trial = Trial(model, step)
-    layers = {name: module for name, module in model.named_modules() if layer_of(module) is not None}
+class Plain:
+    """What a step gives with no policy, and how far its runs lie apart. The outputs of `layers` are part of it."""
 
-    def plain_run() -> Outcome:
+    def __init__(self, model: nn.Module, step: Step, layers: Sequence[str]) -> None:
+        self.model, self.step, self.layers = model, step, layers
+        trial = Trial(model, step)
         with suspended(model):
-            return _run(trial, layers)
+            outcome = _run(trial, layers)
+        self.norms = {key: _norm(tensor) for key, tensor in outcome.items()}
+        self.outcome = {key: outcome.pop(key).cpu() for key in list(outcome)}
+        self.spread = dict.fromkeys(self.outcome, 0.0)
+        self._widen(trial)
 
-    plain = plain_run()
-    spread = _Spread(plain)
-    spread.widen(plain_run())
-    identical = True
-    for _ in ("first step", "steady step"):
-        outcome = _run(trial, layers)
-        for _ in range(_EXTRA_PLAIN_RUNS):
-            if spread.first_excess(outcome) is not None:
-                spread.widen(plain_run())
-        if (excess := spread.first_excess(outcome)) is not None:
-            raise RecomputeError(
-                f"{excess} If the layer has custom kernels or depends on global state, try check='always' or "
-                "engine='replay', or leave it out with layers=."
-            )
-        identical = identical and all(_distance(plain[key], outcome[key]) == 0 for key in plain)
-    return identical
+    def compare(self) -> bool:
+        """Run under the model's policy. True if all is bit-identical, False if it is within the spread, else raises."""
+        trial, identical = Trial(self.model, self.step), True
+        for _ in ("first step", "steady step"):
+            distances = self._distances(trial)
+            for _ in range(_EXTRA_PLAIN_RUNS):
+                if self._first_excess(distances) is not None:
+                    self._widen(trial)
+            if (excess := self._first_excess(distances)) is not None:
+                raise RecomputeError(
+                    f"{excess} If the layer has custom kernels or depends on global state, try check='always' or "
+                    "engine='replay', or leave it out with layers=."
+                )
+            identical = identical and not any(distances.values())
+        return identical
 
+    def _distances(self, trial: Trial) -> dict[Key, float]:
+        """Infinite for what only one of the runs has."""
+        outcome = _run(trial, self.layers)
+        distances = dict.fromkeys([*self.outcome, *outcome], math.inf)
+        for key in outcome.keys() & self.outcome.keys():
+            distances[key] = _distance(self.outcome[key].to(outcome[key].device), outcome[key])
+        return distances
 
-class _Spread:
-    """How far plain runs lie from the first."""
-
-    def __init__(self, plain: Outcome) -> None:
-        self.plain = plain
-        self.distances = dict.fromkeys(plain, 0.0)
-
-    def widen(self, again: Outcome) -> None:
-        loss = "the model", "loss"
-        if again.keys() != self.plain.keys() or _distance(self.plain[loss], again[loss]) > 1e-3 * _norm(again[loss]):
+    def _widen(self, trial: Trial) -> None:
+        with suspended(self.model):
+            distances = self._distances(trial)
+        if distances.keys() != self.spread.keys() or distances[_LOSS] > 1e-3 * self.norms[_LOSS]:
             raise ValueError(
                 "Two runs of the step differ with no checkpointing at all, so there is nothing to compare with. "
                 "Make the step use the same batch each time."
             )
-        for key, tensor in again.items():
-            self.distances[key] = max(self.distances[key], _distance(self.plain[key], tensor))
+        self.spread = {key: max(spread, distances[key]) for key, spread in self.spread.items()}
 
-    def first_excess(self, outcome: Outcome) -> str | None:
+    def _first_excess(self, distances: dict[Key, float]) -> str | None:
         noisy = False
-        for (place, what), expected in self.plain.items():
-            if (place, what) not in outcome:
-                return f"{place}: the {what} is missing under the policy."
-            allowed = self.distances[place, what]
+        for key, distance in distances.items():
+            place, what = key
+            if key not in self.outcome:
+                return f"{place}: the {what} exists only under the policy."
+            allowed, dtype = self.spread[key], self.outcome[key].dtype
             noisy = noisy or allowed > 0
-            if noisy and expected.is_floating_point():  # what follows an unordered sum may be off by a rounding
-                allowed = max(allowed, torch.finfo(expected.dtype).eps * _norm(expected))
-            if (distance := _distance(expected, outcome[place, what])) > _SPREADS * allowed:
+            if noisy and dtype.is_floating_point:  # what follows an unordered sum may be off by a rounding
+                allowed = max(allowed, torch.finfo(dtype).eps * self.norms[key])
+            if distance > _SPREADS * allowed:
                 return (
                     f"{place}: the {what} differs from the run with no checkpointing, by {distance:.3g} in a norm of "
-                    f"{_norm(expected):.3g}; plain runs differ by {self.distances[place, what]:.3g}."
+                    f"{self.norms[key]:.3g}; plain runs differ by {self.spread[key]:.3g}."
                 )
-        extra = next((key for key in outcome if key not in self.plain), None)
-        return None if extra is None else f"{extra[0]}: the {extra[1]} exists only under the policy."
+        return None
 
 
 def _norm(tensor: Tensor) -> float:
@@ -102,22 +109,22 @@ def _norm(tensor: Tensor) -> float:
 
 def _distance(one: Tensor, other: Tensor) -> float:
     if one.shape != other.shape or one.dtype != other.dtype:
-        return float("inf")
+        return math.inf
     if torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8)):
         return 0.0
     one, other = (tensor if tensor.is_complex() else tensor.double() for tensor in (one, other))
     if not torch.equal(one.isfinite(), other.isfinite()):
-        return float("inf")
+        return math.inf
     return _norm(one - other)
 
 
-def _run(trial: Trial, layers: dict[str, nn.Module]) -> Outcome:
+def _run(trial: Trial, layers: Sequence[str]) -> Outcome:
     outcome: Outcome = {}
     model = trial.model
 
     def note(place: str, what: str, tensor: Tensor) -> None:
         local = _torch.inner_tensors(tensor.detach())[0]
-        dense = local.to_dense().resolve_conj().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        dense = local.to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
         while (place, what) in outcome:
             what += ", again"
         outcome[place, what] = dense
@@ -135,16 +142,17 @@ def _run(trial: Trial, layers: dict[str, nn.Module]) -> Outcome:
 
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     with trial.running(), contextlib.ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(note_outputs(name or "the model")))
+        for name in layers:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(note_outputs(name or "the model")))
         loss = trial.forward()
-        note("the model", "loss", loss)
+        note(*_LOSS, loss)
         loss.backward()
         # The backward goes from the last layer to the first, and a wrong gradient spoils those below it.
         for leaf in [*reversed(names), *(leaf for leaf in trial.leaves if leaf not in names)]:
             if leaf.grad is not None:
                 name = names.get(leaf, f"an input of shape {list(leaf.shape)}")
                 note(owner(name), f"gradient of {name}", leaf.grad)
+                leaf.grad = None
         for name, buffer in model.named_buffers():
             note(owner(name), f"buffer {name}", buffer)
         for path, module in model.named_modules():
