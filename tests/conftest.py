@@ -14,7 +14,7 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="sweep all of torch's operator database")
-    parser.addoption("--examples", type=int, default=150, help="how many random layers to try")
+    parser.addoption("--examples", type=int, default=500, help="how many random layers to try")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])

@@ -135,9 +135,10 @@ def test_step_200_ends_with_the_bytes_of_step_2(policy, engine, device):
             model(batch(2 + step % 7, device)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-            if step in (2, 20, 200):
-                mark(str(step))
+            if step in (20, 200):
                 objects[step] = len(gc.get_objects())
+            if step in (2, 200):
+                mark(str(step))
     assert meter.readings["200"].allocated == meter.readings["2"].allocated
     assert objects[200] - objects[20] < 180  # less than one a step
 

@@ -117,9 +117,8 @@ def test_the_peak_is_what_is_kept_and_what_is_rebuilt_at_once(paper):
 
 
 def test_one_group_for_the_whole_stack_warns_and_the_peak_does_not_fall(paper):
-    plain = paper.peak_in_sbh("none")
     with pytest.warns(ckpt.RecomputeWarning, match="peak cannot fall"):
-        assert paper.peak_in_sbh(f"uniform:{LAYERS}") >= 0.97 * plain
+        assert paper.peak_in_sbh(f"uniform:{LAYERS}") >= LAYERS * (34 + paper.scores)
 
 
 @pytest.mark.parametrize("policy", ["selective", "full", "uniform:2", "block:2"])

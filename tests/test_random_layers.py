@@ -5,6 +5,7 @@ import warnings
 from unittest import mock
 
 import hypothesis
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ import ckpt
 from ckpt.engine import call, choice
 from tests import toys
 
+SEEDS = 10  # so that a long run can use several processes
 N = 6  # every tensor is N by N, so that any operator takes any two
 
 
@@ -142,10 +144,11 @@ def train(model):
     return loss, x.grad
 
 
-def test_random_layers_give_the_gradients_of_plain_autograd(request):
-    @hypothesis.seed(0)
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
+    @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=request.config.getoption("--examples"),
+        max_examples=request.config.getoption("--examples") // SEEDS,
         deadline=None,
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),

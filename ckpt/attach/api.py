@@ -14,7 +14,7 @@ from ckpt.engine.keep import Stowage
 from ckpt.engine.layer import Layer, Notices, Stack
 from ckpt.engine.parts import Parts
 from ckpt.errors import PolicyError, suggest
-from ckpt.kernels import own_checkpointing
+from ckpt.kernels import megatron, own_checkpointing
 from ckpt.policy import Policy
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -112,6 +112,7 @@ def _replace(
     names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
     members = [module for stack in stacks for module in stack]
     _require_separate_layers(members, names)
+    _require_megatron_recompute_off(members, names)
     parts: dict[int, Parts] = {}
     if policy.parts:
         parts = dict(zip(map(id, members), named_parts.resolve(policy.parts, members), strict=True))
@@ -136,6 +137,16 @@ def _require_separate_layers(layers: Sequence[nn.Module], names: dict[int, str])
         for inner in layer.modules():
             if inner is not layer and id(inner) in chosen:
                 raise PolicyError(f"{names[id(inner)]} lies inside {names[id(layer)]}. Choose only one of the two.")
+
+
+def _require_megatron_recompute_off(layers: Sequence[nn.Module], names: dict[int, str]) -> None:
+    for layer in layers:
+        if granularity := megatron.own_recompute(layer):
+            raise PolicyError(
+                f"{names[id(layer)]} is under Megatron's own recompute (recompute_granularity={granularity!r}), so it "
+                "would be recomputed twice. Take ckpt.Policy.from_args(args) first, then set recompute_granularity, "
+                "recompute_method and recompute_num_layers to None before the model is built."
+            )
 
 
 def _split(policy: Policy, group: Any) -> Stowage | None:

@@ -7,6 +7,7 @@ layers. Hooks could not clean up after a KeyboardInterrupt. This way the layer's
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ class Attachment:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._owner()
-        forward = self.previous or type(module).forward.__get__(module)
+        forward = self.previous or functools.partial(type(module).forward, module)  # Dynamo cannot trace __get__
         if self.layer is None:
             return forward(*args, **kwargs)
         return entry.run(self.layer, module, forward, args, kwargs)

@@ -125,6 +125,8 @@ class Call:
         self._stow(slots.values if rerun is None else rerun.inputs)
         self._hand_over(outputs, rerun, keeps)
         self.layer.learn(tape, doubt, reran=rerun is not None)
+        if rerun is None and slots.doubt and all(value.node is None for value in saved):
+            self.layer.warn_of_nothing_to_drop(slots.doubt)
 
     def _doubt_that_costs_memory(self, saved: Iterable[Value]) -> str | None:
         """Why replay must keep something beside the layer's input, if a rerun would not."""
@@ -148,6 +150,7 @@ class Call:
 
     def _rerun_if_better(self, doubt: str | None) -> Rerun | None:
         possible = self.tape.slots.rerunnable and not self.tape.altered
+        possible = possible and not (self.layer.stack.selective and self.tape.raw_attention)
         return self.rerun if possible and (doubt or self.layer.stack.engine == "rerun") else None
 
     def _point_saved_at_values(self) -> None:

@@ -20,7 +20,13 @@ class _Output:
         self.version = _torch.version_of(tensor)
         self.value = value
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
-        self.fingerprint = storage.fingerprint(tensor) if compare or tensor.is_cpu else None
+        self.checksum = _checksum(tensor) if compare or tensor.is_cpu else None
+
+
+def _checksum(tensor: Tensor) -> int | None:
+    """A number and not a tensor, since the last group of a stack holds it until the backward."""
+    fingerprint = storage.fingerprint(tensor)
+    return None if fingerprint is None else int(fingerprint)
 
 
 class Handover:
@@ -47,7 +53,7 @@ class Handover:
     def _is_untouched(self, output: _Output, tensor: Tensor) -> bool:
         if _torch.version_of(output.witness) != output.version:
             return False
-        if output.fingerprint is not None and not storage.matches(tensor, output.fingerprint):
+        if output.checksum is not None and _checksum(tensor) != output.checksum:
             self.unseen_write = True
             return False
         return True

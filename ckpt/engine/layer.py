@@ -126,6 +126,14 @@ class Layer:
         if self.parts is not None and self.parts.core and tape.slots.careful and UNFUSED not in known.attention:
             self._warn_of_no_core()
 
+    def warn_of_nothing_to_drop(self, doubt: str) -> None:
+        if self.stack.selective and self.parts is None:
+            self.stack.notices.warn(
+                "nothing-reachable",
+                f"{self.name}: {self.stack.policy} saves nothing here, as all that the layer saves comes from kernels "
+                f"that the tape cannot replay ({doubt}). Use full or block:K, which run the layer again.",
+            )
+
     def _warn_of_no_core(self) -> None:
         if kernels := sorted(self.experience.attention):
             self.stack.notices.warn(

@@ -15,7 +15,7 @@ from ckpt.engine import storage
 from ckpt.engine.outer_modes import OwnMode, Unwatched
 from ckpt.engine.saved import Saved
 from ckpt.engine.tape import Tape
-from ckpt.kernels import functions
+from ckpt.kernels import functions, transformer_engine
 from ckpt.kernels.facts import FACTS, Facts, Kind
 
 _EXPOSES = {
@@ -117,6 +117,9 @@ class Recorder(OwnMode):
         while frame is not None and frame.f_code is not _LAYER_ENTRY:
             if frame.f_code is _torch.FUNCTION_APPLY:
                 found, function = True, frame.f_locals["cls"]
+                if kernel := functions.fused_attention(function):
+                    self.tape.attention.add(kernel)
+                    self.tape.raw_attention = True
                 if not functions.is_transparent(function):
                     doubt = f"{function.__name__} is a custom autograd Function"
                     self._distrust([frame.f_locals["args"], frame.f_locals["kwargs"]], doubt)
@@ -164,7 +167,9 @@ class _PointerWatch(torch.overrides.TorchFunctionMode):
     @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _is_compiling() and (func in _EXPOSES or not _torch.outside_function()) and not self.recorder.busy:
-            self.recorder.notice(args[0] if args else None, _EXPOSES.get(func))
+            why = _EXPOSES.get(func)
+            if why is None or not transformer_engine.only_compares_pointers(sys._getframe(1)):
+                self.recorder.notice(args[0] if args else None, why)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

@@ -108,7 +108,7 @@ class Rerun(Node):
         self.forward = forward
         self.stand_ins: list[_StandIn] = []
         self.snapshot = Snapshot(module, (args, kwargs), self._freeze, _StandIn)
-        self.ambient = Ambient({stand_in.device for stand_in in self.stand_ins}, self.snapshot.generators)
+        self.ambient = Ambient(module, {stand_in.device for stand_in in self.stand_ins}, self.snapshot.generators)
         self.paths: dict[int, str] = {}
         self.saved_count = 0
         self.unordered = False

@@ -34,6 +34,7 @@ class Tape:
         self.counts: dict[tuple[str, Facts], int] = {}
         self.saved: list[tuple[weakref.ref[Saved], Slot | None]] = []
         self.attention: set[str] = set()
+        self.raw_attention = False  # a fused kernel ran with no operator, so a rerun could not be handed its result
         self.altered = False  # an outer dispatch mode changed a result
         self.draws: list[randomness.Draw] = []
         # Called with each dear operator's name, node and result, for a rerun that will not redo them.

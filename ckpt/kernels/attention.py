@@ -15,4 +15,10 @@ FUSED_OPERATORS = {
     "flash_attn_3::_flash_attn_forward": "flash-attn 3",
     "flash_attn_3::fwd": "flash-attn 3",
 }
+# These launch their kernel with no operator, so they are known by their autograd Function.
+FUSED_FUNCTIONS = {
+    "flash_attn.cute.interface.FlashAttnFunc": "flash-attn 4",
+    "flash_attn.cute.interface.FlashAttnVarlenFunc": "flash-attn 4",
+    "transformer_engine.pytorch.attention.dot_product_attention.backends.FusedAttnFunc": "Transformer Engine cuDNN",
+}
 UNFUSED = "unfused"

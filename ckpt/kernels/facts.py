@@ -59,7 +59,12 @@ _UNORDERED = _aten(
     "index_put_ _index_put_impl_ index_copy index_copy_ index_reduce index_reduce_ put put_ cumsum histc bincount "
     "max_unpool2d max_unpool3d"
 )
-_SOFTMAXES = _aten("_softmax _safe_softmax _masked_softmax")
+# Not torch's own, but their schemas tell the truth.
+_TE_SOFTMAXES = frozenset(
+    f"te_softmax::scaled{mask}_softmax_fwd"
+    for mask in ("", "_masked", "_upper_triang_masked", "_aligned_causal_masked")
+)
+_SOFTMAXES = _aten("_softmax _safe_softmax _masked_softmax") | _TE_SOFTMAXES
 
 
 class Facts:
@@ -108,7 +113,7 @@ class Facts:
             return Kind.ATTENTION
         if namespace in _COLLECTIVES:
             return Kind.COLLECTIVE
-        if namespace not in ("aten", "prim", "prims", "profiler"):
+        if namespace not in ("aten", "prim", "prims", "profiler") and self.name not in _TE_SOFTMAXES:
             return Kind.FOREIGN
         if torch.Tag.inplace_view in tags and self.name not in _RESIZES:
             return Kind.RESHAPE_IN_PLACE
@@ -139,4 +144,6 @@ def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def written_places(facts: Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Place, ...]:
+    if facts.attention:  # flash-attn 3 declares writes to arguments that training leaves out
+        return tuple(place for place in facts.writes if argument(place, args, kwargs) is not None)
     return facts.writes if facts.training is None or argument(facts.training, args, kwargs) else ()

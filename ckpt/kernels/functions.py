@@ -1,8 +1,30 @@
 """What is known of custom autograd Functions."""
 
+import sys
+
+import torch
+
+from ckpt.kernels.attention import FUSED_FUNCTIONS
+
 # Functions in these modules touch tensors only through operators, so the tape sees all that they do.
 _TRANSPARENT = ("torch.nn.modules._functions", "torch.distributed.fsdp")
+# `torch.library` makes these around one operator, whose softmax the tape knows.
+_TE_SOFTMAX = "GeneratedBackwardFor_te_softmax_"
 
 
 def is_transparent(function: type) -> bool:
-    return function.__module__.startswith(_TRANSPARENT)
+    module = function.__module__
+    return module.startswith(_TRANSPARENT) or function.__name__.startswith(_TE_SOFTMAX) or _wraps_flash_operator(module)
+
+
+def fused_attention(function: type) -> str | None:
+    return FUSED_FUNCTIONS.get(f"{function.__module__}.{function.__name__}")
+
+
+def _wraps_flash_operator(module: str) -> bool:
+    """Early builds of flash-attn 2 and 3 call their extension directly."""
+    if module.rpartition(".")[2] != "flash_attn_interface":
+        return False
+    names = vars(sys.modules[module])
+    is_operator = isinstance(names.get("_flash_attn_forward"), torch.library.CustomOpDef)
+    return is_operator or names.get("flash_attn_3_cuda") is torch.ops.flash_attn_3

@@ -80,8 +80,8 @@ class Plain:
             distances = self._distances(trial)
         if distances.keys() != self.spread.keys() or distances[_LOSS] > 1e-3 * self.norms[_LOSS]:
             raise ValueError(
-                "Two runs of the step differ with no checkpointing at all, so there is nothing to compare with. "
-                "Make the step use the same batch each time."
+                f"Two runs of the step differ with no checkpointing at all (by {distances[_LOSS]:.3g} in a loss of "
+                f"{self.norms[_LOSS]:.3g}), so there is nothing to compare with. Use the same batch each time."
             )
         self.spread = {key: max(spread, distances[key]) for key, spread in self.spread.items()}
 

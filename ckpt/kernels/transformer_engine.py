@@ -1,0 +1,81 @@
+"""Transformer Engine's FP8 state and generator tracker. The package is looked up, never imported.
+
+Its own way to recompute under delayed scaling queues each forward's scales per module, so it serves only one backward
+for each forward, oldest first. Here each call holds its own scales, which serves any order.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+_QUANTIZATION = "transformer_engine.pytorch.quantization"
+_DISTRIBUTED = "transformer_engine.pytorch.distributed"
+_ATTENTION_UTILS = "transformer_engine.pytorch.attention.dot_product_attention.utils"
+# The tensors listed in these are updated when an outermost `te.autocast` ends, which a rerun must not repeat.
+_REGISTRIES = ("global_amax_buffer", "global_amax_history_buffer", "global_scale_buffer")
+
+
+def tracker_states() -> dict[str, Any]:
+    """The live table of its generator tracker."""
+    module = sys.modules.get(_DISTRIBUTED)
+    return module.get_all_rng_states() if module else {}  # type: ignore[no-any-return]
+
+
+def only_compares_pointers(frame: FrameType) -> bool:
+    """Its attention reads the addresses of q, k and v to tell whether they are packed, and writes through none."""
+    return frame.f_globals.get("__name__") == _ATTENTION_UTILS
+
+
+class Fp8State:
+    """What `te.autocast` had set, and the scales of a layer's modules, when the layer was called."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.settings: Any = None
+        self.scales: list[tuple[Tensor, Tensor]] = []
+        self.maxima: list[Tensor] = []
+        if _QUANTIZATION not in sys.modules:
+            return
+        self.settings = copy.copy(_manager().quantization_state)
+        for module in layer.modules():
+            scaling = vars(module).get("fp8_meta", {}).get("scaling_fwd")
+            if getattr(scaling, "amax_history", None) is not None:  # only delayed scaling has one
+                self.scales.append((scaling.scale, scaling.scale.clone()))
+                self.maxima.append(scaling.amax_history[0])
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Scales are rewound in place, since quantizers hold views of them. The maxima of a rerun are undone."""
+        with contextlib.ExitStack() as undo:
+            if self.settings is not None:
+                _swap(undo, _manager(), "quantization_state", self._detached_settings())
+                # `checkpoint_core_attention` queues a flag here, for a backward that the rerun never gets.
+                _swap(undo, sys.modules[_DISTRIBUTED].activation_recompute_forward, "_is_first_fp8_module", [])
+            for tensor in (*self.maxima, *(scale for scale, _ in self.scales)):
+                undo.callback(tensor.data.copy_, tensor.clone())
+            for scale, then in self.scales:
+                scale.data.copy_(then)
+            yield
+
+    def _detached_settings(self) -> Any:
+        settings = copy.copy(self.settings)
+        for name in _REGISTRIES:
+            setattr(settings, name, {})
+        settings.fp8_tensors_recompute_buffer = [collections.deque() for _ in settings.fp8_tensors_recompute_buffer]
+        return settings
+
+
+def _manager() -> Any:
+    return sys.modules[_QUANTIZATION].FP8GlobalStateManager
+
+
+def _swap(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
