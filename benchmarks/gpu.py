@@ -26,6 +26,7 @@ import torch
 import ckpt
 from benchmarks import peers
 from ckpt.cli.shape_flags import describe
+from ckpt.models import packaged_attention
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
 
@@ -37,6 +38,10 @@ BENCHMARKS = (
     Shape("llama", 8, 4096, 32, seq=4096, batch=2, groups=8, dtype=torch.bfloat16, attention="fused"),
     Shape("gpt", 8, 2048, 16, seq=2048, batch=4, dtype=torch.bfloat16, dropout=0.1, attention="fused"),
     Shape("gpt", 8, 2048, 16, seq=2048, batch=4, dtype=torch.bfloat16, dropout=0.1, attention="unfused"),
+    *(
+        Shape("llama", 8, 4096, 32, 4096, 2, 8, dtype=torch.bfloat16, attention=kind)
+        for kind in packaged_attention.KINDS
+    ),
 )
 
 
@@ -49,7 +54,7 @@ def installed(package: str) -> str | None:
 
 def run_tests(dry_run: bool) -> dict[str, Any]:
     selection = ["tests/test_measure.py", "-k", "counted_by_hand"] if dry_run else ["-m", "gpu"]
-    workers = ["-n", "6"] if importlib.util.find_spec("xdist") and not dry_run else []
+    workers = ["-n", "8"] if importlib.util.find_spec("xdist") and not dry_run else []
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={results}", *selection, *workers]
@@ -82,6 +87,16 @@ def field_case(shape: Shape, device: torch.device) -> list[dict[str, Any]]:
     return rows
 
 
+def cannot_run(shape: Shape, device: torch.device) -> str | None:
+    if shape.attention not in packaged_attention.KINDS:
+        return None
+    try:
+        packaged_attention.load(shape.attention)
+    except ValueError as error:
+        return str(error)
+    return None if device.type == "cuda" else f"{shape.attention} needs a GPU"
+
+
 def shrunk(shape: Shape) -> Shape:
     return dataclasses.replace(shape, layers=3, hidden=64, heads=2, groups=2, ffn=0, seq=32, batch=2)
 
@@ -105,10 +120,14 @@ def main() -> int:
         | {package: installed(package) for package in PACKAGES},
         "tests": run_tests(args.dry_run),
         "peers": {},
+        "peers_skipped": {},
     }
     try:
         results["field_case"] = field_case(sized(FIELD_CASE), device)
         for shape in map(sized, BENCHMARKS):
+            if reason := cannot_run(shape, device):
+                results["peers_skipped"][describe(shape)] = reason
+                continue
             rows = results["peers"][describe(shape)] = peers.compare(shape, device, rounds=1 if args.dry_run else 9)
             print(describe(shape), peers.as_table(rows), sep="\n")
     finally:

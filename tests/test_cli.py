@@ -55,6 +55,8 @@ def test_the_table_has_a_row_for_each_policy_and_the_findings(capsys, tmp_path):
         ("--hidden-size 10000000", "needs over"),
         ("--plot nowhere/chart.png", "cannot write"),
         ("--plot chart.doc", "must end in"),
+        ("--attention flash-attn", "--attention flash-attn needs"),
+        ("--attention te", "--attention te needs"),
         ("--nonsense", "unrecognized"),
     ],
 )

@@ -6,6 +6,7 @@ import argparse
 
 import torch
 
+from ckpt.models import packaged_attention
 from ckpt.models.shape import Shape
 
 # Large enough for the device to be busy, small enough for a run to be short.
@@ -39,7 +40,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--attention",
         type=str.lower,
-        choices=("auto", "unfused", "fused"),
+        choices=("auto", "unfused", "fused", *packaged_attention.KINDS),
         default="auto",
         help="auto is fused, except on a CPU with dropout, which its fused kernel lacks",
     )
@@ -68,6 +69,10 @@ def shape_from(args: argparse.Namespace, device: torch.device) -> Shape:
         attention = "unfused" if device.type == "cpu" and dropout else "fused"
     if dtype is None and device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if attention in packaged_attention.KINDS:
+        packaged_attention.load(attention)
+        if device.type != "cuda" or dtype is torch.float32:
+            raise ValueError(f"--attention {attention} needs a GPU and --bf16 or --fp16. Here, use --attention fused.")
     return Shape(
         args.arch,
         layers=size["num_layers"],

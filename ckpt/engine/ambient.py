@@ -66,9 +66,9 @@ def _write_tracker(table: Callable[[], dict[str, Any]], states: dict[str, Any]) 
 
 class Ambient:
     def __init__(
-        self, layer: torch.nn.Module, devices: set[torch.device], generators: Iterable[torch.Generator]
+        self, devices: set[torch.device], generators: Iterable[torch.Generator], fp8: transformer_engine.Fp8State
     ) -> None:
-        self.fp8 = transformer_engine.Fp8State(layer)
+        self.fp8 = fp8
         self.generators = Generators(devices, generators)
         kinds = (
             kind for kind in {"cpu", *(device.type for device in devices)} if torch.amp.is_autocast_available(kind)

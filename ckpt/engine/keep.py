@@ -45,8 +45,8 @@ class Keep:
         return self.tensor if self.tensor.untyped_storage() is self.held else storage.window_on(self.held, self.tensor)
 
     def copy(self, made: Tensor | None = None) -> None:
-        """Move to a private copy, because the original is about to be overwritten."""
-        if not self.copied and self.stowed is None and self.is_intact():
+        """Move to a private copy, because the original is about to be overwritten, or to one `made` in time."""
+        if not self.copied and self.stowed is None and (made is not None or self.is_intact()):
             self.tensor = storage.copy_storage(self.window()) if made is None else made
             self.held = self.tensor.untyped_storage()
             self.witnesses = []

@@ -27,6 +27,7 @@ from ckpt.engine.snapshot import Snapshot
 from ckpt.engine.tape import Tape
 from ckpt.errors import RecomputeError
 from ckpt.kernels.facts import FACTS, Facts
+from ckpt.kernels.transformer_engine import Fp8State
 
 # Buffers up to this size are copied on entry, in case a raw kernel writes to them.
 _SMALL_BUFFER = 256 * 1024
@@ -108,7 +109,8 @@ class Rerun(Node):
         self.forward = forward
         self.stand_ins: list[_StandIn] = []
         self.snapshot = Snapshot(module, (args, kwargs), self._freeze, _StandIn)
-        self.ambient = Ambient(module, {stand_in.device for stand_in in self.stand_ins}, self.snapshot.generators)
+        devices = {stand_in.device for stand_in in self.stand_ins}
+        self.ambient = Ambient(devices, self.snapshot.generators, Fp8State(layer, module, kwargs))
         self.paths: dict[int, str] = {}
         self.saved_count = 0
         self.unordered = False

@@ -10,17 +10,22 @@ import collections
 import contextlib
 import copy
 import sys
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
+from ckpt.errors import RecomputeError
+
 _QUANTIZATION = "transformer_engine.pytorch.quantization"
 _DISTRIBUTED = "transformer_engine.pytorch.distributed"
 _ATTENTION_UTILS = "transformer_engine.pytorch.attention.dot_product_attention.utils"
 # The tensors listed in these are updated when an outermost `te.autocast` ends, which a rerun must not repeat.
 _REGISTRIES = ("global_amax_buffer", "global_amax_history_buffer", "global_scale_buffer")
+# How often each layer has refilled its cache of FP8 weights, of which no older content is kept.
+_CACHE_FILLS: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyDictionary()
 
 
 def tracker_states() -> dict[str, Any]:
@@ -37,7 +42,9 @@ def only_compares_pointers(frame: FrameType) -> bool:
 class Fp8State:
     """What `te.autocast` had set, and the scales of a layer's modules, when the layer was called."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, name: str, layer: nn.Module, keywords: dict[str, Any]) -> None:
+        self.name = name
+        self.cache: tuple[list[int], int] | None = None
         self.settings: Any = None
         self.scales: list[tuple[Tensor, Tensor]] = []
         self.maxima: list[Tensor] = []
@@ -49,10 +56,19 @@ class Fp8State:
             if getattr(scaling, "amax_history", None) is not None:  # only delayed scaling has one
                 self.scales.append((scaling.scale, scaling.scale.clone()))
                 self.maxima.append(scaling.amax_history[0])
+        if (refills := keywords.get("is_first_microbatch")) is not None:
+            count = _CACHE_FILLS.setdefault(layer, [0])
+            count[0] += bool(refills)
+            self.cache = count, count[0]
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Scales are rewound in place, since quantizers hold views of them. The maxima of a rerun are undone."""
+        if self.scales and self.cache is not None and self.cache[0][0] != self.cache[1]:
+            raise RecomputeError(
+                f"{self.name}: a later forward with is_first_microbatch=True has refilled the FP8 weight cache under "
+                "other scales. Finish one step's backwards before the next step's first forward, or leave that flag out."
+            )
         with contextlib.ExitStack() as undo:
             if self.settings is not None:
                 _swap(undo, _manager(), "quantization_state", self._detached_settings())

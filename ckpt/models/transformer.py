@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ckpt.models import packaged_attention
 from ckpt.models.shape import Shape
 
 
@@ -36,12 +37,15 @@ class Attention(nn.Module):
         self.query = nn.Linear(shape.hidden, shape.hidden, bias)
         self.key = nn.Linear(shape.hidden, shape.kv_width, bias)
         self.value = nn.Linear(shape.hidden, shape.kv_width, bias)
+        self.core = packaged_attention.build(shape) if shape.attention in packaged_attention.KINDS else None
         self.output = nn.Linear(shape.hidden, shape.hidden, bias)
 
     def forward(self, x: Tensor, mask: Tensor | None, rotary: Tensor | None) -> Tensor:
         q, k, v = (linear(x).unflatten(-1, (-1, self.shape.head_size)) for linear in (self.query, self.key, self.value))
         if rotary is not None:
             q, k = _rotate(q, rotary), _rotate(k, rotary)
+        if self.core is not None:
+            return self.output(self.core(q, k, v))  # type: ignore[no-any-return]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         context = self._fused(q, k, v) if mask is None else self._unfused(q, k, v, mask)
         return self.output(context.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]

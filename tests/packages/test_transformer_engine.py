@@ -91,6 +91,13 @@ def test_cached_weights_stay_exact_with_two_micro_batches_in_flight(recipe):
     assert not differences(run(ckpt.apply(build(), "full")), expected)
 
 
+def test_a_backward_after_the_weight_cache_was_refilled_is_refused():
+    model = ckpt.apply(build(), "full")
+    losses = [forward(model, "delayed", is_first_microbatch=first) for first in (True, False, True)]
+    with pytest.raises(ckpt.RecomputeError, match="refilled the FP8 weight cache"):
+        losses[1].backward()
+
+
 @pytest.mark.parametrize("recipe", ["current", "delayed"])
 def test_autocast_entered_inside_the_layer_updates_the_scales_once(recipe):
     class OwnAutocast(MixedLayer):
