@@ -29,12 +29,6 @@ def direct_call(op: Operator) -> Callable[..., Any]:
     return op._op if type(op) is torch._ops.OpOverload else op
 
 
-def flop_formula(op: Operator) -> Callable[..., int] | None:
-    from torch.utils.flop_counter import flop_registry
-
-    return flop_registry.get(getattr(op, "_overloadpacket", None))
-
-
 # --- Tensors
 
 
@@ -132,7 +126,8 @@ def kernels_only() -> Any:
 
 
 def outside_vmap() -> Any:
-    return _C._ExcludeDispatchKeyGuard(_BATCHING)
+    """Leaves a vmap around the backward. With none there, a vmap inside the layer must keep working."""
+    return _C._ExcludeDispatchKeyGuard(_BATCHING if _C._are_functorch_transforms_active() else _keys("VmapMode"))
 
 
 # --- Autograd
@@ -146,6 +141,20 @@ nodes_created: Callable[[], int] = _C._autograd._get_sequence_nr
 current_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside one
 push_saved_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def node_number(tensor: torch.Tensor) -> int:
+    """When autograd made the tensor that this is a view of, on the count of `nodes_created`. -1 for a leaf."""
+    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    return -1 if node is None else node._sequence_nr()
+
+
+def is_compiled(function: type) -> bool:
+    return function.__module__.startswith("torch._functorch._aot_autograd")
+
+
+def is_custom_op(item: object) -> bool:
+    return isinstance(item, torch._library.custom_ops.CustomOpDef)
 
 
 def outer_saved_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import weakref
 
 import numpy as np
 import torch
@@ -124,6 +125,26 @@ def clamping(view, limits, in_function=False):
             return F.gelu(h)
 
     return Clamping
+
+
+class NumpyTanh(torch.autograd.Function):
+    """Allocates its result and its saved tensor with no operator."""
+
+    @staticmethod
+    def forward(ctx, x):
+        out = np.tanh(through_numpy(x))
+        ctx.save_for_backward(torch.from_numpy(1 - out**2))
+        return torch.from_numpy(out)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class AllocatingUnseen(Layer):
+    def act(self, h):
+        self.made = weakref.ref((out := NumpyTanh.apply(h)).untyped_storage())
+        return F.silu(out)
 
 
 class HoldingThePointer(Layer):

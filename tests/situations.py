@@ -401,6 +401,12 @@ class ComplexNumbers(Layer):
 
 
 @layer
+class VmapInside(Layer):
+    def act(self, h):
+        return torch.func.vmap(lambda sample: F.gelu(sample) * sample.mean())(h)
+
+
+@layer
 class Recurrent(Layer):
     def __init__(self):
         super().__init__()

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torch._inductor.config
 from torch.nn.attention.flex_attention import flex_attention
 
 import ckpt
@@ -31,7 +32,8 @@ def test_flex_attention_is_named_exact_and_leaves_the_saving(policy, share, comp
     def step(model):
         return toys.loss_of(model(x))
 
-    with warnings.catch_warnings():
+    # The kernel is compiled once for each side of the comparison, and autotuning may pick another order of sums.
+    with warnings.catch_warnings(), torch._inductor.config.patch(deterministic=True):
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         plain = ckpt.measure(model, step)
         report = ckpt.measure(ckpt.apply(model, policy), step)

@@ -1,5 +1,7 @@
 """Kernels that the tape cannot see: exact from the first step, and `full` still drops to the layer's input."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -94,6 +96,29 @@ def test_a_module_backward_hook_does_not_cost_the_layer_its_replay():
     report = ckpt.measure(ckpt.apply(model, "full"), lambda model: toys.loss_of(model(x)))
     assert {layer.engine for layer in report.layers} == {"replay"}
     assert len(seen) == 2 * 3
+
+
+def test_what_a_function_allocates_through_numpy_is_dropped_too():
+    toys.assert_same_training(lambda: Net(raw_kernels.AllocatingUnseen), toys.one_step, "full")
+    model = ckpt.apply(Net(raw_kernels.AllocatingUnseen), "full")
+    for _ in ("first step", "steady step"):
+        loss = toys.loss_of(model(toys.batch()))
+        assert [layer.made() for layer in model.layers] == [None] * 3
+        loss.backward()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_full_drops_what_inductor_allocates_inside_a_layer(device):
+    gated = torch.compile(lambda h: (h * h.sigmoid()).softmax(-1))
+
+    class Fused(toys.Layer):
+        def act(self, h):
+            return gated(h)
+
+    model, x = ckpt.apply(Net(Fused).to(device), "full"), toys.batch(device=device)
+    report = ckpt.measure(model, lambda model: toys.loss_of(model(x)))
+    assert report.activations == pytest.approx(3 * INPUT_BYTES, rel=0.12)
+    ckpt.verify(model, lambda model: toys.loss_of(model(x)))
 
 
 def test_a_compiled_function_inside_a_layer_stays_compiled():

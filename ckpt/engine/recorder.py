@@ -15,7 +15,7 @@ from ckpt.engine import storage
 from ckpt.engine.outer_modes import OwnMode, Unwatched
 from ckpt.engine.saved import Saved
 from ckpt.engine.tape import Tape
-from ckpt.kernels import functions, transformer_engine
+from ckpt.kernels import attention, functions, transformer_engine
 from ckpt.kernels.facts import FACTS, Facts, Kind
 
 _EXPOSES = {
@@ -59,7 +59,7 @@ class Recorder(OwnMode):
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         _torch.push_saved_hooks(self.pack, Saved.unpack)
-        _torch.push_function_mode(_PointerWatch(self))
+        _torch.push_function_mode(PointerWatch(self))
         _torch.push_mode(self)
         try:
             return call_layer(forward, args, kwargs)
@@ -85,6 +85,8 @@ class Recorder(OwnMode):
                 doubt = self._doubt(facts, args, kwargs, outside)
                 if facts.kind not in (_VIEW, Kind.RESHAPE_IN_PLACE):
                     return self.tape.record(facts, args, kwargs, path, doubt, modes)
+                if doubt and facts.wraps_array and self.tape.slots.find(args[0]) is None:
+                    self.tape.slots.add_unseen(args[0], doubt)
                 if facts.kind is Kind.RESHAPE_IN_PLACE and storage.is_plain(args[0]):
                     self.tape.slots.before_reshape(args[0])
             return facts.call(*args, **kwargs)
@@ -123,6 +125,11 @@ class Recorder(OwnMode):
                 if not functions.is_transparent(function):
                     doubt = f"{function.__name__} is a custom autograd Function"
                     self._distrust([frame.f_locals["args"], frame.f_locals["kwargs"]], doubt)
+                if _torch.is_compiled(function):
+                    self.tape.slots.compiled_function = _torch.nodes_created()
+            elif frame.f_code.co_name == "flex_attention":  # compiled, it runs no operator of that name
+                self.tape.attention.add(attention.FLEX)
+                self.tape.raw_attention = True
             frame = frame.f_back
         return doubt if found else "a custom autograd Function runs"
 
@@ -158,18 +165,19 @@ class Recorder(OwnMode):
             return self.tape.pack(tensor)
 
 
-class _PointerWatch(torch.overrides.TorchFunctionMode):
-    """Sees the tensor methods that reach no operator."""
+class PointerWatch(torch.overrides.TorchFunctionMode):
+    """Sees the tensor methods that reach no operator. With no recorder it only stands on the stack."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
 
     @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_compiling() and (func in _EXPOSES or not _torch.outside_function()) and not self.recorder.busy:
-            why = _EXPOSES.get(func)
-            if why is None or not transformer_engine.only_compares_pointers(sys._getframe(1)):
-                self.recorder.notice(args[0] if args else None, why)
+        if not _is_compiling() and (func in _EXPOSES or not _torch.outside_function()):
+            recorder, why = self.recorder, _EXPOSES.get(func)
+            harmless = why is not None and transformer_engine.only_compares_pointers(sys._getframe(1))
+            if recorder is not None and not recorder.busy and not harmless:
+                recorder.notice(args[0] if args else None, why)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

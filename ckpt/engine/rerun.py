@@ -20,7 +20,7 @@ from ckpt import _torch
 from ckpt.engine import outer_modes, storage
 from ckpt.engine.ambient import Ambient
 from ckpt.engine.graph import Content, Name, Node, OpNode, Read, Value
-from ckpt.engine.recorder import call_layer, module_path
+from ckpt.engine.recorder import PointerWatch, call_layer, module_path
 from ckpt.engine.saved import Saved
 from ckpt.engine.slots import Slot, Slots
 from ckpt.engine.snapshot import Snapshot
@@ -220,6 +220,9 @@ class Rerun(Node):
             _THREAD.rerunning = True
             _torch.push_saved_hooks(pack, lambda tensor: tensor)
             stack.callback(_torch.pop_saved_hooks)
+            # Dynamo compiles a function anew for each stack of modes, and two builds may round differently.
+            _torch.push_function_mode(PointerWatch(None))
+            stack.callback(_torch.pop_function_mode)
             if watchers or self.served:
                 _torch.push_mode(_Server(self, contents, watchers))
                 stack.callback(_torch.pop_mode)

@@ -54,6 +54,8 @@ class Slots:
         self.spares: dict[int, Tensor] = {}
         self.doubt: str | None = None
         self.unseen_write = False
+        self.first_node = _torch.nodes_created()
+        self.compiled_function = -1  # autograd's count of nodes during the last one; all its inputs are arguments
 
     def find(self, tensor: Tensor) -> Slot | None:
         held = tensor.untyped_storage()
@@ -61,7 +63,24 @@ class Slots:
         return slot if slot is not None and slot.ref() is held else None
 
     def slot_of(self, tensor: Tensor) -> Slot:
-        return self.find(tensor) or self.enter(tensor, argument=False)
+        slot = self.find(tensor)
+        if slot is not None:
+            return slot
+        if self.doubt is not None and self._was_allocated_unseen(tensor):
+            return self.add_unseen(tensor, self.doubt)
+        return self.enter(tensor, argument=False)
+
+    def _was_allocated_unseen(self, tensor: Tensor) -> bool:
+        """Compiled code and NumPy allocate with no operator. Taken for inputs, their results would all be kept."""
+        now = _torch.nodes_created()
+        if now == self.compiled_function:
+            return not is_parameter(tensor)
+        return self.first_node <= _torch.node_number(tensor) < now
+
+    def add_unseen(self, tensor: Tensor, why: str) -> Slot:
+        value = Value(tensor.untyped_storage().nbytes())
+        value.doubt = why
+        return self.add(tensor, value)
 
     def add(self, tensor: Tensor, value: Value) -> Slot:
         held = tensor.untyped_storage()
@@ -135,6 +154,7 @@ class Slots:
     def before_reshape(self, tensor: Tensor) -> None:
         """The content stays, but the version counter could no longer vouch for it."""
         slot = self.slot_of(tensor)
+        slot.overwritten = True
         for keep in (slot.origin, slot.value.keep):
             if keep is not None:
                 keep.copy()

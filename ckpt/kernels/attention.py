@@ -21,4 +21,5 @@ FUSED_FUNCTIONS = {
     "flash_attn.cute.interface.FlashAttnVarlenFunc": "flash-attn 4",
     "transformer_engine.pytorch.attention.dot_product_attention.backends.FusedAttnFunc": "Transformer Engine cuDNN",
 }
+FLEX = FUSED_OPERATORS["higher_order::flex_attention"]
 UNFUSED = "unfused"

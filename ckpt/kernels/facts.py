@@ -100,6 +100,7 @@ class Facts:
         self.decides = self.name in _DECIDES
         self.unordered = self.name in _UNORDERED
         self.softmax = self.name in _SOFTMAXES
+        self.wraps_array = self.name == "aten::lift_fresh"  # `from_numpy` and `tensor` end in it
         self.sums = self.name == "aten::add"
         self.masks = self.name == "aten::native_dropout"  # its second result depends on its input's shape alone
         self.copies = self.name in ("aten::_to_copy", "aten::copy_")

@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from ckpt import _torch
 from ckpt.kernels.attention import FUSED_FUNCTIONS
 
 # Functions in these modules touch tensors only through operators, so the tape sees all that they do.
@@ -26,5 +27,5 @@ def _wraps_flash_operator(module: str) -> bool:
     if module.rpartition(".")[2] != "flash_attn_interface":
         return False
     names = vars(sys.modules[module])
-    is_operator = isinstance(names.get("_flash_attn_forward"), torch.library.CustomOpDef)
+    is_operator = _torch.is_custom_op(names.get("_flash_attn_forward"))
     return is_operator or names.get("flash_attn_3_cuda") is torch.ops.flash_attn_3

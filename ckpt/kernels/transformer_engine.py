@@ -31,7 +31,7 @@ _CACHE_FILLS: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyD
 def tracker_states() -> dict[str, Any]:
     """The live table of its generator tracker."""
     module = sys.modules.get(_DISTRIBUTED)
-    return module.get_all_rng_states() if module else {}  # type: ignore[no-any-return]
+    return module.get_all_rng_states() if module else {}
 
 
 def only_compares_pointers(frame: FrameType) -> bool:
@@ -67,7 +67,7 @@ class Fp8State:
         if self.scales and self.cache is not None and self.cache[0][0] != self.cache[1]:
             raise RecomputeError(
                 f"{self.name}: a later forward with is_first_microbatch=True has refilled the FP8 weight cache under "
-                "other scales. Finish one step's backwards before the next step's first forward, or leave that flag out."
+                "other scales. Finish a step's backwards before the next step's first forward, or leave that flag out."
             )
         with contextlib.ExitStack() as undo:
             if self.settings is not None:

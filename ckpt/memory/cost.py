@@ -21,16 +21,17 @@ def _attention_backward_flops(gradient: Any, query: Any, key: Any, *others: Any,
     return 5 * _attention_flops(query, key) // 2
 
 
-# torch's counter prices the CPU's fused attention at nothing. These are its formulas for the GPU's.
-_CPU_ATTENTION = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward_flops,
+# torch's counter prices the CPU's fused attention at nothing, and in 2.11 raises on grouped keys.
+_ATTENTION = {
+    getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{suffix}"): formula
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    for suffix, formula in (("", _attention_flops), ("_backward", _attention_backward_flops))
 }
 
 
 def count_flops(model: nn.Module, step: Step) -> int:
     """Of the matrix products and attention in one forward and backward."""
-    with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
+    with FlopCounterMode(display=False, custom_mapping=_ATTENTION) as counter:
         step(model).backward()
     model.zero_grad()
     return int(counter.get_total_flops())

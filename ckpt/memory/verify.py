@@ -45,6 +45,7 @@ class Plain:
         self.model, self.step, self.layers = model, step, layers
         trial = Trial(model, step)
         with suspended(model):
+            _run(trial, layers)  # a process's first call of SDPA may pick another kernel than its later ones
             outcome = _run(trial, layers)
         self.norms = {key: _norm(tensor) for key, tensor in outcome.items()}
         self.outcome = {key: outcome.pop(key).cpu() for key in list(outcome)}
