@@ -110,6 +110,12 @@ def never_compiled(function: _F) -> _F:
     return function
 
 
+def at_compile_time(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo: called while tracing, and not in the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def _keys(*names: str) -> Any:
     return functools.reduce(operator.or_, (_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names))
 

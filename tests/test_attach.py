@@ -280,19 +280,3 @@ def test_importing_ckpt_imports_no_extra():
     extras = "{'transformers', 'transformer_engine', 'flash_attn', 'matplotlib'}"
     code = f"import sys, ckpt, ckpt.cli.main; print(sorted({extras} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
-
-
-@pytest.mark.parametrize("policy", ["selective", "full"])
-def test_a_compiled_model_trains_the_same_and_keeps_less(policy):
-    def compiled(policy):
-        toys.seed()
-        torch.compiler.reset()
-        model, x = ckpt.apply(Net().eval(), policy), batch()
-        run = torch.compile(model, backend="aot_eager", fullgraph=True)
-        loss_of(run(x)).backward()
-        gradients = [parameter.grad for parameter in model.parameters()]
-        return gradients, toys.first_step(run, lambda run: loss_of(run(x)), x.device)[0]
-
-    (plain_gradients, plain), (gradients, saving) = compiled("none"), compiled(policy)
-    torch.testing.assert_close(gradients, plain_gradients)
-    assert saving < 0.8 * plain

@@ -73,6 +73,7 @@ class Call:
     def _enter(self, handed_over: Sequence[tuple[Tensor, Value]]) -> None:
         slots = self.tape.slots
         for tensor, value in handed_over:
+            value.wanted = False  # whatever its own layer thought of it, this one must not keep it
             slots.enter(tensor, argument=True, handed_over=value)
         fresh = [tensor for tensor in self.inputs if slots.find(tensor) is None]
         buffers = self.rerun.small_buffers() if self.rerun is not None and slots.careful else []

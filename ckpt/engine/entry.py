@@ -21,7 +21,7 @@ def run(layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any,
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
-        return call_lowered(layer.stack.policy, forward, args, kwargs)
+        return call_lowered(layer.stack, forward, args, kwargs)
     return _run_eagerly(layer, module, forward, args, kwargs)
 
 

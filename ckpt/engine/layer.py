@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -25,8 +25,16 @@ from ckpt.policy import Policy
 class Notices:
     """Warns once per cause for a whole model, and remembers the causes for reports."""
 
-    def __init__(self) -> None:
-        self.given: dict[str, str] = {}
+    # Dynamo can pass only constants to a function that it calls while tracing.
+    by_number: ClassVar[weakref.WeakValueDictionary[int, Notices]] = weakref.WeakValueDictionary()
+
+    def __init__(self, given: dict[str, str] | None = None) -> None:
+        self.given = dict(given or {})
+        self.number = id(self)
+        self.by_number[self.number] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notices, (self.given,)
 
     def warn(self, code: str, message: str) -> None:
         if code not in self.given:
