@@ -47,6 +47,7 @@ def set_versions(tensors: Iterable[torch.Tensor], versions: Iterable[int]) -> No
 
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 identity_of: Callable[[torch.Generator], int] = operator.attrgetter("_cdata")
+is_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor  # forward-mode AD's zeros, with no memory
 set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 
@@ -184,7 +185,8 @@ def under_transform() -> bool:
 def being_traced() -> bool:
     """Inside `torch.jit.trace`, `make_fx` or non-strict export."""
     keys = _C._TorchDispatchModeKey
-    return bool(_C._is_tracing() or _C._get_dispatch_mode(keys.PROXY) or _C._get_dispatch_mode(keys.FUNCTIONAL))
+    tracers = _C._get_dispatch_mode(keys.PROXY) or _C._get_dispatch_mode(keys.FUNCTIONAL)
+    return bool(tracers or _C._is_tracing() or torch.compiler.is_exporting())
 
 
 def current_stream(device: torch.device) -> int:

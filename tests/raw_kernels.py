@@ -170,6 +170,12 @@ class RawStatistics(Layer):
         return F.gelu(h - self.mean)
 
 
+class RawWeightDecay(Layer):
+    def act(self, h):
+        through_numpy(self.up.bias)[...] *= 0.5
+        return F.gelu(h)
+
+
 class RawNoise(Layer):
     def act(self, h):
         noise = torch.empty_like(h)
@@ -202,6 +208,7 @@ LAYERS = {
     "clamp in a Function that bites later": clamping(through_extension, [99, 99, 0.3], in_function=True),
     "holds the pointer": HoldingThePointer,
     "raw statistics": RawStatistics,
+    "raw weight decay": RawWeightDecay,
     "raw noise": RawNoise,
     "custom operator": CustomOperator,
 }

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -193,7 +194,57 @@ class DataSwappedInTheForward(Layer):
         return out
 
 
+@layer
+class ForwardUnderNoGradBeforeTheBackward(SpectralNorm):
+    def program(model):
+        loss = loss_of(model(batch()))
+        with torch.no_grad():
+            model(batch())
+        loss.backward()
+
+
+@layer
+class DataAssignedAfterASave(Layer):
+    def act(self, h):
+        early = h.sin()
+        h.data = h.data.round()
+        return early + F.gelu(h)
+
+
+@layer
+class Lazy(Layer):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.LazyLinear(WIDTH)
+
+
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("frozen")
+
+
+@layer
+class ContainerSubclasses(Layer):
+    def __init__(self):
+        super().__init__()
+        self.options, self.extremes = Frozen(scale=2), torch.randn(3, 1).max(0)
+
+    def act(self, h):
+        return F.gelu(h * self.options["scale"] + self.extremes.values)
+
+
 # --- Randomness
+
+
+@layer
+class OwnPythonAndNumpyGenerators(Layer):
+    def __init__(self):
+        super().__init__()
+        self.python, self.numpy, self.count = random.Random(1), np.random.default_rng(1), np.zeros(1)
+
+    def act(self, h):
+        self.count += 1
+        return F.gelu(h * (self.python.random() + self.numpy.random() + self.count.item()))
 
 
 @layer

@@ -82,6 +82,8 @@ def holding(**children):
         (lambda: holding(layers=nn.ModuleList([Layer()])), ["layers.0"]),
         (lambda: holding(layers=nn.ModuleDict({"4": Layer(), "5": Layer()})), ["layers.4", "layers.5"]),
         (lambda: holding(block1=Layer(), block2=Layer(), head=Expert()), ["block1", "block2"]),
+        (lambda: nn.Sequential(Layer(), Other(), Layer(), Expert()), ["0", "1", "2"]),
+        (lambda: holding(action_expert=zoo.build("torch")[0]), numbered("action_expert.layers", 6)),
         (lambda: nn.ModuleList([Layer()] * 3), ["0"]),
         (
             lambda: nn.ModuleList(nn.ModuleList([Layer(), Expert()]) for _ in range(2)),
@@ -274,6 +276,11 @@ def test_transformers_own_checkpointing_switched_on_later_runs_alone():
     ckpt.apply(model, "full").gradient_checkpointing_enable()
     with pytest.warns(ckpt.RecomputeWarning, match="Transformers' own"):
         assert toys.operators_of(model, step).count("mm") == theirs
+
+
+def test_a_model_with_a_policy_can_be_exported():
+    model, x = ckpt.apply(Net().eval(), "full"), batch()
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 def test_importing_ckpt_imports_no_extra():

@@ -47,7 +47,9 @@ def test_tied_weights_count_once():
     assert ckpt.measure(model, lambda model: model(torch.zeros(ROW // 4)).sum()).parameters == WEIGHT
 
 
-@pytest.mark.parametrize("kind", ["BatchNorm", "TokenCounter", "OwnGenerator", "TiedRouterScores"])
+@pytest.mark.parametrize(
+    "kind", ["BatchNorm", "TokenCounter", "OwnGenerator", "OwnPythonAndNumpyGenerators", "TiedRouterScores"]
+)
 @pytest.mark.parametrize("action", [lambda *args: ckpt.measure(*args, optimizer="adamw"), ckpt.verify])
 def test_they_leave_no_trace_even_between_a_forward_and_its_backward(kind, action):
     def program(model, interrupt):
@@ -87,6 +89,7 @@ def test_a_report_prints_and_converts_to_json_under_the_same_names():
     [
         (lambda model: model(batch()), {}, r"must return the loss.*shape \[4, 24, 32\]"),
         (lambda model: model(batch()).sum().detach(), {}, "needs no gradient"),
+        (toys.one_step, {}, "ran a backward"),
         (lambda model: model(batch()).sum(), {"optimizer": "adamv"}, "Did you mean 'adam"),
     ],
 )

@@ -152,6 +152,17 @@ def test_a_keyword_tensor_refilled_before_the_backward_is_an_error(policy, engin
 
 
 @both_engines
+def test_a_mask_refilled_through_numpy_is_an_error_on_any_step(engine):
+    model, array = ckpt.apply(Net(), "full", engine=engine), torch.randn(TOKENS, TOKENS).numpy()
+    for _ in range(2):
+        loss_of(model(batch(), mask=torch.from_numpy(array))).backward()
+    loss = loss_of(model(batch(), mask=torch.from_numpy(array)))
+    array *= 2
+    with pytest.raises(ckpt.RecomputeError, match="modified in place"):
+        loss.backward()
+
+
+@both_engines
 @every_policy
 def test_an_optimizer_step_before_the_backward_is_an_error_as_in_plain_autograd(policy, engine):
     model = ckpt.apply(Net(), policy, engine=engine)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -134,6 +135,10 @@ def _require_separate_layers(layers: Sequence[nn.Module], names: dict[int, str])
     for layer in layers:
         if isinstance(layer, nn.ModuleList | nn.ModuleDict):
             raise PolicyError(f"{names[id(layer)]} is a list and is never called. Point at the layers inside it.")
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise PolicyError(
+                f"{names[id(layer)]} is TorchScript, whose forward cannot be wrapped. Use the eager module."
+            )
         for inner in layer.modules():
             if inner is not layer and id(inner) in chosen:
                 raise PolicyError(f"{names[id(inner)]} lies inside {names[id(layer)]}. Choose only one of the two.")

@@ -67,12 +67,14 @@ def _like_layers(module: nn.Module) -> Stack:
     composite = [child for child in children if _is_composite(child)]
     counts = collections.Counter(map(type, composite))
     blocks = [child for child in composite if _is_block(child)]
-    if isinstance(module, nn.ModuleList) and blocks and len(blocks) == len(composite):
-        return blocks  # hybrids mix classes, and a stack may have one layer
+    repeats = any(count > 1 for count in counts.values())
+    if isinstance(module, nn.ModuleList) and (repeats or (blocks and len(blocks) == len(composite))):
+        return composite  # hybrids mix classes, and a stack may have one layer
     if isinstance(module, _CONTAINERS) and composite and len(_classes(children)) == 1:
         return composite if len(composite) > 1 or blocks else []
     candidates = composite if isinstance(module, _CONTAINERS) else blocks
-    return [child for child in candidates if counts[type(child)] > 1]
+    alike = [index for index, child in enumerate(candidates) if counts[type(child)] > 1]
+    return candidates[alike[0] : alike[-1] + 1] if alike else []  # an embedding and a head lie outside
 
 
 def _is_stage(module: nn.Module) -> bool:
@@ -86,6 +88,9 @@ def _is_stage(module: nn.Module) -> bool:
         for layer in stack
         if _is_block(layer) and any(roles.is_norm(part) for part in layer.modules())
     ]
+    lists = ((name, part) for name, part in module.named_children() if _is_list(part))
+    if any(roles.is_attention(part, name) and not roles.has_mlp(part) for name, part in lists):
+        return False  # a list of attention modules is a layer's own, with its MLPs beside it
     inside = {id(part) for layer in inner for part in layer.modules()}
     outside = ((name, part) for name, part in module.named_modules() if id(part) not in inside)
     return bool(inner) and not any(roles.is_attention(part, name) for name, part in outside if not _is_list(part))

@@ -32,12 +32,18 @@ def is_mlp(module: nn.Module, name: str) -> bool:
     return _says(_MLP, module, name) and any(map(is_matrix, module.parameters()))
 
 
+def has_mlp(module: nn.Module) -> bool:
+    return any(is_mlp(part, name) for name, part in module.named_modules())
+
+
 def is_shared_expert(name: str) -> bool:
     return bool(re.search(r"shared_(experts?|mlp)$", name.lower()))
 
 
 def is_experts(module: nn.Module, name: str, parent: nn.Module | None) -> bool:
     """A bank of routed experts: so named, or a list beside a router with one output for each entry."""
+    if any(_says(_ATTENTION, part, path) for path, part in module.named_modules()):
+        return False  # a whole transformer may be called an expert
     if "expert" in name.rpartition(".")[2].lower() and not is_shared_expert(name):
         return any(map(is_matrix, module.parameters()))
     if parent is None or not isinstance(module, nn.ModuleList):

@@ -5,29 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from ckpt import _torch
 from ckpt.engine.randomness import default_generator
 from ckpt.engine.settings import Settings
+from ckpt.engine.slots import SMALL_BUFFER
 from ckpt.kernels import megatron, transformer_engine
+
+_Source = tuple[Callable[[], Any], Callable[[Any], None]]  # how to read a state, and how to set it
 
 
 class Generators:
-    """The states of torch's, Python's and NumPy's generators, and of Megatron's and Transformer Engine's trackers."""
+    """The states of the global generators and trackers, and of the generators and small arrays that are `held`."""
 
-    def __init__(self, devices: Iterable[torch.device], others: Iterable[torch.Generator] = ()) -> None:
+    def __init__(self, devices: Iterable[torch.device], held: Iterable[Any] = ()) -> None:
         self.copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}
-        for generator in (torch.default_generator, *map(default_generator, devices), *others):
-            if generator is not None:
-                self.include(generator, generator.clone_state())
-        sources: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [(random.getstate, random.setstate)]
-        if numpy := sys.modules.get("numpy.random"):
-            sources.append((numpy.get_state, numpy.set_state))
+        sources: list[_Source] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
+        for item in (torch.default_generator, *map(default_generator, devices), *held):
+            if isinstance(item, torch.Generator):
+                self.include(item, item.clone_state())
+            elif source := _source_of(item):
+                sources.append(source)
         for table in (megatron.tracker_states, transformer_engine.tracker_states):
             if table():
                 sources.append((functools.partial(_read_tracker, table), functools.partial(_write_tracker, table)))
@@ -48,6 +51,20 @@ class Generators:
             yield
 
 
+def _source_of(item: Any) -> _Source | None:
+    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+        return item.getstate, item.setstate
+    if isinstance(item, np.random.RandomState):
+        return functools.partial(item.get_state, legacy=False), item.set_state
+    if isinstance(item, np.random.Generator):
+        return functools.partial(getattr, item.bit_generator, "state"), functools.partial(
+            setattr, item.bit_generator, "state"
+        )
+    if isinstance(item, np.ndarray) and item.flags.owndata and item.flags.writeable and item.nbytes <= SMALL_BUFFER:
+        return item.copy, functools.partial(np.copyto, item)
+    return None
+
+
 def _read_tracker(table: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """An entry is a tensor, which a draw replaces, or for CUDA graphs a generator, which a draw advances."""
     return {
@@ -65,11 +82,9 @@ def _write_tracker(table: Callable[[], dict[str, Any]], states: dict[str, Any]) 
 
 
 class Ambient:
-    def __init__(
-        self, devices: set[torch.device], generators: Iterable[torch.Generator], fp8: transformer_engine.Fp8State
-    ) -> None:
+    def __init__(self, devices: set[torch.device], held: Iterable[Any], fp8: transformer_engine.Fp8State) -> None:
         self.fp8 = fp8
-        self.generators = Generators(devices, generators)
+        self.generators = Generators(devices, held)
         kinds = (
             kind for kind in {"cpu", *(device.type for device in devices)} if torch.amp.is_autocast_available(kind)
         )

@@ -19,7 +19,7 @@ from ckpt.engine.outer_modes import Unwatched
 from ckpt.engine.parts import attention_cores
 from ckpt.engine.recorder import Recorder
 from ckpt.engine.rerun import Rerun
-from ckpt.engine.slots import Slots, is_parameter
+from ckpt.engine.slots import SMALL_BUFFER, Slots
 from ckpt.engine.tape import SUBCLASS, Tape
 from ckpt.kernels.attention import UNFUSED
 
@@ -41,6 +41,8 @@ class Call:
         checked = (not known.seen or known.always_check or stack.check == "always") and not capturing
         careful = checked or known.stale or known.doubt is not None
         may_rerun = stack.engine == "rerun" or (stack.engine == "auto" and careful and not stack.selective)
+        if may_rerun and not known.seen:  # a lazy module's first call cannot be repeated
+            may_rerun = not any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
         with _torch.no_torch_function(), Unwatched():
             self.rerun = Rerun(layer.name, module, forward, args, kwargs) if may_rerun and not capturing else None
             slots = Slots(layer.name, careful, checked, rerunnable=self.rerun is not None)
@@ -78,7 +80,7 @@ class Call:
         fresh = [tensor for tensor in self.inputs if slots.find(tensor) is None]
         buffers = self.rerun.small_buffers() if self.rerun is not None and slots.careful else []
         if self.rerun is not None and slots.careful:
-            flowing = [t for t in fresh if (t.requires_grad or t is self.inputs[0]) and not is_parameter(t)]
+            flowing = [t for t in fresh if (t.requires_grad or t is self.inputs[0]) and not storage.is_parameter(t)]
             passed = {id(tensor.untyped_storage()) for tensor in self.inputs}
             buffers = [tensor for tensor in buffers if id(tensor.untyped_storage()) not in passed]
             slots.set_aside([*flowing, *buffers])
@@ -112,9 +114,11 @@ class Call:
             rerun = self._rerun_if_better(doubt)
             if rerun is None:
                 self._point_saved_at_values()
+                self._copy_buffers()
                 keeps = [value.keep for value in slots.values if value.keep is not None]
             else:
                 rerun.adopt(tape, known.paths, keeps_some=self.layer.stack.selective)
+                rerun.expect(outputs if slots.checked else ())
                 held = [*rerun.inputs, *(saved if self.layer.stack.selective else ())]
                 keeps = list({value.keep: None for value in held if value.keep is not None})
         except BaseException:
@@ -162,6 +166,15 @@ class Call:
             slot.value.saved = True
             if slot.value.keep is None or saved.value is not None:
                 saved.drop(slot.value)
+
+    def _copy_buffers(self) -> None:
+        """Buffers move on before the backward: in a forward under `no_grad`, in DDP's broadcast, through `.data`."""
+        input_bytes = self.inputs[0].nbytes if self.inputs else 0
+        for slot in self.tape.slots.entered:
+            value = slot.value
+            limit = max(input_bytes, SMALL_BUFFER) if slot.overwritten else input_bytes // 8
+            if value.keep and value.read and value.nbytes <= limit and not (slot.argument or slot.parameter):
+                value.keep.copy()
 
     def _stow(self, values: Iterable[Value]) -> None:
         """Hand kept activations to the saved-tensor hooks around the layer, or split the input across ranks."""

@@ -23,7 +23,18 @@ _SEALED: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Keep]]
 class Keep:
     """Holds the forward's own tensors while a layer runs, and aliases with no graph after `seal`."""
 
-    __slots__ = ("__weakref__", "copied", "held", "layer", "nbytes", "shape", "stowed", "tensor", "witnesses")
+    __slots__ = (
+        "__weakref__",
+        "checksum",
+        "copied",
+        "held",
+        "layer",
+        "nbytes",
+        "shape",
+        "stowed",
+        "tensor",
+        "witnesses",
+    )
 
     def __init__(self, tensor: Tensor, layer: str) -> None:
         self.tensor = tensor
@@ -32,6 +43,7 @@ class Keep:
         self.held = tensor.untyped_storage()
         self.nbytes = self.held.nbytes()
         self.copied = False
+        self.checksum: storage.Fingerprint | None = None
         self.stowed: tuple[Any, Callable[[Any], Tensor], storage.Fingerprint | None] | None = None
         # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
         self.witnesses = [_witness(tensor)]
@@ -50,12 +62,15 @@ class Keep:
             self.tensor = storage.copy_storage(self.window()) if made is None else made
             self.held = self.tensor.untyped_storage()
             self.witnesses = []
-            self.copied = True
+            self.copied, self.checksum = True, None
 
     def seal(self) -> None:
         """Let go of the forward's graph, which holds this in turn: a cycle through C++ that no collector sees."""
         if self.copied:
             return
+        # Memory that NumPy shares can be refilled with no version counter moving.
+        if not self.held.resizable() and self.tensor.is_cpu and not storage.is_parameter(self.tensor):
+            self.checksum = storage.fingerprint(self.window())
         self.witnesses = [(tensor.detach(), version) for tensor, version in self.witnesses]
         self.tensor = self.witnesses[0][0]
         self.tensor = self.window()
@@ -74,7 +89,11 @@ class Keep:
         for tensor, version in self.witnesses:
             if _torch.version_of(tensor) != version:
                 return False
-        return self.stowed is not None or self.held.nbytes() >= self.nbytes
+        if self.stowed is not None:
+            return True
+        return self.held.nbytes() >= self.nbytes and (
+            self.checksum is None or storage.matches(self.tensor, self.checksum)
+        )
 
     def fetch(self) -> Tensor:
         if not self.is_intact():
@@ -94,7 +113,7 @@ class Keep:
 
     def _spoiled(self) -> RecomputeError:
         what = f"{self.layer}: a tensor of shape {list(self.shape)} that is needed for recomputing"
-        if any(_torch.version_of(tensor) != version for tensor, version in self.witnesses):
+        if self.stowed is not None or self.held.nbytes() >= self.nbytes:
             return RecomputeError(
                 f"{what} was modified in place after the forward read it. Pass the layer a clone, or make the "
                 "change (an optimizer step, a refilled mask) after the backward."
@@ -107,7 +126,7 @@ class Keep:
 
 def _witness(tensor: Tensor) -> tuple[Tensor, int]:
     base = _torch.base_of(tensor)
-    return (tensor if base is None else base), _torch.version_of(tensor)
+    return (base if base is not None and storage.is_plain(base) else tensor), _torch.version_of(tensor)
 
 
 def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:

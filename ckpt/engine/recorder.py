@@ -22,6 +22,7 @@ _EXPOSES = {
     getattr(Tensor, name): f"a tensor's memory is exposed through {name}"
     for name in ("numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage")
 } | {Tensor.__cuda_array_interface__.__get__: "a tensor's memory is exposed through __cuda_array_interface__"}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _VIEW = Kind.VIEW
 _SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.DEAR)
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -156,6 +157,11 @@ class Recorder(OwnMode):
         finally:
             self.busy = False
 
+    def assign_data(self, tensor: Tensor, data: Tensor) -> None:
+        tensor.data = data
+        with _torch.no_torch_function(), Unwatched():
+            self.tape.data_assigned(tensor)
+
     @_torch.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         with _torch.no_torch_function(), Unwatched():
@@ -178,6 +184,8 @@ class PointerWatch(torch.overrides.TorchFunctionMode):
             harmless = why is not None and transformer_engine.only_compares_pointers(sys._getframe(1))
             if recorder is not None and not recorder.busy and not harmless:
                 recorder.notice(args[0] if args else None, why)
+        if not _is_compiling() and func == _SET_DATA and self.recorder is not None and not self.recorder.busy:
+            return self.recorder.assign_data(*args)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

@@ -22,15 +22,12 @@ from ckpt.engine.ambient import Ambient
 from ckpt.engine.graph import Content, Name, Node, OpNode, Read, Value
 from ckpt.engine.recorder import PointerWatch, call_layer, module_path
 from ckpt.engine.saved import Saved
-from ckpt.engine.slots import Slot, Slots
+from ckpt.engine.slots import SMALL_BUFFER, Slot, Slots
 from ckpt.engine.snapshot import Snapshot
 from ckpt.engine.tape import Tape
 from ckpt.errors import RecomputeError
 from ckpt.kernels.facts import FACTS, Facts
 from ckpt.kernels.transformer_engine import Fp8State
-
-# Buffers up to this size are copied on entry, in case a raw kernel writes to them.
-_SMALL_BUFFER = 256 * 1024
 
 
 class _Thread(threading.local):
@@ -110,10 +107,11 @@ class Rerun(Node):
         self.stand_ins: list[_StandIn] = []
         self.snapshot = Snapshot(module, (args, kwargs), self._freeze, _StandIn)
         devices = {stand_in.device for stand_in in self.stand_ins}
-        self.ambient = Ambient(devices, self.snapshot.generators, Fp8State(layer, module, kwargs))
+        self.ambient = Ambient(devices, self.snapshot.stateful, Fp8State(layer, module, kwargs))
         self.paths: dict[int, str] = {}
         self.saved_count = 0
         self.unordered = False
+        self.expected: dict[int, storage.Fingerprint | None] = {}
         self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
         self.served: dict[Name, tuple[Any, Any]] = {}  # results that selective keeps, each with its draw
 
@@ -124,7 +122,7 @@ class Rerun(Node):
     def small_buffers(self) -> list[Tensor]:
         tensors = (item.tensor for item in self.stand_ins if item.geometry and not item.requires_grad)
         buffers = (tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter))
-        return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= _SMALL_BUFFER]
+        return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= SMALL_BUFFER]
 
     def serve(self, slots: Slots, name: Name, node: OpNode, result: Any) -> None:
         """Keep a dear operator's result, to hand it to the rerun in place of a second call."""
@@ -151,7 +149,7 @@ class Rerun(Node):
         self._bind_served()
         for position, (ref, slot) in enumerate(tape.saved):
             saved = ref()
-            if saved is None:
+            if saved is None or saved.tensor.is_nested:  # a rerun's would have a ragged size of its own
                 continue
             if slot is not None and self._stays(slot, saved, keeps_some):
                 if saved.value is not None:
@@ -162,6 +160,12 @@ class Rerun(Node):
             if slot is not None and slot.value.name is not None and not slot.external:
                 value.fingerprint = slot.value.fingerprint
             saved.drop(value)
+
+    def expect(self, outputs: Sequence[Tensor]) -> None:
+        """Note a checked call's outputs. Not on a GPU, where a raw kernel may add in no fixed order."""
+        for position, tensor in enumerate(outputs):
+            if storage.is_plain(tensor) and tensor.is_cpu and tensor.nbytes == tensor.untyped_storage().nbytes():
+                self.expected[position] = storage.fingerprint(tensor)
 
     def output(self, position: int, nbytes: int, geometry: storage.Geometry | None) -> Value:
         value = Value(nbytes, self, geometry)
@@ -226,10 +230,13 @@ class Rerun(Node):
             if watchers or self.served:
                 _torch.push_mode(_Server(self, contents, watchers))
                 stack.callback(_torch.pop_mode)
-            outputs = call_layer(self.forward, args, kwargs)
+            outputs = [tensor.detach() for tensor in storage.tensors_in(call_layer(self.forward, args, kwargs))]
         if len(saved) != self.saved_count:
             raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
-        results = [*saved, *(tensor.detach() for tensor in storage.tensors_in(outputs))]
+        for position, expected in () if self.unordered else self.expected.items():
+            if expected is not None and not (position < len(outputs) and storage.matches(outputs[position], expected)):
+                raise self.mismatch("another output")
+        results = [*saved, *outputs]
         saved.clear()  # the rerun's own graph holds `pack`, and may outlive this call
         return results
 

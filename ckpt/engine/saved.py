@@ -36,16 +36,19 @@ class Saved:
 
     __slots__ = ("__weakref__", "device", "geometry", "group", "layer", "settings", "tensor", "value", "version")
 
-    def __init__(self, tensor: Tensor, plain: bool, group: Group, layer: str, settings: Settings) -> None:
-        # A parameter is held as itself, as autograd would, so that a later `.data =` reaches the backward.
-        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+    def __init__(self, tensor: Tensor, group: Group, layer: str, settings: Settings) -> None:
         self.version = _torch.version_of(tensor)
-        self.geometry = storage.geometry_of(tensor) if plain else None
-        self.device = tensor.device
-        self.value: Value | None = None
         self.group = group
         self.layer = layer
         self.settings = settings
+        self.point_at(tensor)
+
+    def point_at(self, tensor: Tensor) -> None:
+        # A parameter is held as itself, as autograd would, so that a later `.data =` reaches the backward.
+        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        self.geometry = storage.geometry_of(tensor) if storage.is_plain(tensor) else None
+        self.device = tensor.device
+        self.value: Value | None = None
 
     def drop(self, value: Value) -> None:
         if self.value is None:

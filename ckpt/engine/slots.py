@@ -16,6 +16,8 @@ from ckpt.engine import storage
 from ckpt.engine.graph import Value
 from ckpt.engine.keep import Keep, copy_for_earlier_forwards
 
+# Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
+SMALL_BUFFER = 256 * 1024
 UNSEEN_WRITE = "a tensor changed with no operator to account for it"
 _SHARED_MEMORY = "a tensor's memory is shared through DLPack"
 
@@ -74,7 +76,7 @@ class Slots:
         """Compiled code and NumPy allocate with no operator. Taken for inputs, their results would all be kept."""
         now = _torch.nodes_created()
         if now == self.compiled_function:
-            return not is_parameter(tensor)
+            return not storage.is_parameter(tensor)
         return self.first_node <= _torch.node_number(tensor) < now
 
     def add_unseen(self, tensor: Tensor, why: str) -> Slot:
@@ -94,7 +96,7 @@ class Slots:
         slot = self.add(tensor, handed_over or Value(held.nbytes()))
         self.entered.append(slot)
         slot.external = handed_over is None
-        slot.parameter = is_parameter(tensor)
+        slot.parameter = storage.is_parameter(tensor)
         slot.argument = argument and not slot.parameter
         slot.value.weight = not slot.argument
         slot.spare = self.spares.pop(id(held), None)
@@ -194,8 +196,14 @@ class Slots:
         self.replace(slot, tensor, value)
 
     def expose(self, tensor: Tensor, why: str) -> None:
+        """A pointer is taken outside any Function. Nothing has been written through it yet."""
         slot = self.slot_of(tensor)
         self.observe(slot, tensor)
+        slot.parameter = slot.parameter and slot.value.nbytes > SMALL_BUFFER
+        if slot.external and not (slot.parameter or slot.argument):
+            copy_for_earlier_forwards(tensor.untyped_storage())
+            if slot.origin is not None:
+                slot.origin.copy(slot.spare)
         self.distrust(slot, tensor, why)
         if not slot.parameter:
             slot.exposed = why
@@ -217,8 +225,3 @@ class Slots:
 def _expect_new_version(slot: Slot, tensor: Tensor) -> None:
     if slot.version is not None:
         slot.version = max(slot.version, _torch.version_of(tensor)) + 1
-
-
-def is_parameter(tensor: Tensor) -> bool:
-    base = _torch.base_of(tensor)
-    return isinstance(tensor if base is None else base, torch.nn.Parameter)

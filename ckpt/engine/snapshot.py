@@ -9,18 +9,21 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import copy
 import enum
+import operator
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
-_CONTAINERS = (dict, list, set, collections.deque)
+STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
+_CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
 _HEAP_TYPE = 1 << 9
 # Objects further down, and larger containers, are shared with the program as they are.
 _MAX_OBJECT_DEPTH = 4
@@ -32,7 +35,7 @@ class _Copier:
         self.leaf, self.is_leaf = leaf, is_leaf
         self.done: dict[int, Any] = {}
         self.modules: list[nn.Module] = []
-        self.generators: list[torch.Generator] = []
+        self.stateful: list[Any] = []  # shared, as others may point at them; `ambient` rewinds them in place
 
     def copy(self, item: Any, depth: int = 0) -> Any:
         kind = type(item)
@@ -42,24 +45,33 @@ class _Copier:
             return self.done[id(item)]
         if self.is_leaf(item):
             return self.done.setdefault(id(item), self.leaf(item))
-        if isinstance(item, nn.Module | torch.Generator):
-            (self.modules if isinstance(item, nn.Module) else self.generators).append(item)  # type: ignore[arg-type]
+        if isinstance(item, (nn.Module, *STATEFUL)):
+            found: list[Any] = self.modules if isinstance(item, nn.Module) else self.stateful
+            found.append(item)
             return self.done.setdefault(id(item), item)
         if isinstance(item, (tuple, *_CONTAINERS)):
             return self._container(item, depth) if len(item) <= _MAX_LENGTH else item
         return self._object(item, depth + 1) if depth < _MAX_OBJECT_DEPTH and _is_plain_data(kind) else item
 
     def _container(self, item: Any, depth: int) -> Any:
+        """A subclass may be frozen or take other arguments, so its own methods are not called."""
         if isinstance(item, tuple):
             entries = [self.copy(entry, depth) for entry in item]
-            return item._make(entries) if hasattr(item, "_make") else tuple(entries)
-        new = self.done[id(item)] = item.copy() if type(item) in (dict, collections.OrderedDict) else copy.copy(item)
+            if all(map(operator.is_, entries, item)):
+                return item
+            return type(item)(entries) if hasattr(item, "n_fields") else tuple.__new__(type(item), entries)
+        base: Any = next(kind for kind in _CONTAINERS if isinstance(item, kind))
+        new = self.done[id(item)] = base.__new__(type(item))
+        if type(item) is not base and hasattr(item, "__dict__"):
+            vars(new).update({name: self.copy(entry, depth) for name, entry in vars(item).items()})
         if isinstance(item, dict):
-            for key, entry in item.items():
-                new[key] = self.copy(entry, depth)
-        elif not isinstance(item, set):
-            for index, entry in enumerate(item):
-                new[index] = self.copy(entry, depth)
+            if base is collections.defaultdict:
+                new.default_factory = item.default_factory  # type: ignore[attr-defined]
+            for key, entry in base.items(item):
+                base.__setitem__(new, key, self.copy(entry, depth))
+        else:
+            entries = list(item) if base is set else [self.copy(entry, depth) for entry in base.__iter__(item)]
+            base.__init__(new, entries, *([item.maxlen] if base is collections.deque else []))
         return new
 
     def _object(self, item: Any, depth: int) -> Any:
@@ -94,8 +106,11 @@ class Snapshot:
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         while copier.modules:
             module = copier.modules.pop()
-            self.attributes.append((module, copier.copy(vars(module))))
-        self.generators = copier.generators
+            then = copier.copy(vars(module))
+            # DDP's attributes track a C++ reducer, which cannot be taken back with them.
+            if not isinstance(module, nn.parallel.DistributedDataParallel):
+                self.attributes.append((module, then))
+        self.stateful = copier.stateful
 
     @contextlib.contextmanager
     def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:

@@ -28,8 +28,13 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         _torch.holds_own_data(type(tensor))
         and tensor.layout is _STRIDED
-        and not (tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_nested or tensor.is_quantized or _torch.is_zero(tensor))
     )
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    base = _torch.base_of(tensor)
+    return isinstance(tensor if base is None else base, torch.nn.Parameter)
 
 
 def geometry_of(tensor: Tensor) -> Geometry:

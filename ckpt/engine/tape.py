@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckpt import _torch
 from ckpt.engine import outer_modes, randomness, storage
 from ckpt.engine.choice import Choice
 from ckpt.engine.graph import Blank, Name, OpNode, Read, Reads, Value, results_of
@@ -33,6 +34,7 @@ class Tape:
         self.nodes: list[OpNode] = []
         self.counts: dict[tuple[str, Facts], int] = {}
         self.saved: list[tuple[weakref.ref[Saved], Slot | None]] = []
+        self.originals: list[tuple[weakref.ref[Tensor], int]] = []  # of each, with autograd's count of nodes then
         self.attention: set[str] = set()
         self.raw_attention = False  # a fused kernel ran with no operator, so a rerun could not be handed its result
         self.altered = False  # an outer dispatch mode changed a result
@@ -71,10 +73,22 @@ class Tape:
         return result
 
     def pack(self, tensor: Tensor) -> Saved:
-        plain = storage.is_plain(tensor)
-        saved = Saved(tensor, plain, self.group, self.layer, self.settings)
+        saved = Saved(tensor, self.group, self.layer, self.settings)
+        self.saved.append((weakref.ref(saved), self._note_saved(saved, tensor)))
+        self.originals.append((weakref.ref(tensor), _torch.nodes_created()))
+        return saved
+
+    def data_assigned(self, tensor: Tensor) -> None:
+        """Autograd holds a saved input as itself, so `tensor.data = ...` reaches the backward. Not so an output."""
+        made = _torch.node_number(tensor)
+        for index, (original, nodes) in enumerate(self.originals):
+            if original() is tensor and nodes != made + 1 and (saved := self.saved[index][0]()) is not None:
+                saved.point_at(tensor)
+                self.saved[index] = weakref.ref(saved), self._note_saved(saved, tensor)
+
+    def _note_saved(self, saved: Saved, tensor: Tensor) -> Slot | None:
         slot = None
-        if plain:
+        if saved.geometry is not None:
             slot = self.slots.slot_of(tensor)
             slot.saved = True
             value = self.slots.observe(slot, tensor)
@@ -84,8 +98,7 @@ class Tape:
                 self.slots.hold(slot, tensor)
             elif not slot.external:
                 saved.drop(value)
-        self.saved.append((weakref.ref(saved), slot))
-        return saved
+        return slot
 
     def close(self, outputs: Sequence[Tensor]) -> None:
         """Settle what each saved tensor means: the last content of its storage (rule 4)."""

@@ -57,6 +57,11 @@ def measure(
     layers = [layer for module in model.modules() if (layer := layer_of(module)) is not None]
     policies = collections.Counter(layer.stack.policy for layer in layers)
     notices = {code: message for layer in layers for code, message in layer.stack.notices.given.items()}
+    if layers and not any(layer.experience.seen for layer in layers) and not notices:
+        notices["not-recorded"] = (
+            "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers may "
+            "be frozen, run under no_grad, or compiled; otherwise point at the right ones with layers=."
+        )
     return Report(
         policy=policies.most_common(1)[0][0] if policies else Policy(),
         peak=resident + max(forward.peak, end.peak) - start.allocated,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ckpt import _torch
 from ckpt.engine.ambient import Generators
 from ckpt.engine.snapshot import Snapshot
+from ckpt.engine.storage import geometry_of, is_plain
 
 Step = Callable[[Any], Tensor]
 
@@ -45,9 +46,12 @@ class Trial:
             for inner in _torch.inner_tensors(tensor)
             if inner.untyped_storage().nbytes() and not inner.is_meta
         ]
+        plain = (tensor for tensor in held if tensor.grad_fn is None and is_plain(tensor) and not tensor.is_inference())
+        self._identities = [(tensor, tensor.detach(), tensor.requires_grad) for tensor in plain]
         self._contents = [tensor.to("cpu", copy=True) for tensor in self._tensors]
-        self.generators = Generators({tensor.device for tensor in held}, self._snapshot.generators)
+        self.generators = Generators({tensor.device for tensor in held}, self._snapshot.stateful)
         self._gradients: dict[Tensor, Tensor | None] = {}
+        self._forwards = 0
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -63,6 +67,10 @@ class Trial:
             with self._snapshot.restored(lambda tensor: tensor), self.generators.restored(), torch.enable_grad():
                 yield
         finally:
+            for tensor, data, requires_grad in self._identities:
+                if tensor.untyped_storage() is not data.untyped_storage() or geometry_of(tensor) != geometry_of(data):
+                    tensor.data = data
+                tensor.requires_grad = requires_grad
             for tensor, content in zip(self._tensors, self._contents, strict=True):
                 if 0 not in tensor.stride() or tensor.numel() < 2:  # an expanded tensor cannot be written to
                     tensor.copy_(content)
@@ -78,6 +86,9 @@ class Trial:
             raise ValueError(f"The step must return the loss, one number, but gave {found}. Take its .loss or .sum().")
         if not loss.requires_grad:
             raise ValueError("The step's loss needs no gradient. Unfreeze some parameters, and do not detach the loss.")
+        if not self._forwards and any(leaf.grad is not None for leaf in self._gradients):
+            raise ValueError("The step ran a backward. It should only run the forward and return the loss.")
+        self._forwards += 1
         pending, visited = [loss.grad_fn], set()
         while pending:
             node = pending.pop()
