@@ -171,9 +171,9 @@ class RawStatistics(Layer):
 
 
 class RawWeightDecay(Layer):
-    def act(self, h):
+    def mlp(self, x):
         through_numpy(self.up.bias)[...] *= 0.5
-        return F.gelu(h)
+        return super().mlp(x)
 
 
 class RawNoise(Layer):

@@ -210,10 +210,13 @@ class Rerun(Node):
 
         def pack(tensor: Tensor) -> Tensor:
             with outer_modes.Unwatched():
-                saved.append(tensor.detach())
-            return saved[-1]
+                alias = tensor.detach()
+            # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
+            saved.append(alias if _torch.node_number(tensor) + 1 == _torch.nodes_created() else tensor)
+            return alias
 
         with contextlib.ExitStack() as stack:
+            stack.callback(saved.clear)  # the rerun's own graph holds `pack`, and these hold that graph
             stack.enter_context(_torch.outside_vmap())
             stack.enter_context(torch.enable_grad())
             for tensor, then in self.rewinds:
@@ -230,14 +233,13 @@ class Rerun(Node):
             if watchers or self.served:
                 _torch.push_mode(_Server(self, contents, watchers))
                 stack.callback(_torch.pop_mode)
-            outputs = [tensor.detach() for tensor in storage.tensors_in(call_layer(self.forward, args, kwargs))]
-        if len(saved) != self.saved_count:
-            raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
+            outputs = list(storage.tensors_in(call_layer(self.forward, args, kwargs)))
+            if len(saved) != self.saved_count:
+                raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
+            results = [tensor.detach() for tensor in (*saved, *outputs)]
         for position, expected in () if self.unordered else self.expected.items():
             if expected is not None and not (position < len(outputs) and storage.matches(outputs[position], expected)):
                 raise self.mismatch("another output")
-        results = [*saved, *outputs]
-        saved.clear()  # the rerun's own graph holds `pack`, and may outlive this call
         return results
 
     def mismatch(self, difference: str) -> RecomputeError:
