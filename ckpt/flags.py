@@ -115,8 +115,8 @@ def _check_parallelism(given: dict[str, Any]) -> None:
 
 def _read(args: Mapping[str, Any] | object) -> dict[str, Any]:
     """The settings that are set, under argparse's names."""
-    if isinstance(args, Mapping):
-        items = list(_flatten(args))
+    if args is None or isinstance(args, Mapping):  # an empty YAML file or section is null
+        items = list(_flatten(args or {}))
     elif hasattr(args, "__dict__"):
         items = [(key, getattr(args, key)) for key in (*_FLAGS, *_PARALLELISM) if hasattr(args, key)]
     else:

@@ -107,6 +107,7 @@ def test_flags_that_conflict_or_would_be_ignored_are_refused(flags, message):
         ("{Recompute-Granularity: FULL, recompute_method: Block, recompute-num-layers: '3', lr: 0.1}", "block:3"),
         ("{recompute_granularity: null, recompute_method: None, recompute_num_layers: ~}", "none"),
         ("{recompute: false}", "none"),
+        ("", "none"),
         ("{recompute: off, recompute_activations: 'True'}", "selective"),
         ("{recompute_activations: 'false', recompute_modules: []}", "none"),
         ("{recompute_granularity: selective, recompute_modules: 'mlp, layernorm'}", "selective:layernorm,mlp"),

@@ -78,11 +78,11 @@ class Call:
             value.wanted = False  # whatever its own layer thought of it, this one must not keep it
             slots.enter(tensor, argument=True, handed_over=value)
         fresh = [tensor for tensor in self.inputs if slots.find(tensor) is None]
-        buffers = self.rerun.small_buffers() if self.rerun is not None and slots.careful else []
+        buffers: list[Tensor] = []
         if self.rerun is not None and slots.careful:
             flowing = [t for t in fresh if (t.requires_grad or t is self.inputs[0]) and not storage.is_parameter(t)]
-            passed = {id(tensor.untyped_storage()) for tensor in self.inputs}
-            buffers = [tensor for tensor in buffers if id(tensor.untyped_storage()) not in passed]
+            passed = {tensor.untyped_storage() for tensor in self.inputs}
+            buffers = [tensor for tensor in self.rerun.small_buffers() if tensor.untyped_storage() not in passed]
             slots.set_aside([*flowing, *buffers])
         for tensor in fresh:
             if slots.find(tensor) is None:

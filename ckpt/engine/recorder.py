@@ -179,13 +179,14 @@ class PointerWatch(torch.overrides.TorchFunctionMode):
 
     @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_compiling() and (func in _EXPOSES or not _torch.outside_function()):
-            recorder, why = self.recorder, _EXPOSES.get(func)
-            harmless = why is not None and transformer_engine.only_compares_pointers(sys._getframe(1))
-            if recorder is not None and not recorder.busy and not harmless:
+        if not _is_compiling() and (recorder := self.recorder) is not None and not recorder.busy:
+            why = _EXPOSES.get(func)
+            if why is not None and transformer_engine.only_compares_pointers(sys._getframe(1)):
+                why = None
+            if why is not None or not _torch.outside_function():
                 recorder.notice(args[0] if args else None, why)
-        if not _is_compiling() and func == _SET_DATA and self.recorder is not None and not self.recorder.busy:
-            return self.recorder.assign_data(*args)
+            if func == _SET_DATA:
+                return recorder.assign_data(*args)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

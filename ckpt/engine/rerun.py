@@ -24,6 +24,7 @@ from ckpt.engine.recorder import PointerWatch, call_layer, module_path
 from ckpt.engine.saved import Saved
 from ckpt.engine.slots import SMALL_BUFFER, Slot, Slots
 from ckpt.engine.snapshot import Snapshot
+from ckpt.engine.stand_in import StandIn
 from ckpt.engine.tape import Tape
 from ckpt.errors import RecomputeError
 from ckpt.kernels.facts import FACTS, Facts
@@ -42,60 +43,6 @@ def is_recomputing() -> bool:
     return _THREAD.rerunning
 
 
-class _StandIn:
-    """A tensor in a snapshot. It holds no graph, and no data that the rerun gets from elsewhere."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.requires_grad = tensor.requires_grad
-        self.version = _torch.version_of(tensor)
-        self.original = weakref.ref(tensor)
-        self.leaf = tensor.grad_fn is None
-        self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
-        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        self.geometry = storage.geometry_of(tensor) if storage.is_plain(tensor) else None
-        self.read: Read | None = None
-        self.overwritten = False
-
-    def bind(self, slots: Slots, sources: dict[Slot, Value]) -> None:
-        assert self.tensor is not None
-        if self.geometry is None:
-            return
-        slot = slots.find(self.tensor)
-        self.overwritten = slot is not None and slot.overwritten
-        if slot is not None and slot.argument:
-            self.read, self.tensor = Read(sources[slot], self.geometry), None
-        elif slot is None and not self.leaf:  # never read, as the other layers' entries in a cache
-            self.tensor = None
-
-    def thaw(self, contents: dict[Value, Content], layer: str) -> Tensor:
-        tensor = self.read.open(contents) if self.read else self.tensor
-        if tensor is None:
-            tensor = self.original()
-        if tensor is None:
-            tensor = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
-        if self.geometry is None and _torch.version_of(tensor) != self.version:
-            raise RecomputeError(
-                f"{layer}: a {type(tensor).__name__} of shape {list(self.shape)} was modified in place after the "
-                "forward read it. Make the change after the backward."
-            )
-        if tensor is self.tensor and self.leaf and tensor.requires_grad == self.requires_grad:
-            return tensor
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(tensor.detach(), self.requires_grad)
-        if self.requires_grad and self.overwritten and not self.leaf:
-            return _NotALeaf.apply(tensor.detach(), torch.empty(0, requires_grad=True))  # type: ignore[no-any-return,no-untyped-call]
-        return tensor.detach().requires_grad_(self.requires_grad)
-
-
-class _NotALeaf(torch.autograd.Function):
-    """Autograd refuses an in-place write to a leaf, and a clone would change the tensor's layout."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
-        ctx.mark_dirty(tensor)
-        return tensor
-
-
 class Rerun(Node):
     """Made before the layer runs. Its results are the saved tensors in order, and then the layer's outputs."""
 
@@ -104,8 +51,8 @@ class Rerun(Node):
     ) -> None:
         super().__init__(layer)
         self.forward = forward
-        self.stand_ins: list[_StandIn] = []
-        self.snapshot = Snapshot(module, (args, kwargs), self._freeze, _StandIn)
+        self.stand_ins: list[StandIn] = []
+        self.snapshot = Snapshot(module, (args, kwargs), self._freeze, StandIn)
         devices = {stand_in.device for stand_in in self.stand_ins}
         self.ambient = Ambient(devices, self.snapshot.stateful, Fp8State(layer, module, kwargs))
         self.paths: dict[int, str] = {}
@@ -115,8 +62,8 @@ class Rerun(Node):
         self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
         self.served: dict[Name, tuple[Any, Any]] = {}  # results that selective keeps, each with its draw
 
-    def _freeze(self, tensor: Tensor) -> _StandIn:
-        self.stand_ins.append(_StandIn(tensor))
+    def _freeze(self, tensor: Tensor) -> StandIn:
+        self.stand_ins.append(StandIn(tensor))
         return self.stand_ins[-1]
 
     def small_buffers(self) -> list[Tensor]:

@@ -44,8 +44,8 @@ class Plain:
     def __init__(self, model: nn.Module, step: Step, layers: Sequence[str]) -> None:
         self.model, self.step, self.layers = model, step, layers
         trial = Trial(model, step)
+        self.generators = trial.generators
         with suspended(model):
-            _run(trial, layers)  # a process's first call of SDPA may pick another kernel than its later ones
             outcome = _run(trial, layers)
         self.norms = {key: _norm(tensor) for key, tensor in outcome.items()}
         self.outcome = {key: outcome.pop(key).cpu() for key in list(outcome)}
@@ -55,6 +55,7 @@ class Plain:
     def compare(self) -> bool:
         """Run under the model's policy. True if all is bit-identical, False if it is within the spread, else raises."""
         trial, identical = Trial(self.model, self.step), True
+        trial.generators = self.generators  # other steps may have drawn from them since
         for _ in ("first step", "steady step"):
             distances = self._distances(trial)
             for _ in range(_EXTRA_PLAIN_RUNS):
