@@ -212,6 +212,13 @@ class DataAssignedAfterASave(Layer):
 
 
 @layer
+class WritesThroughDataToWhatTheLastLayerSaved(Layer):
+    def forward(self, x):
+        x.data.mul_(0.5)
+        return super().forward(x).tanh()
+
+
+@layer
 class Lazy(Layer):
     def __init__(self):
         super().__init__()

@@ -19,6 +19,7 @@ from ckpt.engine.outer_modes import Unwatched
 from ckpt.engine.parts import attention_cores
 from ckpt.engine.recorder import Recorder
 from ckpt.engine.rerun import Rerun
+from ckpt.engine.saved import follow_write, note_returned
 from ckpt.engine.slots import SMALL_BUFFER, Slots
 from ckpt.engine.tape import SUBCLASS, Tape
 from ckpt.kernels.attention import UNFUSED
@@ -129,6 +130,7 @@ class Call:
         tape.group.saved.extend(ref for ref, _ in tape.saved)
         self._stow(slots.values if rerun is None else rerun.inputs)
         self._hand_over(outputs, rerun, keeps)
+        self._follow_outputs(outputs)
         self.layer.learn(tape, doubt, reran=rerun is not None)
         if rerun is None and slots.doubt and all(value.node is None for value in saved):
             self.layer.warn_of_nothing_to_drop(slots.doubt)
@@ -172,8 +174,11 @@ class Call:
         input_bytes = self.inputs[0].nbytes if self.inputs else 0
         for slot in self.tape.slots.entered:
             value = slot.value
-            limit = max(input_bytes, SMALL_BUFFER) if slot.overwritten else input_bytes // 8
-            if value.keep and value.read and value.nbytes <= limit and not (slot.argument or slot.parameter):
+            if value.keep is None or not value.read or slot.argument or slot.parameter:
+                continue
+            # Statistics are vectors. A mask or a table would cost each layer a copy, and seldom changes.
+            vector = value.keep.shape.numel() in (1, *value.keep.shape) and value.nbytes <= input_bytes // 8
+            if vector or (slot.overwritten and value.nbytes <= max(input_bytes, SMALL_BUFFER)):
                 value.keep.copy()
 
     def _stow(self, values: Iterable[Value]) -> None:
@@ -198,6 +203,16 @@ class Call:
         for value, keep, _, stowage in by_storage.values():
             if value in needed:
                 keep.stow(stowage, slots.checked)
+
+    def _follow_outputs(self, outputs: Sequence[Tensor]) -> None:
+        """An output that was also saved may yet be written to. Where a group ends, the next layer holds it anyway."""
+        tape = self.tape
+        held = tape.group.handover is None and self.layer.stack.split is None and not _torch.outer_saved_hooks()
+        for output in filter(storage.is_plain, outputs):
+            if (returned := tape.slots.find(output)) is not None and returned.saved and not returned.parameter:
+                note_returned(output, [ref for ref, slot in tape.saved if slot is returned])
+            if held:
+                follow_write(output)
 
     def _hand_over(self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Keep]) -> None:
         stack, group, slots = self.layer.stack, self.tape.group, self.tape.slots

@@ -11,6 +11,7 @@ from ckpt import _torch
 from ckpt.engine import storage
 from ckpt.engine.graph import Value
 from ckpt.engine.keep import Keep
+from ckpt.engine.saved import follow_write
 
 
 class _Output:
@@ -55,5 +56,6 @@ class Handover:
             return False
         if output.checksum is not None and _checksum(tensor) != output.checksum:
             self.unseen_write = True
+            follow_write(tensor)
             return False
         return True

@@ -153,13 +153,13 @@ class Rerun(Node):
                 del self.served[name]
 
     def run(self, contents: dict[Value, Content], watchers: Sequence[Any]) -> Sequence[Tensor]:
-        saved: list[Tensor] = []
+        saved: list[tuple[Tensor, Tensor]] = []
 
         def pack(tensor: Tensor) -> Tensor:
             with outer_modes.Unwatched():
                 alias = tensor.detach()
             # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
-            saved.append(alias if _torch.node_number(tensor) + 1 == _torch.nodes_created() else tensor)
+            saved.append((alias, alias if _torch.node_number(tensor) + 1 == _torch.nodes_created() else tensor))
             return alias
 
         with contextlib.ExitStack() as stack:
@@ -183,7 +183,7 @@ class Rerun(Node):
             outputs = list(storage.tensors_in(call_layer(self.forward, args, kwargs)))
             if len(saved) != self.saved_count:
                 raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
-            results = [tensor.detach() for tensor in (*saved, *outputs)]
+            results = [tensor.detach() for tensor in (*(_current(*pair) for pair in saved), *outputs)]
         for position, expected in () if self.unordered else self.expected.items():
             if expected is not None and not (position < len(outputs) and storage.matches(outputs[position], expected)):
                 raise self.mismatch("another output")
@@ -199,6 +199,10 @@ class Rerun(Node):
     @property
     def repeats_exactly(self) -> bool:
         return not self.unordered
+
+
+def _current(alias: Tensor, tensor: Tensor) -> Tensor:
+    return tensor if storage.is_plain(tensor) and tensor.untyped_storage() is not alias.untyped_storage() else alias
 
 
 @contextlib.contextmanager

@@ -90,3 +90,21 @@ class Saved:
             self.group.handover = None
             workspace.begin(self.group, self.group.dropped())
         return workspace
+
+
+# Saved tensors that a layer dropped although it returned their storage, which a later layer may write to.
+_RETURNED: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Saved]]] = weakref.WeakKeyDictionary()
+
+
+def note_returned(output: Tensor, saved: list[weakref.ref[Saved]]) -> None:
+    held = output.untyped_storage()
+    _RETURNED[held] = [*(ref for ref in _RETURNED.get(held, ()) if ref() is not None), *saved]
+
+
+def follow_write(tensor: Tensor) -> None:
+    """Autograd would see a write through `.data` in what it saved, so that can no longer be rebuilt (rule 4)."""
+    for ref in _RETURNED.pop(tensor.untyped_storage(), ()):
+        if (saved := ref()) is not None and saved.value is not None and saved.geometry is not None:
+            with _torch.kernels_only():
+                saved.tensor.data = storage.reopen(tensor, saved.geometry)  # its version counter stays
+            saved.value = None

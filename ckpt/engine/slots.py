@@ -15,6 +15,7 @@ from ckpt import _torch
 from ckpt.engine import storage
 from ckpt.engine.graph import Value
 from ckpt.engine.keep import Keep, copy_for_earlier_forwards
+from ckpt.engine.saved import follow_write
 
 # Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
 SMALL_BUFFER = 256 * 1024
@@ -143,6 +144,8 @@ class Slots:
     def before_write(self, slot: Slot, tensor: Tensor) -> None:
         """Copy whatever still needs the content that an operator is about to overwrite (rule 3)."""
         value = slot.value
+        if slot.argument:
+            follow_write(tensor)
         if slot.external:
             copy_for_earlier_forwards(tensor.untyped_storage())
         if slot.origin is not None:
