@@ -92,7 +92,7 @@ class Tape:
             slot = self.slots.slot_of(tensor)
             slot.saved = True
             value = self.slots.observe(slot, tensor)
-            if self.choice.keeps_saved(value):
+            if not (slot.argument and value is slot.first) and self.choice.keeps_saved(value):
                 value.wanted = True
             if value.wanted or value.blank or self.slots.careful:
                 self.slots.hold(slot, tensor)
