@@ -6,6 +6,7 @@ from ckpt.attach.forward import Checkpointed
 from ckpt.engine.rerun import is_recomputing
 from ckpt.errors import PolicyError, RecomputeError, RecomputeWarning
 from ckpt.flags import add_arguments
+from ckpt.memory.estimate import estimate
 from ckpt.memory.measure import measure
 from ckpt.memory.report import Report
 from ckpt.memory.verify import verify
@@ -20,6 +21,7 @@ __all__ = [
     "Report",
     "add_arguments",
     "apply",
+    "estimate",
     "formulas",
     "is_recomputing",
     "measure",

@@ -55,7 +55,8 @@ set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 @functools.cache
 def holds_own_data(kind: type[torch.Tensor]) -> bool:
     """False for subclasses that wrap other tensors or redefine operators, such as DTensor."""
-    return kind.__torch_dispatch__ is _C._disabled_torch_dispatch_impl or kind is torch._subclasses.FakeTensor
+    simulated = kind is torch._subclasses.FakeTensor or issubclass(kind, Dataless)
+    return simulated or kind.__torch_dispatch__ is _C._disabled_torch_dispatch_impl
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -81,9 +82,9 @@ def pop_mode() -> TorchDispatchMode:
 
 
 def user_modes() -> list[TorchDispatchMode]:
-    """Active dispatch modes, outermost first, without those that torch treats as plumbing (fake tensors)."""
+    """Active dispatch modes, outermost first, without those that stand in for the kernels (fake tensors)."""
     modes = (_C._get_dispatch_stack_at(index) for index in range(count_modes()))
-    return [mode for mode in modes if not hasattr(mode, "_mode_key")]
+    return [mode for mode in modes if not (hasattr(mode, "_mode_key") or hasattr(mode, "replaces_kernels"))]
 
 
 class Mode(TorchDispatchMode):
@@ -249,3 +250,89 @@ def profiled_events(profile: Any) -> Iterator[tuple[int, str, int, int]]:
             yield event.start_time_ns, event.name, fields.ptr, fields.alloc_size
         else:
             yield event.start_time_ns, event.name, 0, 0
+
+
+# --- Simulation
+
+
+class Dataless(torch.Tensor):
+    """A CPU tensor whose storage has a size and no memory. Only a dispatch mode can answer for it."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotImplementedError
+
+
+_T = TypeVar("_T", bound=Dataless)
+no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
+as_subclass: Callable[[type[_T], torch.Tensor], _T] = torch.Tensor._make_subclass
+UnsupportedOperator = torch._subclasses.fake_tensor.UnsupportedOperatorException
+current_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def make_dataless(kind: type[_T], dtype: torch.dtype, size: Any, stride: Any) -> _T:
+    return torch.Tensor._make_wrapper_subclass(kind, size, stride, dtype=dtype, device=_CPU)  # type: ignore[no-any-return]
+
+
+def mark_as_parameter(tensor: Dataless) -> None:
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether the operator is defined by others. Autograd takes those apart before a mode sees them."""
+    name = op.name()
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    return bool(_C._dispatch_has_kernel(name) and has(_COMPOSITE) and not has(_C.DispatchKey.CPU))
+
+
+def call_composite(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def fake_mode() -> Any:
+    """For torch's own rules on the shapes and strides of a CPU kernel's results."""
+    return torch._subclasses.FakeTensorMode(allow_fallback_kernels=False)
+
+
+def without_fake_mode() -> Any:
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor | Dataless))
+
+
+def run_backward(loss: torch.Tensor) -> None:
+    """`loss.backward()`, but function modes stay on, so that a checkpoint's second forward meets them as well."""
+    seed = torch.ones_like(loss, memory_format=torch.preserve_format)
+    torch.autograd.graph._engine_run_backward((loss,), (seed,), False, False, (), True, True)
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What an autograd node holds for its backward: tensors, or what saved-tensor hooks made of them."""
+    for name in _saved_names(type(node)):
+        found = getattr(node, name)
+        for saved in found if isinstance(found, tuple) else (found,):
+            if saved is not None and (data := saved.data) is not None:
+                yield data
+
+
+@functools.cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def uncompile(module: torch.nn.Module) -> None:
+    module._compiled_call_impl = None
+    if "_orig_mod" in module._modules:
+        module.forward = module._orig_mod.__call__  # type: ignore[union-attr]
+
+
+_CPU = torch.device("cpu")
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd

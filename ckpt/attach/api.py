@@ -45,11 +45,8 @@ def apply(
         PolicyError: with the remedy. The model is then as it was.
     """
     policy = _checked(model, policy, engine, check)
-    if layers is not None:
-        stacks = find.select_stacks(model, layers)
-    else:
-        stacks = [] if policy.kind == "none" else find.find_stacks(model)
-    _replace(model, stacks, policy, engine, check, group)
+    stacks = None if layers is None else find.select_stacks(model, layers)
+    install(model, stacks, policy, engine, check, _split(policy, group))
     return model
 
 
@@ -72,7 +69,7 @@ def wrap(
             f"{policy} counts the layers of a stack, but this {type(module).__name__} is one layer. Use full, wrap a "
             "Sequential or ModuleList of like layers, or call ckpt.apply on the model."
         )
-    _replace(module, [stack or [module]], policy, engine, check, group)
+    install(module, [stack or [module]], policy, engine, check, _split(policy, group))
     forward.mark_wrapped(module)
     return module
 
@@ -105,11 +102,16 @@ def _checked(model: object, policy: Policy | str, engine: str, check: str) -> Po
     return Policy.parse(policy)
 
 
-def _replace(
-    model: nn.Module, stacks: Sequence[find.Stack], policy: Policy, engine: str, check: str, group: Any
+def install(
+    model: nn.Module,
+    stacks: Sequence[find.Stack] | None,
+    policy: Policy,
+    engine: str = "auto",
+    check: str = "first",
+    split: Stowage | None = None,
 ) -> None:
-    split = _split(policy, group)
-    stacks = [] if policy.kind == "none" else stacks
+    """Replace the model's policy. With no stacks, they are found."""
+    stacks = [] if policy.kind == "none" else stacks or find.find_stacks(model)
     names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
     members = [module for stack in stacks for module in stack]
     _require_separate_layers(members, names)
@@ -163,7 +165,7 @@ def _split(policy: Policy, group: Any) -> Stowage | None:
             "--distribute-saved-activations needs a tensor-parallel group of two ranks or more. "
             "Pass it as ckpt.apply(model, policy, group=...), or drop the flag."
         )
-    return Split(group).stowage()
+    return Split(group, group.size()).stowage()
 
 
 def _warn_of_count(policy: Policy, depth: int, first: str, notices: Notices) -> None:

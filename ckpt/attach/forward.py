@@ -7,6 +7,7 @@ layers. Hooks could not clean up after a KeyboardInterrupt. This way the layer's
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import weakref
@@ -103,16 +104,26 @@ def layer_of(module: nn.Module) -> Layer | None:
     return None if attachment is None else attachment.layer
 
 
-@contextlib.contextmanager
-def suspended(model: nn.Module) -> Iterator[None]:
+def suspended(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """The model runs as with no policy for a while."""
-    attachments = [(found, found.layer) for module in model.modules() if (found := vars(module).get(_ATTACHMENT))]
+    return _with_other_layers(model, lambda layers: [None] * len(layers))
+
+
+def renewed(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """The model runs under a copy of its policy for a while, so that the real one learns nothing from it."""
+    return _with_other_layers(model, copy.deepcopy)
+
+
+@contextlib.contextmanager
+def _with_other_layers(model: nn.Module, others: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+    attachments = [found for module in model.modules() if (found := vars(module).get(_ATTACHMENT))]
+    layers = [attachment.layer for attachment in attachments]
     try:
-        for attachment, _ in attachments:
-            attachment.layer = None
+        for attachment, layer in zip(attachments, others(layers), strict=True):
+            attachment.layer = layer
         yield
     finally:
-        for attachment, layer in attachments:
+        for attachment, layer in zip(attachments, layers, strict=True):
             attachment.layer = layer
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import os
 import statistics
 import sys
 import warnings
@@ -18,12 +17,14 @@ from torch import nn
 import ckpt
 from ckpt.cli import plot, shape_flags, table
 from ckpt.memory.cost import count_flops, time_step
-from ckpt.memory.report import Finding, format_bytes, reports_as_json
+from ckpt.memory.meter import capacity_of
+from ckpt.memory.report import Finding, reports_as_json
 from ckpt.memory.trial import Step
 from ckpt.memory.verify import Plain
 from ckpt.models.expected import expected_activations
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
+from ckpt.sizes import format_bytes
 
 SUMMARY = "measure each policy's memory, FLOPs, time and gradients on a built-in model"
 _PLAIN = ckpt.Policy()
@@ -94,14 +95,13 @@ def _policies(args: argparse.Namespace, shape: Shape) -> list[ckpt.Policy]:
 def _require_room(shape: Shape, device: torch.device) -> None:
     """Past its memory a CPU gives no error to catch: the process is killed."""
     needed = 2 * shape.weights * shape.dtype.itemsize + (expected_activations(shape, _PLAIN) or 0)
+    room: int | None
     if device.type == "cuda":
         room = torch.cuda.mem_get_info(device)[0]
-    elif hasattr(os, "sysconf"):
-        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        needed += 3 * shape.weights * shape.dtype.itemsize  # the copies that gradients are compared with
     else:
-        return
-    if needed > room:
+        room = capacity_of(device)
+        needed += 3 * shape.weights * shape.dtype.itemsize  # the copies that gradients are compared with
+    if room is not None and needed > room:
         raise ValueError(
             f"This shape needs over {format_bytes(needed)} with no checkpointing, which every policy is compared "
             f"with, and {device} has {format_bytes(room)}. Use fewer layers or a smaller batch."

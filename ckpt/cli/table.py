@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ckpt.memory.report import format_bytes
+from ckpt.sizes import format_bytes
 
 _HEADINGS = ("activations\nexpected", "activations\nmeasured", "peak", "extra\nFLOPs", "step time")
 

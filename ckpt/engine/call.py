@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ckpt import _torch
 from ckpt.engine import randomness, storage
 from ckpt.engine.choice import Choice, SelectiveChoice
-from ckpt.engine.graph import Value
+from ckpt.engine.graph import Value, reachable
 from ckpt.engine.handover import Handover
 from ckpt.engine.keep import Keep
 from ckpt.engine.layer import Layer
@@ -199,7 +199,7 @@ class Call:
                 entry = by_storage.get(id(saved.tensor.untyped_storage()))
                 if entry is not None:
                     saved.drop(entry[0])
-        needed = _reachable(value for _, value in self.tape.group.dropped())
+        needed = reachable(value for _, value in self.tape.group.dropped())
         for value, keep, _, stowage in by_storage.values():
             if value in needed:
                 keep.stow(stowage, slots.checked)
@@ -254,17 +254,6 @@ def _settle(values: Sequence[Value], careful: bool) -> None:
             value.keep = None
             if not value.defined:
                 value.fingerprint = None
-
-
-def _reachable(values: Iterable[Value]) -> set[Value]:
-    found: set[Value] = set()
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        if value not in found:
-            found.add(value)
-            pending.extend(value.node.inputs if value.node is not None else ())
-    return found
 
 
 def needs_gradient(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -12,8 +12,10 @@ from ckpt.engine.keep import Stowage
 
 
 class Split:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
+    """With no group it allocates the same and sends nothing, which serves a simulation."""
+
+    def __init__(self, group: dist.ProcessGroup | None, ranks: int) -> None:
+        self.group, self.ranks = group, ranks
 
     def __deepcopy__(self, memo: Any) -> Split:
         return self  # a process group cannot be copied
@@ -23,12 +25,13 @@ class Split:
 
     def share(self, row: Tensor) -> tuple[Tensor, int, torch.dtype]:
         data = row.view(torch.uint8)
-        size = -(-len(data) // self.group.size())
-        mine = data[size * self.group.rank() :][:size]
+        size = -(-len(data) // self.ranks)
+        mine = data[size * self.group.rank() if self.group else 0 :][:size]
         return torch.cat([mine, mine.new_zeros(size - len(mine))]), len(data), row.dtype
 
     def gather(self, packed: Any) -> Tensor:
         mine, nbytes, dtype = packed
-        data = mine.new_empty(len(mine) * self.group.size())
-        dist.all_gather(list(data.chunk(self.group.size())), mine, group=self.group)
+        data = mine.new_empty(len(mine) * self.ranks)
+        if self.group is not None:
+            dist.all_gather(list(data.chunk(self.ranks)), mine, group=self.group)
         return data[:nbytes].view(dtype)  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -179,3 +179,15 @@ def results_of(result: Any, writes: Sequence[int | str], args: Any, kwargs: dict
     if not writes:
         return (result,) if isinstance(result, Tensor) else list(storage.tensors_in(result))
     return list(storage.tensors_in([result, [argument(place, args, kwargs) for place in writes]]))
+
+
+def reachable(values: Iterable[Value]) -> set[Value]:
+    """These, and all that rebuilding them reads."""
+    found: set[Value] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            pending.extend(value.node.inputs if value.node is not None else ())
+    return found

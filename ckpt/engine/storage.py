@@ -20,7 +20,7 @@ Fingerprint = Tensor | int  # left on the device until it is compared
 _STRIDED = torch.strided
 _ROW = 1021  # a prime, so that rows of a fingerprint do not line up with rows of a tensor
 _CRC_LIMIT = 256 * 1024  # above this, a dozen tensor operators beat one pass of zlib
-_NOTHING: dict[torch.device, Tensor] = {}
+_NOTHING = {torch.device("cpu"): torch.empty(0, device="cpu")}
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -71,7 +71,7 @@ def copy_storage(tensor: Tensor) -> Tensor:
 
 def hollow(alias: Tensor) -> Tensor:
     """Make a detached tensor let go of its storage. It still shares the original's version counter."""
-    if type(alias) is not Tensor:
+    if type(alias) is not Tensor and not isinstance(alias, _torch.Dataless):
         alias.data = alias.new_empty(0)
     elif not alias.is_inference():
         nothing = _NOTHING.get(alias.device)
@@ -85,7 +85,7 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
     """A number that changes when any byte of the storage changes or moves. None if it holds no data."""
     held = tensor.untyped_storage()
     kind, nbytes = held.device.type, held.nbytes()
-    if kind == "meta":
+    if kind == "meta" or isinstance(tensor, _torch.Dataless):
         return None
     if kind == "cpu" and nbytes <= _CRC_LIMIT:
         return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))

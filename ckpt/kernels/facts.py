@@ -35,7 +35,7 @@ def _aten(names: str) -> frozenset[str]:
 _UNDECLARED_VIEWS = _aten("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _RESIZES = _aten("resize_ resize_as_ _resize_output_")
 _ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialised array
-_MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
+MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
 _DEAR_WORDS = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
 _ALLOCATES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
@@ -47,7 +47,7 @@ _READS_SHAPE_ONLY = _aten(
 _FILLS = _aten("copy_ fill_ zero_")
 _FILLS_PART = _aten("index_put_ index_copy_ scatter_ masked_fill_ masked_scatter_")
 # A tie, or one last bit, decides these. Their indices are kept, so routing cannot come out differently.
-_DECIDES = _aten("topk sort argmax argmin kthvalue multinomial nonzero _unique2 unique_dim unique_consecutive bincount")
+DECIDES = _aten("topk sort argmax argmin kthvalue multinomial nonzero _unique2 unique_dim unique_consecutive bincount")
 # Batch norm updates its running statistics without declaring it.
 _BATCH_NORMS = _aten(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats "
@@ -97,13 +97,14 @@ class Facts:
         self.fills = self.name in _FILLS or self.generator is not None or any(isinstance(p, str) for p in self.writes)
         self.fills_part = self.name in _FILLS_PART
         self.never_replayed = self.name in _RESIZES | _ERRATIC
-        self.decides = self.name in _DECIDES
+        self.decides = self.name in DECIDES
         self.unordered = self.name in _UNORDERED
         self.softmax = self.name in _SOFTMAXES
         self.wraps_array = self.name == "aten::lift_fresh"  # `from_numpy` and `tensor` end in it
         self.sums = self.name == "aten::add"
         self.masks = self.name == "aten::native_dropout"  # its second result depends on its input's shape alone
         self.copies = self.name in ("aten::_to_copy", "aten::copy_")
+        self.takes_device = places.get("device") == "device"
         self.has_addend = self.kind is Kind.MATMUL and "beta" in places
 
     def _kind(self, schema: Any, tags: Any) -> Kind:
@@ -122,7 +123,7 @@ class Facts:
             return Kind.VIEW
         if not self.writes and not self.makes_tensors:
             return Kind.VIEW
-        if self.name in _MATMULS:
+        if self.name in MATMULS:
             return Kind.MATMUL
         if any(word in self.name for word in _DEAR_WORDS) and self.name != "aten::linalg_vector_norm":
             return Kind.DEAR

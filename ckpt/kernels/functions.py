@@ -8,7 +8,7 @@ from ckpt import _torch
 from ckpt.kernels.attention import FUSED_FUNCTIONS
 
 # Functions in these modules touch tensors only through operators, so the tape sees all that they do.
-_TRANSPARENT = ("torch.nn.modules._functions", "torch.distributed.fsdp")
+_TRANSPARENT = ("torch.nn.modules._functions", "torch.distributed.fsdp", "ckpt.")
 # `torch.library` makes these around one operator, whose softmax the tape knows.
 _TE_SOFTMAX = "GeneratedBackwardFor_te_softmax_"
 

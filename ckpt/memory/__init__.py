@@ -1,1 +1,1 @@
-"""Running a step to measure it or to check it, and reporting what was found."""
+"""Running or tracing a step to learn its memory or to check it, and reporting what was found."""

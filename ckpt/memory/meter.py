@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from ckpt import _torch
+from ckpt.simulation.targets import find_target
 
 _MARK = "ckpt::mark:"
 
@@ -72,3 +74,11 @@ class Meter:
                     blocks[address] = nbytes
                     allocated += nbytes
                     peak = max(peak, allocated)
+
+
+def capacity_of(device: torch.device) -> int | None:
+    """What a device at hand has for tensors."""
+    if device.type == "cuda":
+        return find_target(device).usable
+    known = device.type == "cpu" and hasattr(os, "sysconf")
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else None

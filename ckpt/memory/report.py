@@ -6,11 +6,12 @@ import dataclasses
 import itertools
 import json
 import textwrap
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt.policy import Policy
+from ckpt.sizes import format_bytes
 
 FORMAT_VERSION = 1
 _SIZES = ("peak", "activations", "parameters", "gradients", "optimizer")
@@ -31,8 +32,20 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """A tensor that a layer leaves allocated for the backward."""
+
+    module: str
+    operator: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    why: str
+
+
+@dataclass(frozen=True)
 class Report:
-    """Sizes are bytes that tensors have allocated: not what the allocator has reserved, nor what nvidia-smi shows."""
+    """Sizes are bytes that tensors have allocated. Only `reserved` is what CUDA's allocator holds around them."""
 
     policy: Policy
     peak: int
@@ -43,32 +56,72 @@ class Report:
     device: str
     findings: tuple[Finding, ...] = ()
     layers: tuple[LayerReport, ...] = ()
+    reserved: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {name: [dataclasses.asdict(item) for item in getattr(self, name)] for name in ("findings", "layers")}
-        return {**vars(self), "policy": str(self.policy), **lists}
+        return {**{name: _plain(value) for name, value in vars(self).items()}, "policy": str(self.policy)}
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)
 
     def __str__(self) -> str:
-        lines = [f"{'policy':<13}{self.policy}, measured on {self.device}"]
-        lines += [f"{name:<13}{format_bytes(getattr(self, name)):>11}" for name in _SIZES]
+        lines = list(self._figures("measured on"))
         for (engine, why, attention), run in itertools.groupby(self.layers, lambda x: (x.engine, x.why, x.attention)):
             names = [layer.name for layer in run]
             span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
             lines.append(f"{span}: engine {engine} ({why})" + (f"; attention: {attention}" if attention else ""))
-        lines += [textwrap.fill(f"{item.code}: {item.message}", 100, subsequent_indent="  ") for item in self.findings]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(textwrap.fill(note, 100, subsequent_indent="  ") for note in self._notes())])
+
+    def _figures(self, source: str) -> Iterator[str]:
+        yield f"{'policy':<13}{self.policy}, {source} {self.device}"
+        for name in (*_SIZES, *(() if self.reserved is None else ("reserved",))):
+            yield f"{name:<13}{format_bytes(getattr(self, name)):>11}"
+
+    def _notes(self) -> Iterator[str]:
+        return (f"{item.code}: {item.message}" for item in self.findings)
+
+
+@dataclass(frozen=True)
+class Estimate(Report):
+    """A predicted report. `process` is what nvidia-smi would show, and `limit` what the target leaves for tensors."""
+
+    predicted: bool = True
+    buffers: int = 0
+    process: int | None = None
+    limit: int | None = None
+    peak_in: str = ""
+    at_peak: Mapping[str, int] = field(default_factory=dict, hash=False)
+    extra_flops: float = 0.0
+    extra_time: float = 0.0
+    kept: tuple[Kept, ...] = field(default=(), repr=False)
+    assumptions: tuple[str, ...] = ()
+    timeline: Mapping[str, tuple[float, ...]] = field(default_factory=dict, repr=False, hash=False)
+
+    def _figures(self, source: str) -> Iterator[str]:
+        yield from super()._figures("predicted for")
+        if self.process is not None:
+            yield f"{'nvidia-smi':<13}{format_bytes(self.process):>11}"
+        yield f"{'extra time':<13}{self.extra_time:>11.1%}"
+
+    def _notes(self) -> Iterator[str]:
+        yield self.describe_peak()
+        yield from super()._notes()
+        yield from (f"assumed: {assumption}" for assumption in self.assumptions)
+
+    def describe_peak(self) -> str:
+        parts = sorted(self.at_peak.items(), key=lambda item: -item[1])
+        shares = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts if nbytes >= self.peak / 200)
+        return f"The peak lies in {self.peak_in}: {shares}."
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Finding | LayerReport | Kept):
+        value = dataclasses.asdict(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
 def reports_as_json(reports: Iterable[Mapping[str, Any]], **context: Any) -> str:
     """What a command prints with `--json`."""
     return json.dumps({"version": FORMAT_VERSION, **context, "reports": list(reports)}, indent=2)
-
-
-def format_bytes(nbytes: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if abs(nbytes) >= size:
-            return f"{nbytes / size:.2f} {unit}"
-    return f"{nbytes:.0f} B"

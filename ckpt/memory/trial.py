@@ -13,6 +13,7 @@ from ckpt import _torch
 from ckpt.engine.ambient import Generators
 from ckpt.engine.snapshot import Snapshot
 from ckpt.engine.storage import geometry_of, is_plain
+from ckpt.memory.survey import nodes_behind
 
 Step = Callable[[Any], Tensor]
 
@@ -20,6 +21,15 @@ Step = Callable[[Any], Tensor]
 def require_step(model: object, step: object) -> None:
     if not isinstance(model, nn.Module) or not callable(step):
         raise TypeError("Pass a torch.nn.Module and a step, as in (model, lambda model: model(**batch).loss).")
+
+
+def require_loss(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"The step must return the loss, one number, but gave {found}. Take its .loss or .sum().")
+    if not loss.requires_grad:
+        raise ValueError("The step's loss needs no gradient. Unfreeze some parameters, and do not detach the loss.")
+    return loss
 
 
 class Trial:
@@ -80,23 +90,13 @@ class Trial:
             self._gradients = {}
 
     def forward(self) -> Tensor:
-        loss = self.step(self.model)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise ValueError(f"The step must return the loss, one number, but gave {found}. Take its .loss or .sum().")
-        if not loss.requires_grad:
-            raise ValueError("The step's loss needs no gradient. Unfreeze some parameters, and do not detach the loss.")
+        loss = require_loss(self.step(self.model))
         if not self._forwards and any(leaf.grad is not None for leaf in self._gradients):
             raise ValueError("The step ran a backward. It should only run the forward and return the loss.")
         self._forwards += 1
-        pending, visited = [loss.grad_fn], set()
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in visited:
-                visited.add(node)
-                pending.extend(source for source, _ in node.next_functions)
-                if isinstance(leaf := getattr(node, "variable", None), Tensor):
-                    self._set_gradient_aside(leaf)
+        for node in nodes_behind([loss]):
+            if isinstance(leaf := getattr(node, "variable", None), Tensor):
+                self._set_gradient_aside(leaf)
         return loss
 
     def _set_gradient_aside(self, leaf: Tensor) -> None:

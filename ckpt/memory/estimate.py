@@ -1,0 +1,96 @@
+"""`ckpt.estimate`: a step's memory on a target, with nothing allocated."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+
+from ckpt.memory import findings, kept
+from ckpt.memory.measure import main_device
+from ckpt.memory.optimizers import MakeOptimizer, optimizer_maker
+from ckpt.memory.report import Estimate
+from ckpt.memory.trace import Trace
+from ckpt.memory.tracer import Job, Tracer
+from ckpt.memory.trial import Step, require_step
+from ckpt.policy import Policy
+from ckpt.simulation.reserved import reserved_for
+from ckpt.simulation.targets import Description, find_target
+
+
+def estimate(
+    model: nn.Module,
+    step: Step,
+    *,
+    policy: Policy | str | None = None,
+    target: Description | None = None,
+    optimizer: MakeOptimizer | str | None = None,
+    accumulate: bool = False,
+    layers: Any = None,
+    attention: str | None = None,
+    fsdp: int = 1,
+) -> Estimate:
+    """Predict what `measure` would report on a target. The model may be real, meta or fake, and is left as it was.
+
+    Args:
+        policy: by default the model's own.
+        target: a name such as "h100" or "cpu", or a mapping or JSON file that describes one. By default the model's
+            device, and the CPU for a meta model.
+        layers: as for `apply`.
+        attention: "fused" or "unfused", in place of the kernel that SDPA would choose on the target.
+        fsdp: the number of ranks that FSDP2 shards each layer over. The figures are for one of them.
+
+    `step`, `optimizer` and `accumulate` are as for `measure`.
+    """
+    chosen = None if policy is None else Policy.parse(policy)
+    tracer = Tracer(job_for(model, step, target, optimizer, accumulate, layers, attention, fsdp))
+    return report_on(tracer, tracer.plain if chosen == "none" else tracer.trace(chosen))
+
+
+def job_for(
+    model: nn.Module,
+    step: Step,
+    target: Description | None,
+    optimizer: MakeOptimizer | str | None,
+    accumulate: bool,
+    layers: Any,
+    attention: str | None,
+    fsdp: int,
+) -> Job:
+    require_step(model, step)
+    device = find_target(main_device(model) if target is None else target)
+    return Job(model, step, device, optimizer_maker(optimizer), accumulate, attention, layers, fsdp)
+
+
+def report_on(tracer: Tracer, trace: Trace) -> Estimate:
+    target, course = tracer.job.target, trace.course
+    plain = tracer.plain if trace.attached.layers else trace
+    top = int(trace.allocated[trace.start :].argmax())
+    reserved = max(reserved_for(trace.ledger.blocks), course.peak) if target.is_cuda else None
+    report = Estimate(
+        policy=trace.attached.policy,
+        peak=course.peak,
+        activations=course.activations,
+        parameters=trace.parameters,
+        gradients=trace.gradients,
+        optimizer=trace.optimizer,
+        device=target.name,
+        layers=trace.attached.layers,
+        reserved=reserved,
+        buffers=trace.buffers,
+        process=None if reserved is None else reserved + target.context,
+        limit=target.usable,
+        peak_in=course.place_of_peak,
+        at_peak={name: int(series[top]) for name, series in trace.by_category.items() if series[top]},
+        extra_flops=trace.flops / plain.flops - 1 if plain.flops else 0.0,
+        extra_time=trace.seconds / plain.seconds - 1,
+        kept=kept.listing(trace),
+        assumptions=trace.assumptions,
+        timeline=kept.timeline(trace),
+    )
+    baseline = findings.Baseline(plain.course.activations, plain.course.peak)
+    evidence = findings.Evidence(
+        report, course, baseline, trace.attached.notices, trace.logits, trace.cache, target.usable
+    )
+    return dataclasses.replace(report, findings=findings.find(evidence))

@@ -1,0 +1,54 @@
+"""What a forward has left in autograd's graph: its leaves, what is saved, and what the engine keeps and has dropped."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.engine.graph import Value, reachable
+from ckpt.engine.saved import Group, Saved
+from ckpt.engine.storage import is_plain
+
+
+def nodes_behind(losses: Sequence[Tensor]) -> Iterator[Any]:
+    pending, visited = [loss.grad_fn for loss in losses], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            pending.extend(source for source, _ in node.next_functions)
+            yield node
+
+
+class Survey:
+    """It keeps nothing alive."""
+
+    def __init__(self, losses: Sequence[Tensor]) -> None:
+        self.saved_for: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self.kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        # Bytes that would be held with no policy, by the last layer of their group: they are back for its backward.
+        self.spared: dict[str, int] = collections.defaultdict(int)
+        groups: dict[Group, str] = {}
+        for node in nodes_behind(losses):
+            for item in _torch.saved_by(node):
+                if isinstance(item, Saved):
+                    groups.setdefault(item.group, item.layer)
+                    keep = item.value and item.value.keep
+                    item = item.tensor if item.value is None else keep and keep.tensor
+                if isinstance(item, Tensor) and is_plain(item):
+                    self.saved_for[item.untyped_storage()] = node.name()
+        counted: set[Value] = set()
+        for group, layer in groups.items():
+            dropped = {value for _, value in group.dropped() if value.keep is None}
+            self.spared[layer] += sum(value.nbytes for value in dropped)
+            for value in reachable(dropped) - counted:
+                counted.add(value)
+                if value.keep is not None and not value.weight:
+                    self.kept.add(value.keep.held)
+                    self.spared[layer] -= value.keep.held.nbytes() * (value.keep.held not in self.saved_for)

@@ -1,0 +1,97 @@
+"""A traced step: the ledger, read as a course, as a timeline by category, and as what each layer keeps."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpt.memory.attached import Attached
+from ckpt.memory.course import Course, Mark, Stretch
+from ckpt.memory.watch import Watch
+from ckpt.simulation.ledger import Block, Ledger
+
+CATEGORIES = (
+    "parameters", "buffers", "optimizer", "gradients", "gathered", "activations",
+    "recompute", "logits", "temporaries", "optimizer temporaries",
+)  # fmt: skip
+
+
+class Trace:
+    def __init__(
+        self,
+        ledger: Ledger,
+        resident: int,
+        parameters: int,
+        buffers: int,
+        gradients: int,
+        optimizer: int,
+        watch: Watch,
+        attached: Attached,
+        inputs: Sequence[Block | None],
+        saved_for: Mapping[Block, str],
+        assumptions: tuple[str, ...],
+    ) -> None:
+        """`saved_for` names the autograd node that holds a block, or has "" for one that the engine rebuilds from."""
+        self.ledger, self.attached, self.assumptions = ledger, attached, assumptions
+        self.parameters, self.buffers, self.gradients, self.optimizer = parameters, buffers, gradients, optimizer
+        self.logits, self.cache = watch.logits, watch.cache
+        self.inputs, self.saved_for = inputs, saved_for
+        self.first_peak = 0
+        self.marks = cast(list[tuple[Mark, int]], list(ledger.marks))
+        self.ticks = {mark.event: tick for mark, tick in self.marks}  # the last of each event
+        self.start, self.end = self.ticks["start"], self.ticks["end"]
+        allocated = ledger.allocated()
+        # As in `measure`, what else the first step left behind does not count.
+        self.allocated = allocated[: self.end + 1] + (resident - allocated[self.start])
+        self.course = Course(
+            [
+                Stretch(mark, int(self.allocated[tick]), int(self.allocated[tick : until + 1].max()))
+                for (mark, tick), (_, until) in itertools.pairwise(self.marks)
+            ],
+            watch.names,
+        )
+        self.seconds = sum(ledger.seconds[self.start : self.end])
+        self.flops = sum(ledger.flops[self.start : self.end])
+
+    @functools.cached_property
+    def kept(self) -> dict[int, list[Block]]:
+        """By layer, what the forward leaves allocated. A tensor between two layers belongs to the one that reads it."""
+        ticks = [tick for _, tick in self.marks]
+        entered = [mark.layer for mark, _ in self.marks if mark.event == "enter"]
+        readers = dict(zip(self.inputs, entered, strict=True))
+        kept = collections.defaultdict(list)
+        for block in self.ledger.blocks:
+            if self.start < block.born < self.ticks["forward"] <= block.died and block.nbytes and not block.role:
+                made_in = self.marks[bisect.bisect_left(ticks, block.born) - 1][0]
+                if block in readers or made_in.event == "enter":
+                    kept[readers.get(block, made_in.layer)].append(block)
+        return kept
+
+    @functools.cached_property
+    def by_category(self) -> dict[str, NDArray[np.int64]]:
+        """The bytes during each tick of the step."""
+        blocks = collections.defaultdict(list)
+        for block in self.ledger.blocks:
+            if block.died >= self.start and (block.role or block.born >= self.start):
+                blocks[self._category(block)].append(block)
+        return {name: self.ledger.allocated(blocks[name])[self.start : self.end + 1] for name in CATEGORIES}
+
+    def _category(self, block: Block) -> str:
+        if block.role or block.replayed:
+            return block.role or "recompute"
+        if block.born > self.ticks["optimizer"]:
+            return "optimizer temporaries"
+        if self.logits is not None and block.shape[-1:] == self.logits[0][-1:] and not self._in_layer(block.born):
+            return "logits"
+        return "activations" if block.born < self.ticks["forward"] <= block.died else "temporaries"
+
+    def _in_layer(self, tick: int) -> bool:
+        index = bisect.bisect_left(self.marks, tick, key=lambda entry: entry[1])
+        return self.marks[index - 1][0].event in ("enter", "backward")

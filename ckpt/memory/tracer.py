@@ -1,0 +1,207 @@
+"""Running a whole training step, with the real engine, on ghosts."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.attach import api, forward
+from ckpt.engine.distribute import Split
+from ckpt.errors import PolicyError
+from ckpt.memory.attached import Attached
+from ckpt.memory.course import Mark
+from ckpt.memory.optimizers import MakeOptimizer, gradients_of, state_of
+from ckpt.memory.sharding import Sharding
+from ckpt.memory.survey import Survey, nodes_behind
+from ckpt.memory.trace import Trace
+from ckpt.memory.trial import Step, require_loss, require_step
+from ckpt.memory.watch import Watch, stacks_of
+from ckpt.policy import Policy
+from ckpt.simulation.ghost import Ghost, block_of
+from ckpt.simulation.kernels import Kernels
+from ckpt.simulation.outcomes import Outcomes
+from ckpt.simulation.session import simulating
+from ckpt.simulation.targets import Target
+
+ATTENTION = ("fused", "unfused")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A step on one device."""
+
+    model: nn.Module
+    step: Step
+    target: Target
+    optimizer: MakeOptimizer | None = None
+    accumulate: bool = False
+    attention: str | None = None
+    layers: Any = None
+    fsdp: int = 1
+    in_flight: int = 1  # forwards before the first backward, as on a pipeline stage
+    tensor_parallel: int = 1  # the ranks that `+distribute` splits a layer's input over
+    assumptions: tuple[str, ...] = field(default=())
+
+    def __post_init__(self) -> None:
+        require_step(self.model, self.step)
+        if self.attention is not None and self.attention not in ATTENTION:
+            raise ValueError(f"attention= is fused or unfused, not {self.attention!r}. Leave it out for the target's.")
+        if type(self.fsdp) is not int or self.fsdp < 1:
+            raise ValueError(f"fsdp= is the number of ranks, a whole number of at least 1, not {self.fsdp!r}.")
+
+
+class Tracer:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.outcomes = Outcomes(job.target)
+        self.stacks = stacks_of(job.model, job.layers)
+        self.layers = [layer for stack in self.stacks for layer in stack]
+
+    @functools.cached_property
+    def plain(self) -> Trace:
+        return self.trace(Policy())
+
+    @contextlib.contextmanager
+    def simulating(self, policy: Policy | None) -> Iterator[Kernels]:
+        """With no policy, the model's own, as on its first call."""
+        job = self.job
+        with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention) as kernels:
+            if policy is not None:
+                if policy.distribute and job.tensor_parallel < 2:
+                    raise PolicyError(f"{policy} splits inputs over tensor-parallel ranks, and this step has one.")
+                split = Split(None, job.tensor_parallel).stowage() if policy.distribute else None
+                api.install(job.model, self.stacks or None, policy, split=split)
+            yield kernels
+
+    def trace(self, policy: Policy | None, *, first_step: bool = False) -> Trace:
+        """Two steps, as `measure` runs them. Unless the `first_step` matters, it stops after its forward."""
+        with self.simulating(policy) as kernels:
+            run = _Run(self.job, self.layers, kernels)
+            with run.watch.hooked(), run.leaving_inputs_alone():
+                run.step(whole=first_step)
+                first_peak = run.close().course.peak if first_step else 0
+                run.step(whole=True)
+                trace = run.close()
+                trace.first_peak = first_peak
+                return trace
+
+
+class _Run:
+    def __init__(self, job: Job, layers: Sequence[nn.Module], kernels: Kernels) -> None:
+        self.job, self.kernels, self.ledger = job, kernels, kernels.ledger
+        self.watch = Watch(job.model, layers, self.mark)
+        self.sharding = Sharding(job.model, layers, job.fsdp, kernels.ledger) if job.fsdp > 1 else None
+        self.weights: list[Any] = self.sharding.shards if self.sharding else list(job.model.parameters())
+        self.leaves: dict[Tensor, Tensor | None] = dict.fromkeys(self.weights)  # each with the gradient that it had
+        self.optimizer = self._make_optimizer()
+        self.reasons: dict[Any, str] = {}
+        self.inputs: list[Any] = []
+
+    def mark(self, mark: Mark) -> None:
+        self.ledger.mark(mark)
+        if self.sharding is not None:
+            self.sharding.on(mark)
+
+    def step(self, whole: bool) -> None:
+        job, kernels = self.job, self.kernels
+        for leaf in () if job.accumulate else self.leaves:
+            leaf.grad = None
+        self.ledger.marks.clear()
+        self.watch.inputs.clear()
+        self.resident = _bytes([*self.weights, *job.model.buffers(), *gradients_of(self.leaves)])
+        self.resident += _bytes(state_of(self.optimizer))
+        self.mark(Mark("start"))
+        self.ledger.advance()
+        kernels.numbers = None if kernels.is_cuda else self.ledger.allocate(0, "numbers")
+        losses = [require_loss(job.step(job.model)) for _ in range(job.in_flight)]
+        self.mark(Mark("forward"))
+        reached = self._prepare_backward(losses)
+        kernels.in_backward = True
+        if whole:
+            self._survey(losses)
+            while losses:
+                _torch.run_backward(losses.pop(0))
+        else:
+            losses.clear()
+            self._make_up_gradients(reached)
+        kernels.in_backward, kernels.finished_node = False, None
+        self.mark(Mark("optimizer"))
+        if kernels.numbers is not None:
+            self.ledger.free(kernels.numbers)
+        if self.optimizer is not None:
+            self.optimizer.step()
+        self.mark(Mark("end"))
+        for role, tensors in (("gradients", gradients_of(self.weights)), ("optimizer", state_of(self.optimizer))):
+            for tensor in tensors:
+                block_of(kernels.ghosts_in(tensor)).role = role
+
+    def close(self) -> Trace:
+        sizes = map(_bytes, (self.weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)))
+        notes = (*self.job.assumptions, *sorted(self.kernels.assumptions))
+        attached = Attached.of(self.job.model)
+        return Trace(self.ledger, self.resident, *sizes, self.watch, attached, self.inputs, self.reasons, notes)
+
+    @contextlib.contextmanager
+    def leaving_inputs_alone(self) -> Iterator[None]:
+        """A custom Function takes its arguments past the function mode, so a real tensor may get a gradient."""
+        try:
+            yield
+        finally:
+            with _torch.no_torch_function():
+                for leaf, gradient in self.leaves.items():
+                    leaf.grad = gradient
+
+    def _make_optimizer(self) -> torch.optim.Optimizer | None:
+        if self.job.optimizer is None:
+            return None
+        optimizer = self.job.optimizer([weight for weight in self.weights if weight.requires_grad])
+        for group in optimizer.param_groups:
+            if group.get("foreach", False) is None and not group.get("fused"):
+                group["foreach"] = self.kernels.is_cuda
+        return optimizer
+
+    def _prepare_backward(self, losses: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the leaves that will get a gradient."""
+        reached, producers = [], collections.defaultdict(list)
+        with _torch.no_torch_function():
+            for node in nodes_behind(losses):
+                for edge in node.next_functions:
+                    producers[edge].append(node)
+                if isinstance(leaf := getattr(node, "variable", None), Tensor):
+                    reached.append(leaf)
+                    if leaf not in self.leaves:
+                        self.leaves[leaf], leaf.grad = leaf.grad, None
+        summed = {node for (source, _), nodes in producers.items() if source and len(nodes) > 1 for node in nodes}
+        for node in summed:
+            node.register_hook(self._after_node)
+        return reached
+
+    def _after_node(self, *gradients: Any) -> None:
+        self.kernels.finished_node = _torch.current_node()
+
+    def _make_up_gradients(self, leaves: Sequence[Tensor]) -> None:
+        for leaf in leaves:
+            if type(leaf) is Ghost and not hasattr(leaf, "main_grad"):
+                leaf.grad = torch.empty_like(leaf)
+                if self.sharding is not None:
+                    self.sharding.settle(leaf)
+
+    def _survey(self, losses: Sequence[Tensor]) -> None:
+        with _torch.no_torch_function():
+            survey = Survey(losses)
+        block: Callable[[Any], Any] = lambda held: getattr(getattr(held, "lease", None), "block", None)  # noqa: E731
+        self.reasons = {block(held): "" for held in survey.kept}
+        self.reasons |= {block(held): node for held, node in survey.saved_for.items()}
+        self.inputs = [block(ref and ref()) for ref in self.watch.inputs]
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(block.nbytes for block in {block_of(tensor) for tensor in tensors if type(tensor) is Ghost})

@@ -1,0 +1,116 @@
+"""Hooks that mark where each layer's forward and backward lie in a step, and that notice logits and caches."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.attach import find
+from ckpt.attach.forward import layer_of
+from ckpt.engine.storage import is_plain, tensors_in
+from ckpt.errors import PolicyError
+from ckpt.memory.course import Mark
+
+_OBJECT_DEPTH = 4
+
+
+def stacks_of(model: nn.Module, layers: Any = None) -> list[find.Stack]:
+    """Those that `layers=` names or `apply` finds, unless the model's policy lies on others. There may be none."""
+    if layers is not None:
+        return find.select_stacks(model, layers)
+    attached = [module for module in model.modules() if layer_of(module) is not None]
+    with contextlib.suppress(PolicyError):
+        found = find.find_stacks(model)
+        if set(attached).issubset(layer for stack in found for layer in stack):
+            return found
+    return find.select_stacks(model, attached) if attached else []
+
+
+class Watch:
+    def __init__(self, model: nn.Module, layers: Sequence[nn.Module], mark: Callable[[Mark], None]) -> None:
+        self.model, self.layers, self.mark = model, layers, mark
+        names = {module: name or type(module).__name__ for name, module in model.named_modules()}
+        self.names = [names[layer] for layer in layers]
+        self.inputs: list[weakref.ref[torch.UntypedStorage] | None] = []  # the main one of each call
+        self.logits: tuple[torch.Size, torch.dtype] | None = None
+        self.cache = 0
+        self._width = 0  # of the last layer's output
+        self._output: weakref.ref[Tensor] | None = None
+        self._given: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._cached: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        inside = {module for layer in self.layers for module in layer.modules()}
+        heads = [module for module in self.model.modules() if isinstance(module, nn.Linear) and module not in inside]
+        with contextlib.ExitStack() as stack:
+            for index, layer in enumerate(self.layers):
+                enter, leave = (functools.partial(hook, index) for hook in (self._enter, self._exit))
+                stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(layer.register_forward_hook(leave, with_kwargs=True))
+            for module in (*heads, self.model) if self.layers else ():
+                stack.enter_context(module.register_forward_hook(self._after_head))
+            yield
+
+    def _enter(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if _is_first_forward():
+            with _torch.no_torch_function():
+                main = _main(args, kwargs)
+                self.inputs.append(weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None)
+                if main is not None and main.grad_fn is not None and (self._output and self._output()) is not main:
+                    main.register_hook(functools.partial(self._passed, Mark("done", index)))
+                if index == 0:
+                    self._given.update(_held_by([args, kwargs]))
+            self.mark(Mark("enter", index))
+
+    def _exit(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
+        if _is_first_forward():
+            self.mark(Mark("exit", index))
+            with _torch.no_torch_function():
+                main = _main(outputs, {})
+                if main is not None and main.grad_fn is not None:
+                    main.register_hook(functools.partial(self._passed, Mark("backward", index)))
+                    self._output, self._width = weakref.ref(main), main.size(-1) if main.dim() else 0
+                self._cached.update(_held_by(vars(module).values()))
+                if index == len(self.layers) - 1:
+                    objects = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor | tuple)]
+                    self._cached.update(_held_by(objects))
+                    self.cache = sum(held.nbytes() for held in self._cached if held not in self._given)
+
+    def _after_head(self, module: nn.Module, args: Any, outputs: Any) -> None:
+        """Logits are what comes out, after the layers, wider than they are."""
+        if _is_first_forward() and self._width:
+            for tensor in tensors_in(outputs):
+                if tensor.requires_grad and tensor.dim() > 1 and tensor.size(-1) > self._width:
+                    if self.logits is None or tensor.numel() > self.logits[0].numel():
+                        self.logits = tensor.shape, tensor.dtype
+
+    def _passed(self, mark: Mark, gradient: Tensor) -> None:
+        self.mark(mark)
+
+
+def _is_first_forward() -> bool:
+    """Not a compiler's trace, nor another checkpoint's second forward."""
+    return not torch.compiler.is_compiling() and _torch.current_backward() < 0
+
+
+def _main(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    return next((tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point()), None)
+
+
+def _held_by(items: Any, depth: int = 0) -> Iterator[torch.UntypedStorage]:
+    """Of the tensors with a history in containers and in objects' attributes."""
+    for item in items:
+        if isinstance(item, Tensor):
+            if item.grad_fn is not None and is_plain(item):
+                yield item.untyped_storage()
+        elif depth < _OBJECT_DEPTH and not callable(item):
+            inner = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())
+            yield from _held_by(inner.values() if isinstance(inner, dict) else inner, depth + 1)

@@ -1,0 +1,1 @@
+"""Running a program on tensors that have no memory, as a chosen device would run it."""

@@ -1,0 +1,47 @@
+"""CUDA's autocast, played by the CPU's. They lower the same operators, but CUDA widens many more to float32."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# From `autocast_mode.h`, under the names that Python calls them by. The losses are on the CPU's list too.
+WIDENED = frozenset(
+    "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow __pow__ __rpow__ square "
+    "softplus layer_norm native_layer_norm rms_norm group_norm norm normalize cosine_similarity dist pdist renorm "
+    "logsumexp interpolate softmax log_softmax softmin cumprod cumsum linalg_vector_norm".split()
+)
+# These read their input as it is, and return float32.
+ACCUMULATED = frozenset(("sum", "prod"))
+
+_LOCK = threading.RLock()
+
+
+def cast(item: Any, dtype: torch.dtype) -> Any:
+    eligible = isinstance(item, Tensor) and item.is_floating_point() and item.dtype is not torch.float64
+    return item.to(dtype) if eligible else item
+
+
+@contextlib.contextmanager
+def cuda_means_cpu() -> Iterator[None]:
+    """In this thread, for a while. With no GPU, `torch.autocast("cuda")` would switch itself off before a mode knew."""
+    with _LOCK:
+        original, thread = torch.autocast.__init__, threading.get_ident()
+
+        @functools.wraps(original)
+        def redirected(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+            if device_type == "cuda" and threading.get_ident() == thread:
+                device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+            original(self, device_type, dtype, *args, **kwargs)
+
+        torch.autocast.__init__ = redirected  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            torch.autocast.__init__ = original  # type: ignore[method-assign]

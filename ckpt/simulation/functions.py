@@ -1,0 +1,140 @@
+"""The function mode of a simulation. It runs above autograd, where torch chooses operators by the device."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.simulation import attention, autocast
+from ckpt.simulation.ghost import Ghost
+from ckpt.simulation.kernels import Kernels
+
+_aten = torch.ops.aten
+_CPU = torch.device("cpu")
+_UNCHANGED = frozenset({Ghost, int, float, bool, type(None), torch.dtype, torch.Size, slice})
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Functions(torch.overrides.TorchFunctionMode):
+    """Puts ghosts in place of the tensors that a step closes over, and the target's operators in place of the CPU's."""
+
+    def __init__(self, kernels: Kernels, attention: str | None) -> None:
+        self.kernels, self.target, self.attention = kernels, kernels.outcomes.target, attention
+        self.replaced: dict[Any, Callable[..., Any]] = {
+            F.scaled_dot_product_attention: self._attend,
+            F.multi_head_attention_forward: self._look_inside(F.multi_head_attention_forward),
+            Tensor.to: _to,
+            Tensor.cuda: _stay,
+            Tensor.pin_memory: _stay,
+            Tensor.backward: _refuse_backward,
+            Tensor.tolist: Ghost.tolist,
+            Tensor.numpy: Ghost.numpy,
+            Tensor.__repr__: Ghost.__repr__,
+            Tensor.__format__: _format,
+        }
+        if self.target.is_cuda:
+            self.replaced |= {F.dropout: _dropout, torch.dropout: _dropout, F.cross_entropy: _cross_entropy}
+            self.replaced |= {F.rms_norm: _rms_norm, torch.rms_norm: _rms_norm}
+
+    @_torch.never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kernels = self.kernels
+        if not _UNCHANGED.issuperset(map(type, args)):
+            args = kernels.ghosts_in(args)
+        kwargs = {key: kernels.ghosts_in(item) for key, item in kwargs.items()} if kwargs else {}
+        # In the backward, a meta tensor is the engine's placeholder for a shape.
+        if kwargs.get("device") is not None and not (kernels.in_backward and kwargs["device"] == "meta"):
+            kwargs["device"] = _CPU
+        if kernels.is_cuda and torch.is_autocast_enabled("cpu"):
+            name = getattr(func, "__name__", "")
+            if name in autocast.WIDENED and kwargs.get("dtype") is None:
+                args = [autocast.cast(item, torch.float32) for item in args]
+                kwargs = {key: autocast.cast(item, torch.float32) for key, item in kwargs.items()}
+            elif name in autocast.ACCUMULATED and args[0].dtype in _HALVES:
+                kwargs["dtype"] = kwargs.get("dtype") or torch.float32
+        return self.replaced.get(func, func)(*args, **kwargs)
+
+    def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        call = attention.Call(*args, **kwargs)
+        if not torch.is_autocast_enabled("cpu"):
+            return attention.attend(self.target, self.attention, call)
+        call = attention.Call(*(autocast.cast(item, torch.get_autocast_dtype("cpu")) for item in call))
+        with torch.autocast("cpu", enabled=False):
+            return attention.attend(self.target, self.attention, call)
+
+    def _look_inside(self, function: Any) -> Callable[..., Any]:
+        """A mode is off while the function that it was handed runs. This copy does not hand itself over."""
+        scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
+        copy = types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return copy(*args, **kwargs)
+
+        return call
+
+
+def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if args and isinstance(args[0], str | int | torch.device):
+        args = (_CPU, *args[1:])
+    return tensor.to(*args, **kwargs)
+
+
+def _stay(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor
+
+
+def _format(tensor: Tensor, spec: str) -> str:
+    return format(tensor.tolist(), spec) if tensor.dim() == 0 else Ghost.__repr__(tensor)  # type: ignore[arg-type]
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> None:
+    raise ValueError("The step ran a backward. It should only run the forward and return the loss.")
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True) -> Tensor:
+    """CUDA's fused kernel keeps a mask of one byte."""
+    if training and train and 0 < p < 1 and not inplace:
+        return torch.native_dropout(input, p, True)[0]
+    return F.dropout(input, p, training and train, inplace)
+
+
+def _cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """CUDA's autocast widens the log-softmax, where the CPU's widens the logits."""
+    if not torch.is_autocast_enabled("cpu") or target.is_floating_point() or kwargs.pop("label_smoothing", 0):
+        return F.cross_entropy(input, target, *args, **kwargs)
+    return F.nll_loss(input.log_softmax(min(input.dim() - 1, 1)).float(), target, *args, **kwargs)
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    if weight is not None and weight.dtype is not input.dtype:
+        return F.rms_norm(input, normalized_shape, weight, eps)
+    return _FusedRmsNorm.apply(input, list(normalized_shape), weight, eps)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """On CPU tensors autograd would take the operator apart, and save what its parts save."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
+        with _torch.kernels_only():
+            output, rstd = _aten._fused_rms_norm.default(x, shape, weight, eps)
+        ctx.save_for_backward(x, rstd, weight)
+        ctx.shape = shape
+        return output  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, rstd, weight = ctx.saved_tensors
+        wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
+        with _torch.kernels_only():
+            for_x, for_weight = _aten._fused_rms_norm_backward.default(grad, x, ctx.shape, rstd, weight, wanted)
+        return for_x, None, for_weight, None

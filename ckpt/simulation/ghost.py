@@ -1,0 +1,69 @@
+"""Ghosts: fake CPU tensors whose storages report to a ledger.
+
+torch's FakeTensor would serve but for two things. Libraries recognise it and take another path: Transformers builds
+masks and expands grouped keys. And at some 100 µs an operator, a deep model would take minutes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.simulation.ledger import Block, Ledger
+
+if TYPE_CHECKING:
+    from ckpt.simulation.contents import Content
+
+_ESCAPED = (
+    "This tensor has no data: it was made while ckpt.estimate or ckpt.plan simulated a step, and the step stored it "
+    "outside the model. Clear that list or cache."
+)
+
+
+class Lease:
+    """An attribute of a ghost's storage, so it ends when the storage does."""
+
+    __slots__ = ("block", "content", "ledger", "read")
+
+    def __init__(self, ledger: Ledger, block: Block, read: Callable[[Tensor], Tensor]) -> None:
+        self.ledger, self.block, self.read = ledger, block, read
+        self.content: Content | None = None  # None if it depends on weights or chance
+
+    def __del__(self) -> None:
+        self.ledger.free(self.block)
+
+
+class Ghost(_torch.Dataless):
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(_ESCAPED)
+
+    def tolist(self) -> Any:
+        return self._read("tolist")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._read("numpy")
+
+    def _read(self, method: str) -> Any:
+        with _torch.no_torch_function(), _torch.no_dispatch(), _torch.kernels_only():
+            return getattr(lease_of(self).read(self), method)()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Ghost(shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def lease_of(ghost: Tensor) -> Lease:
+    return ghost.untyped_storage().lease  # type: ignore[attr-defined,no-any-return]
+
+
+def block_of(ghost: Tensor) -> Block:
+    return lease_of(ghost).block
+
+
+def window(held: torch.UntypedStorage, dtype: torch.dtype, size: Any, stride: Any, offset: int) -> Ghost:
+    with _torch.no_dispatch():
+        return _torch.as_subclass(Ghost, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride))

@@ -1,0 +1,292 @@
+"""The dispatch mode that stands in for every kernel: it makes ghosts of the right shape, and writes up the ledger."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.engine import storage
+from ckpt.engine.saved import Saved
+from ckpt.kernels.facts import FACTS, Facts, Kind, argument
+from ckpt.simulation import contents
+from ckpt.simulation.ghost import Ghost, Lease, block_of, lease_of, window
+from ckpt.simulation.ledger import Block, Ledger
+from ckpt.simulation.outcomes import Outcome, Outcomes, Same, describe, has_rule
+from ckpt.simulation.roofline import Extent
+
+_aten = torch.ops.aten
+_REBUILDING = Saved.unpack.__code__
+_BACKWARD = _torch.run_backward.__code__
+# Under any dispatch mode, autograd calls these where it would otherwise write into fresh zeros.
+_WRITES_INTO_ZEROS = frozenset(f"aten::{name}" for name in ("index_put", "scatter", "scatter_add", "index_add"))
+# A Python number becomes a tensor on the CPU, unseen by modes. Autograd may save it.
+_BYTES_PER_NUMBER = 8
+_SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor, _aten.div_.Tensor))
+_CUDA_ROUNDING = 512
+
+
+class Kernels(_torch.Mode):
+    replaces_kernels = True
+
+    def __init__(self, outcomes: Outcomes) -> None:
+        self.outcomes = outcomes
+        self.is_cuda = outcomes.target.is_cuda
+        self.ledger = Ledger(_CUDA_ROUNDING if self.is_cuda else 1)
+        self.assumptions: set[str] = set()
+        self.read = functools.partial(contents.evaluate, assumptions=self.assumptions)
+        self.paths: dict[int, str] = {}  # of the modules whose blocks are to be labelled
+        self.in_backward = False
+        self.finished_node: Any = None  # autograd is adding this node's results to others
+        self.numbers: Block | None = None
+        self._ghosts: dict[int, tuple[Tensor, Tensor]] = {}
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+
+    def ghost_of(self, tensor: Tensor, role: str = "") -> Tensor:
+        """The stand-in for a real, meta or fake tensor. Its bytes count only if it has a `role`."""
+        if (found := self._ghosts.get(id(tensor))) is not None:
+            return found[1]
+        if not storage.is_plain(tensor):
+            raise ValueError(
+                f"A {type(tensor).__name__} with layout {tensor.layout} cannot be simulated: it is sharded, sparse or "
+                "quantized. Estimate the plain model, with fsdp= for sharding, or run ckpt.measure."
+            )
+        is_parameter = isinstance(tensor, nn.Parameter)
+        with _torch.no_torch_function():
+            held = tensor.untyped_storage()
+            if held not in self._storages:
+                lease = lease_of(row := self._new(torch.uint8, (held.nbytes(),), (1,), "input"))
+                lease.block.role, lease.block.nbytes = role, lease.block.nbytes if role else 0
+                if _torch.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
+                    lease.content = contents.Given(tensor)
+                elif not tensor.is_floating_point():
+                    lease.content = contents.Ones(held.nbytes())
+                self._storages[held] = row.untyped_storage()
+            ghost = window(self._storages[held], *storage.geometry_of(tensor)[:4]).requires_grad_(tensor.requires_grad)
+        if is_parameter:
+            _torch.mark_as_parameter(ghost)
+        self._ghosts[id(tensor)] = tensor, ghost
+        return ghost
+
+    def ghosts_in(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is list or kind is tuple:
+            return kind([self.ghosts_in(entry) for entry in item])
+        return self.ghost_of(item) if kind is not Ghost and isinstance(item, Tensor) else item
+
+    @_torch.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.no_torch_function():
+            return _HANDLERS[op](self, FACTS[op], args, kwargs or {})
+
+    def _view(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        if type(args[0]) is not Ghost:
+            args = self.ghosts_in(args)
+        with _torch.no_dispatch():
+            result = facts.call(*args, **kwargs)
+            if type(result) is list:
+                return [_torch.as_subclass(Ghost, item) for item in result]
+            return result if result is args[0] else _torch.as_subclass(Ghost, result)
+
+    def _literal(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`torch.tensor([...])` has made a real tensor."""
+        self.ledger.advance()
+        ghost = self._new(*describe(args[0]), facts.name)
+        if _torch.has_data(args[0]):
+            lease_of(ghost).content = contents.Given(args[0])
+        return ghost
+
+    def _resize(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        ((_, extent),) = self.outcomes.of(facts, args, kwargs).resized or ((0, describe(args[0])),)
+        return self._give_shape(args[0], extent)
+
+    def _give_shape(self, ghost: Tensor, extent: Extent) -> Tensor:
+        fits = ghost.storage_offset() * ghost.itemsize + extent.nbytes <= ghost.untyped_storage().nbytes()
+        source = ghost if fits else self._new(*extent, "aten::resize_")
+        with _torch.no_dispatch(), _torch.kernels_only():
+            return ghost.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
+
+    def _take_apart(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        _torch.push_mode(self)
+        try:
+            return _torch.call_composite(facts.op, args, kwargs)
+        finally:
+            _torch.pop_mode()
+
+    def _ask(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A question about tensors' sizes, or about none."""
+        with _torch.no_dispatch():
+            return facts.op(*args, **kwargs)
+
+    def _ignore(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+        pass
+
+    def _really(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result, or its shape, depends on the values."""
+        args, kwargs = self.ghosts_in(args), {key: self.ghosts_in(item) for key, item in kwargs.items()}
+        ghosts = list(storage.tensors_in([args, kwargs]))
+        if any(ghost.nbytes > contents.LIMIT for ghost in ghosts):
+            raise ValueError(
+                f"{facts.name} needs the values of a tensor of over {contents.LIMIT >> 20} MiB, which a simulation "
+                "does not compute. Use a smaller batch, or ckpt.measure."
+            )
+        with _torch.kernels_only():
+            real = facts.op(*self._values(args), **{key: self._values(item) for key, item in kwargs.items()})
+        if not (tensors := list(storage.tensors_in(real))):
+            return real
+        outcome = self.outcomes.price(facts, describe(args), describe(kwargs), describe(real))
+        made: list[Tensor] = []
+        result = self._perform(facts, outcome, ghosts, made)
+        for ghost, tensor in zip(made, tensors, strict=True):
+            lease_of(ghost).content = contents.Given(tensor)
+        return tuple(result) if isinstance(real, tuple) else result
+
+    def _values(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [self._values(entry) for entry in item]
+        return self.read(item) if isinstance(item, Tensor) else item
+
+    def _index(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        """As in torch, a mask becomes the places where it is true."""
+        indices: list[Any] = []
+        for index in self.ghosts_in(args[1]):
+            if index is None or index.dtype not in (torch.bool, torch.uint8):
+                indices.append(index)
+            else:
+                places = self._really(FACTS[_aten.nonzero.default], (index,), {})
+                indices += self._view(FACTS[_aten.unbind.int], (places, 1), {})
+        return self._compute(facts, (args[0], indices), kwargs)
+
+    def _compute(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        if facts.allocates and kwargs.get("device") == _META:  # the engine's placeholder for a shape
+            return facts.call(*args, **kwargs)
+        ghosts = list(storage.tensors_in([args, kwargs] if kwargs else args))
+        if any(type(tensor) is not Ghost for tensor in ghosts):
+            return self._compute(facts, self.ghosts_in(args), {k: self.ghosts_in(v) for k, v in kwargs.items()})
+        try:
+            outcome = self.outcomes.of(facts, args, kwargs)
+        except (NotImplementedError, _torch.UnsupportedOperator):
+            if facts.writes:
+                raise
+            return self._really(facts, args, kwargs)  # torch has no rule for its shapes
+        for place, extent in outcome.resized:
+            self._give_shape(argument(place, args, kwargs), extent)
+        made: list[Tensor] = []
+        result = self._perform(facts, outcome, ghosts, made)
+        self._note_contents(facts, args, kwargs, ghosts, made)
+        if self.in_backward:
+            self._note_reuse(facts, args, made)
+        elif self.numbers is not None and facts.op in _SAVES_NUMBER and type(args[1]) is not Ghost:
+            self.numbers.nbytes += _BYTES_PER_NUMBER
+        return result
+
+    def _perform(self, facts: Facts, outcome: Outcome, ghosts: list[Tensor], made: list[Tensor]) -> Any:
+        ledger = self.ledger
+        ledger.advance(outcome.seconds, outcome.flops)
+        first = len(ledger.blocks)
+        result = self._build(outcome.result, facts.name, ghosts, made)
+        if outcome.scratch:
+            ledger.free(ledger.allocate(outcome.scratch, facts.name))
+        if len(ledger.blocks) > first:
+            path, replayed = self._origin(sys._getframe(3))
+            for block in ledger.blocks[first:]:
+                block.path, block.replayed = path, replayed
+        return result
+
+    def _build(self, result: Any, op: str, ghosts: list[Tensor], made: list[Tensor]) -> Any:
+        kind = type(result)
+        if kind is Extent:
+            made.append(self._new(*result, op))
+            return made[-1]
+        if kind is Same:
+            return ghosts[result.position]
+        return kind([self._build(item, op, ghosts, made) for item in result]) if kind in (list, tuple) else result
+
+    def _new(self, dtype: torch.dtype, shape: Any, stride: Any, op: str) -> Tensor:
+        ghost = _torch.make_dataless(Ghost, dtype, shape, stride)
+        held = ghost.untyped_storage()
+        held.lease = Lease(self.ledger, self.ledger.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
+        return ghost
+
+    def _origin(self, frame: FrameType | None) -> tuple[str, bool]:
+        """The module that is running, and whether the engine is rebuilding."""
+        while frame is not None and (code := frame.f_code) is not _BACKWARD:
+            if code is _REBUILDING:
+                return "", True
+            if code is _torch.MODULE_CALL and not self.in_backward:
+                if (path := self.paths.get(id(frame.f_locals["self"]))) is not None:
+                    return path, False
+            frame = frame.f_back
+        return "", False
+
+    def _note_contents(self, facts: Facts, args: Any, kwargs: Any, ghosts: list[Tensor], made: list[Tensor]) -> None:
+        """Floats that depend on anything unknown stay unknown, so nearly every operator of a layer stops here."""
+        read = ghosts[facts.reads_shape_only :]
+        known = not facts.random and all(lease_of(ghost).content is not None for ghost in read)
+        results: list[tuple[Tensor, int, Any]] = [(ghost, position, None) for position, ghost in enumerate(made)]
+        for place in facts.writes:
+            target = argument(place, args, kwargs)
+            if isinstance(target, Tensor):
+                results.append((target, 0, place))
+            else:
+                for ghost in target or ():
+                    lease_of(ghost).content = None
+        call = None
+        for ghost, position, place in results:
+            if known or not ghost.dtype.is_floating_point:
+                call = call or contents.freeze(args, kwargs)
+                lease_of(ghost).content = contents.Computed(facts, call, ghost, position, place)
+            elif place is not None:
+                lease_of(ghost).content = None
+
+    def _note_reuse(self, facts: Facts, args: Any, made: list[Tensor]) -> None:
+        """With no mode active, autograd would have done this in place, if nothing else holds the first argument."""
+        if facts.sums and self.finished_node is not None and self.finished_node is _torch.current_node():
+            reuses = _torch.base_of(args[0]) is None
+        else:
+            reuses = facts.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
+        if reuses and block_of(args[0]).nbytes == block_of(made[0]).nbytes:
+            self.ledger.reuses.append((block_of(args[0]), block_of(made[0])))
+
+
+_META = torch.device("meta")
+
+
+class _Handlers(dict[Any, Any]):
+    def __missing__(self, op: Any) -> Any:
+        return self.setdefault(op, _handler(FACTS[op]))
+
+
+def _handler(facts: Facts) -> Any:
+    schema = _torch.schema_of(facts.op)
+    if schema is None or facts.kind is Kind.COLLECTIVE:
+        raise ValueError(
+            f"{facts.name} cannot be simulated. Estimate the model on one rank, with no collective or higher-order "
+            "operator in the step, or run ckpt.measure."
+        )
+    tags = facts.op.tags
+    if has_rule(facts):
+        return Kernels._compute
+    if _torch.is_composite(facts.op):
+        return Kernels._take_apart
+    if facts.wraps_array:
+        return Kernels._literal
+    if facts.name in ("aten::resize_", "aten::resize_as_"):
+        return Kernels._resize
+    if facts.op is _aten.index.Tensor:
+        return Kernels._index
+    if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
+        return Kernels._really
+    if facts.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
+        return Kernels._compute
+    if any("Tensor" in str(item.type) for item in schema.returns):
+        return Kernels._view
+    return Kernels._ask if schema.returns or not facts.tensors else Kernels._ignore  # the last are assertions
+
+
+_HANDLERS = _Handlers()

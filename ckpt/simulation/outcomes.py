@@ -1,0 +1,148 @@
+"""What an operator returns and costs on a target, worked out once for each distinct call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckpt import _torch
+from ckpt.kernels.facts import Facts, argument
+from ckpt.simulation import roofline, scratch
+from ckpt.simulation.roofline import Extent, extents_in
+from ckpt.simulation.targets import Target
+
+
+class Same(NamedTuple):
+    """A result that is one of the call's own tensors, counted in order."""
+
+    position: int
+
+
+class Outcome(NamedTuple):
+    result: Any  # with an Extent or a Same for each tensor
+    resized: tuple[tuple[int | str, Extent], ...]  # `out=` arguments that take another shape
+    scratch: int
+    flops: int
+    seconds: float
+
+
+class Outcomes:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.known: dict[Any, Outcome] = {}
+        # Meta kernels follow CUDA where devices differ. Fake CPU tensors follow the CPU.
+        self.device = torch.device("meta" if target.is_cuda else "cpu")
+        self.mode = contextlib.nullcontext() if target.is_cuda else _torch.fake_mode()
+
+    def of(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        key = facts, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None
+        outcome = self.known.get(key)
+        if outcome is None:
+            outcome = self.known[key] = self._work_out(facts, describe(args), describe(kwargs))
+        return outcome
+
+    def _work_out(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        rule = _RULES.get(facts.name) or _foreach_rule(facts)
+        result, resized = (rule(*args, **kwargs), ()) if rule else self._ask_torch(facts, args, kwargs)
+        return self.price(facts, args, kwargs, result)._replace(resized=resized)
+
+    def price(self, facts: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> Outcome:
+        written = [argument(place, args, kwargs) for place in facts.writes]
+        inputs, results = extents_in([args, kwargs]), extents_in([result, written])
+        flops = roofline.count_flops(facts, args, kwargs, results)
+        seconds = roofline.seconds(self.target, facts, flops, inputs, results)
+        return Outcome(result, (), scratch.inside(self.target, facts, args, kwargs, results), flops, seconds)
+
+    def _ask_torch(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        given: list[Tensor] = []
+
+        def make(item: Any) -> Any:
+            if isinstance(item, Extent):
+                given.append(torch.empty_strided(item.shape, item.stride, dtype=item.dtype, device=self.device))
+                return given[-1]
+            if isinstance(item, list):
+                return [make(entry) for entry in item]
+            if isinstance(item, torch.device):
+                return self.device
+            return None if isinstance(item, torch.Generator) else item
+
+        def unmake(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                same = [position for position, tensor in enumerate(given) if tensor is item]
+                return Same(same[0]) if same else describe(item)
+            return type(item)(map(unmake, item)) if type(item) in (list, tuple) else item
+
+        with self.mode, _torch.kernels_only():
+            made, options = make(args), {key: make(value) for key, value in kwargs.items()}
+            if facts.takes_device:
+                options.update(device=self.device, **({"pin_memory": False} if "pin_memory" in options else {}))
+            result = unmake(facts.op(*made, **options))
+            after = ((place, describe(argument(place, made, options))) for place in facts.writes)
+            changed = (pair for pair in after if isinstance(pair[1], Extent))
+            return result, tuple((at, new) for at, new in changed if new.shape != argument(at, args, kwargs).shape)
+
+
+def describe(item: Any) -> Any:
+    """The same structure, with an Extent for each tensor."""
+    if isinstance(item, Tensor):
+        return Extent(item.dtype, tuple(item.shape), item.stride())
+    if isinstance(item, dict):
+        return {key: describe(entry) for key, entry in item.items()}
+    return [describe(entry) for entry in item] if isinstance(item, list | tuple) else item
+
+
+def _key(items: Any) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for item in items:
+        kind = type(item)
+        if kind is list or kind is tuple:
+            key.append(_key(item))
+        elif kind is torch.Generator:
+            key.append(kind)
+        elif isinstance(item, Tensor):
+            key += item.dtype, item.shape, item.stride()
+        else:
+            key += kind, item  # 1, 1.0 and True are equal, but promote differently
+    return tuple(key)
+
+
+def dense(dtype: torch.dtype, *shape: int) -> Extent:
+    return Extent(dtype, shape, torch.empty(shape, device="meta").stride())
+
+
+def _grouped_mm(left: Extent, right: Extent, offs: Extent | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """torch's meta kernel takes only bfloat16."""
+    groups = offs.shape if offs is not None and len(left.shape) == len(right.shape) else ()
+    lead = left.shape[:1] if offs is None else groups
+    return dense(out_dtype or left.dtype, *lead, left.shape[-2], right.shape[-1])
+
+
+def _fused_rms_norm(x: Extent, normalized: list[int], weight: Any, eps: Any) -> Any:
+    rows = x.shape[: -len(normalized)] + (1,) * len(normalized)
+    return dense(x.dtype, *x.shape), dense(torch.promote_types(x.dtype, torch.float32), *rows)
+
+
+def _fused_rms_norm_backward(grad: Any, x: Extent, normalized: Any, rstd: Any, weight: Any, wanted: list[bool]) -> Any:
+    return dense(x.dtype, *x.shape) if wanted[0] else None, weight if wanted[1] else None
+
+
+def _foreach_rule(facts: Facts) -> Callable[..., Any] | None:
+    """torch's meta kernels would go through an optimizer's thousand tensors one by one."""
+    if not facts.name.startswith("aten::_foreach_") or facts.name.endswith(("norm", "max", "powsum")):
+        return None
+    return lambda *args, **kwargs: None if facts.writes else next(item for item in args if isinstance(item, list))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "aten::_grouped_mm": _grouped_mm,
+    "aten::_fused_rms_norm": _fused_rms_norm,
+    "aten::_fused_rms_norm_backward": _fused_rms_norm_backward,
+}
+
+
+def has_rule(facts: Facts) -> bool:
+    return facts.name in _RULES

@@ -1,0 +1,89 @@
+"""An operator's time on a target: the longer of its arithmetic and its memory traffic, plus its launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from ckpt.kernels.facts import Facts, Kind
+from ckpt.simulation.targets import Target
+
+# The shares of the makers' figures that large matmuls and pointwise kernels usually reach.
+_MATMUL_SHARE, _BANDWIDTH_SHARE = 0.7, 0.8
+_LAUNCH = 4e-6
+# A CPU draws random numbers one at a time, and has no cheap exponential.
+_CPU_SECONDS_PER_DRAW, _CPU_SECONDS_PER_EXPONENTIAL = 6e-9, 0.5e-9
+_EXPONENTIALS = ("softmax", "gelu", "silu", "tanh", "sigmoid", "exp", "erf")
+# Their first argument is far larger than what they touch of it.
+_GATHERS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather", "aten::nll_loss_forward")
+
+
+class Extent(NamedTuple):
+    """What is known of a tensor before there is one."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def touched(self) -> int:
+        """An expanded dimension is read from the cache."""
+        return math.prod(n for n, step in zip(self.shape, self.stride, strict=True) if step) * self.dtype.itemsize
+
+
+def extents_in(item: Any) -> list[Extent]:
+    if isinstance(item, Extent):
+        return [item]
+    if isinstance(item, dict):
+        item = list(item.values())
+    return [found for entry in item for found in extents_in(entry)] if isinstance(item, list | tuple) else []
+
+
+def count_flops(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Extent]) -> int:
+    """Of matmuls, convolutions and attention, by torch's convention: a causal mask spares nothing."""
+    if "_scaled_dot_product" in facts.name:
+        backward = facts.name.endswith("_backward")
+        query, key = args[backward], args[backward + 1]
+        return (10 if backward else 4) * int(query.numel * key.shape[-2])
+    if facts.name == "aten::_grouped_mm":
+        left, right = args[:2]
+        return 2 * int(left.numel * right.shape[-1])
+    formula = flop_registry.get(getattr(facts.op, "overloadpacket", None))
+    if formula is None:
+        return 0
+
+    def shape(item: Any) -> Any:
+        return torch.Size(item.shape) if isinstance(item, Extent) else item
+
+    made = [shape(result) for result in results]
+    if facts.name == "aten::convolution_backward":  # results that are not asked for are left out
+        made = [made.pop(0) if wanted else None for wanted in args[-1]]
+    options = {key: shape(value) for key, value in kwargs.items()}
+    return int(formula(*map(shape, args), **options, out_val=made[0] if len(made) == 1 else made))
+
+
+def seconds(target: Target, facts: Facts, flops: int, inputs: Sequence[Extent], results: Sequence[Extent]) -> float:
+    if facts.allocates:
+        return 0.0
+    read = () if facts.reads_shape_only else inputs[facts.name in _GATHERS :]
+    moved = sum(extent.touched for extent in (*read, *results))
+    narrow = bool(inputs) and inputs[0].dtype.itemsize <= 2
+    computing = flops / (1e12 * _MATMUL_SHARE * (target.tflops if narrow else target.tflops_fp32))
+    if not target.is_cuda and facts.kind is Kind.CHEAP and results:
+        if facts.random:
+            computing = results[0].numel * _CPU_SECONDS_PER_DRAW
+        elif any(word in facts.name for word in _EXPONENTIALS):
+            computing = results[0].numel * _CPU_SECONDS_PER_EXPONENTIAL
+    return _LAUNCH + max(computing, moved / (1e9 * _BANDWIDTH_SHARE * target.bandwidth))

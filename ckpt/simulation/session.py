@@ -1,0 +1,54 @@
+"""Entering a simulation, in which a model has ghosts for tensors, and leaving it with the model as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ckpt import _torch
+from ckpt.engine.ambient import Generators
+from ckpt.engine.outer_modes import Unwatched
+from ckpt.engine.snapshot import Snapshot
+from ckpt.errors import RecomputeWarning
+from ckpt.simulation import autocast
+from ckpt.simulation.functions import Functions
+from ckpt.simulation.kernels import Kernels
+from ckpt.simulation.outcomes import Outcomes
+
+
+@contextlib.contextmanager
+def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None) -> Iterator[Kernels]:
+    """The modules get copies of their attributes, so hooks, policies and counters that are set inside go with them."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("This model has lazy parameters, whose shapes are not known yet. Run one forward first.")
+    kernels = Kernels(outcomes)
+    kernels.paths = {id(module): name for name, module in model.named_modules()}
+    roles = {id(tensor): "buffers" for tensor in model.buffers()} | {id(p): "parameters" for p in model.parameters()}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch.without_fake_mode())
+        stack.enter_context(Unwatched())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=RecomputeWarning))  # they are findings
+        if gc.isenabled():  # when it runs is a matter of chance, and a prediction must not be
+            gc.disable()
+            stack.callback(gc.enable)
+        snapshot = Snapshot(model, None, lambda tensor: tensor, Tensor)
+        stack.enter_context(Generators((), snapshot.stateful).restored())
+        for tensor in (*model.parameters(), *model.buffers()):
+            kernels.ghost_of(tensor, roles[id(tensor)])
+        stack.enter_context(snapshot.restored(kernels.ghost_of))
+        for module in filter(_torch.is_compiled_module, model.modules()):
+            _torch.uncompile(module)
+            kernels.assumptions.add("The model is compiled, but is traced as it runs uncompiled.")
+        if outcomes.target.is_cuda:
+            stack.enter_context(autocast.cuda_means_cpu())
+        stack.enter_context(Functions(kernels, attention))
+        _torch.push_mode(kernels)
+        stack.callback(_torch.pop_mode)
+        yield kernels

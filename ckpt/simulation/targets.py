@@ -1,0 +1,147 @@
+"""The devices that an estimate can be made for, as data.
+
+Rates are the makers' dense peak figures. `memory` is the total that `nvidia-smi` shows with ECC at its default.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckpt.errors import suggest
+from ckpt.sizes import parse_bytes
+
+_MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    memory: int | None  # a CPU has no set limit
+    capability: float | None  # CUDA's compute capability; None for a CPU
+    tflops: float  # matmuls in 16 bits
+    tflops_fp32: float
+    bandwidth: float  # GB/s
+    context: int = 0  # what CUDA and its libraries take, outside torch's allocator
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.capability is not None
+
+    @property
+    def usable(self) -> int | None:
+        """What is left for torch's allocator."""
+        return None if self.memory is None else self.memory - self.context
+
+
+def _card(name: str, mebibytes: int, capability: float, tflops: float, tflops_fp32: float, bandwidth: float) -> Target:
+    return Target(name, mebibytes * _MIB, capability, tflops, tflops_fp32, bandwidth, context=768 * _MIB)
+
+
+CPU = Target("cpu", None, None, 0.15, 0.15, 25)  # one core
+TARGETS = {
+    target.name: target
+    for target in (
+        CPU,
+        _card("t4", 15360, 7.5, 65, 8.1, 320),
+        _card("a100-40gb", 40960, 8.0, 312, 19.5, 1555),
+        _card("a100-80gb", 81920, 8.0, 312, 19.5, 2039),
+        _card("h100", 81559, 9.0, 989, 67, 3350),
+        _card("h200", 143771, 9.0, 989, 67, 4800),
+        _card("b200", 183359, 10.0, 2250, 75, 7700),
+        _card("rtx4090", 24564, 8.9, 165, 82.6, 1008),
+    )
+}
+_ALIASES = {"a100": "a10080", "4090": "rtx4090", "h10080": "h100"}
+_FIELDS = [field.name for field in dataclasses.fields(Target)]
+_EXAMPLE = '{"name": "l40s", "memory": "45GiB", "capability": 8.9}'
+
+Description = str | os.PathLike[str] | Mapping[str, Any] | torch.device | Target
+
+
+def find_target(description: Description) -> Target:
+    """A name, a device at hand, a mapping of `Target`'s fields, or a JSON file that holds such a mapping."""
+    if isinstance(description, Target):
+        return description
+    if isinstance(description, Mapping):
+        return _described(description, "The target")
+    if isinstance(description, torch.device):
+        return _at_hand(description)
+    if not isinstance(description, str | os.PathLike):
+        raise ValueError(f"A target is a name, a JSON file or a mapping such as {_EXAMPLE}, not {description!r}.")
+    text = os.fspath(description).strip()
+    if (known := _named(text)) is not None:
+        return known
+    if re.fullmatch(r"cuda(:\d+)?", text):
+        return _at_hand(torch.device(text))
+    if text.startswith("{"):
+        return _from_json(text.encode(), "The target")
+    if os.path.isfile(text):
+        return _from_json(Path(text).read_bytes(), f"The target in {text}")
+    raise ValueError(
+        f"Unknown target {text!r}.{suggest(text.lower(), TARGETS)} Use one of {', '.join(TARGETS)}, "
+        f"or a JSON file such as {_EXAMPLE}."
+    )
+
+
+def _key(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|sxm\d?|hbm\d?e?|gi?b?$|[^a-z0-9]", "", name.lower()).removesuffix("gb")
+
+
+def _named(name: str) -> Target | None:
+    key = _ALIASES.get(_key(name), _key(name))
+    return next((target for target in TARGETS.values() if _key(target.name) == key), None)
+
+
+def _at_hand(device: torch.device) -> Target:
+    if device.type in ("cpu", "meta"):
+        return CPU
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f"There is no CUDA device {device} here to read. Name a target: {', '.join(TARGETS)}.")
+    card = torch.cuda.get_device_properties(device)
+    fields = {"name": card.name, "memory": card.total_memory, "capability": card.major + card.minor / 10}
+    known = _named(card.name)
+    return _described({**fields, **({"like": known.name} if known else {})}, "The device")
+
+
+def _from_json(data: bytes, what: str) -> Target:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{what} is not valid JSON ({error}). Write it as {_EXAMPLE}.") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"{what} must be a JSON object, such as {_EXAMPLE}.")
+    return _described(fields, what)
+
+
+def _described(given: Mapping[str, Any], what: str) -> Target:
+    """What is left out comes from the target named by `like`, or from the known card of the nearest capability."""
+    fields = {str(key).strip().lower().replace("-", "_"): value for key, value in given.items() if value is not None}
+    for key in fields.keys() - {*_FIELDS, "like"}:
+        raise ValueError(f"{what} has an unknown field {key!r}.{suggest(key, _FIELDS)} Use like, {', '.join(_FIELDS)}.")
+    for key in fields.keys() & {"memory", "context"}:
+        fields[key] = parse_bytes(fields[key], f"{what}: {key}", least=int(key == "memory"))
+    for key in fields.keys() & {"capability", "tflops", "tflops_fp32", "bandwidth"}:
+        if not re.fullmatch(r"\d{1,9}(\.\d*)?", text := str(fields[key]).strip()) or not float(text):
+            raise ValueError(f"{what}: {key} must be a number above 0, not {fields[key]!r}.")
+        fields[key] = float(text)
+    if "like" in fields:
+        if (base := _named(str(like := fields.pop("like")))) is None:
+            raise ValueError(f"{what} is like {like!r}, which is unknown. Use one of {', '.join(TARGETS)}.")
+    elif "memory" in fields and "capability" in fields:
+        cards = (target for target in TARGETS.values() if target.is_cuda)
+        base = min(cards, key=lambda card: abs(card.capability - fields["capability"]))
+    else:
+        raise ValueError(f'{what} needs memory and capability, as in {_EXAMPLE}, or a known one, as "like": "h100".')
+    target = dataclasses.replace(base, **{**fields, "name": str(fields.get("name", "custom"))})
+    if target.usable is not None and target.usable <= 0:
+        raise ValueError(f'{what} has {target.memory} bytes, no more than CUDA takes. Give a unit, as in "24GiB".')
+    return target
