@@ -1,5 +1,3 @@
-import sys
+from ckpt.cli.main import run_process
 
-from ckpt.cli.main import main
-
-sys.exit(main())
+run_process()

@@ -1,4 +1,4 @@
-"""The results of `ckpt bench` as a chart. matplotlib is an extra, and is imported only here."""
+"""The results of `ckpt bench` as a chart. matplotlib is an extra, and is imported only to draw."""
 
 from __future__ import annotations
 

@@ -43,6 +43,8 @@ class _Copier:
             return item
         if id(item) in self.done:
             return self.done[id(item)]
+        if kind in _CONTAINERS and not item:  # most of a module's are empty
+            return self.done.setdefault(id(item), item.copy())
         if self.is_leaf(item):
             return self.done.setdefault(id(item), self.leaf(item))
         if isinstance(item, (nn.Module, *STATEFUL)):

@@ -13,7 +13,8 @@ from ckpt.memory.report import Finding, Report
 from ckpt.sizes import format_bytes as size
 
 _SAME = 0.97  # a peak above this share of another has not fallen
-_FLOOR_SHARE, _STATES_SHARE, _LOGITS_SHARE = 0.9, 0.6, 0.1  # of the peak
+# Shares of the peak. States dominate by their own, or by a lower one if no policy could lower the peak.
+_STATES_SHARE, _STATES_SHARE_AT_FLOOR, _FLOOR_SHARE, _LOGITS_SHARE = 0.8, 0.6, 0.95, 0.1
 _CACHE_SHARE = 0.01  # of the activations
 
 
@@ -41,7 +42,8 @@ class Evidence:
     @property
     def states_dominate(self) -> bool:
         peak = self.report.peak
-        return self.course.floor >= _FLOOR_SHARE * peak and self.states >= _STATES_SHARE * peak
+        at_floor = self.course.floor >= _FLOOR_SHARE * peak
+        return self.states >= (_STATES_SHARE_AT_FLOOR if at_floor else _STATES_SHARE) * peak
 
     @property
     def head_bytes(self) -> int:
@@ -131,7 +133,7 @@ def _remedy(evidence: Evidence) -> str:
         return f"The states alone are {size(evidence.states)}, so no policy helps: shard them over more devices."
     if place == "the optimizer's step":
         return "Use a fused optimizer, which needs no temporaries, or shard the states."
-    if evidence.states_dominate:
+    if evidence.course.floor >= (_SAME * evidence.report.peak if limit is None else min(limit, evidence.report.peak)):
         return "Shard the states, or use a leaner optimizer."
     if evidence.logits_dominate and place == "the head and the loss":
         return "Compute the loss in chunks: ckpt.chunk_loss(model), or --chunk-loss."

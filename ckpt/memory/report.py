@@ -59,7 +59,8 @@ class Report:
     reserved: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {**{name: _plain(value) for name, value in vars(self).items()}, "policy": str(self.policy)}
+        fields = {name: _plain(value) for name, value in vars(self).items() if name != "timeline"}
+        return {**fields, "policy": str(self.policy)}
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)

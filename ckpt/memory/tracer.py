@@ -137,7 +137,9 @@ class _Run:
         if kernels.numbers is not None:
             self.ledger.free(kernels.numbers)
         if self.optimizer is not None:
+            kernels.in_optimizer = True
             self.optimizer.step()
+            kernels.in_optimizer = False
         self.mark(Mark("end"))
         for role, tensors in (("gradients", gradients_of(self.weights)), ("optimizer", state_of(self.optimizer))):
             for tensor in tensors:

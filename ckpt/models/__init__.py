@@ -1,1 +1,1 @@
-"""A plain GPT or Llama of any shape, for the commands, the tests and the benchmarks."""
+"""Models for the commands, the tests and the benchmarks: built in, from Megatron's flags, or from a config."""

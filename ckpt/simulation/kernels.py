@@ -21,6 +21,7 @@ from ckpt.simulation.outcomes import Outcome, Outcomes, Same, describe, has_rule
 from ckpt.simulation.roofline import Extent
 
 _aten = torch.ops.aten
+_ITEM, _META = _aten._local_scalar_dense.default, torch.device("meta")
 _REBUILDING = Saved.unpack.__code__
 _BACKWARD = _torch.run_backward.__code__
 # Under any dispatch mode, autograd calls these where it would otherwise write into fresh zeros.
@@ -29,6 +30,7 @@ _WRITES_INTO_ZEROS = frozenset(f"aten::{name}" for name in ("index_put", "scatte
 _BYTES_PER_NUMBER = 8
 _SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor, _aten.div_.Tensor))
 _CUDA_ROUNDING = 512
+_ONLY_GHOSTS = frozenset({Ghost})
 
 
 class Kernels(_torch.Mode):
@@ -42,6 +44,7 @@ class Kernels(_torch.Mode):
         self.read = functools.partial(contents.evaluate, assumptions=self.assumptions)
         self.paths: dict[int, str] = {}  # of the modules whose blocks are to be labelled
         self.in_backward = False
+        self.in_optimizer = False  # it reads only its counts of steps, which change no size
         self.finished_node: Any = None  # autograd is adding this node's results to others
         self.numbers: Block | None = None
         self._ghosts: dict[int, tuple[Tensor, Tensor]] = {}
@@ -128,6 +131,8 @@ class Kernels(_torch.Mode):
 
     def _really(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or its shape, depends on the values."""
+        if self.in_optimizer and facts.op is _ITEM and args[0].is_floating_point():
+            return 1.0
         args, kwargs = self.ghosts_in(args), {key: self.ghosts_in(item) for key, item in kwargs.items()}
         ghosts = list(storage.tensors_in([args, kwargs]))
         if any(ghost.nbytes > contents.LIMIT for ghost in ghosts):
@@ -165,8 +170,8 @@ class Kernels(_torch.Mode):
     def _compute(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         if facts.allocates and kwargs.get("device") == _META:  # the engine's placeholder for a shape
             return facts.call(*args, **kwargs)
-        ghosts = list(storage.tensors_in([args, kwargs] if kwargs else args))
-        if any(type(tensor) is not Ghost for tensor in ghosts):
+        ghosts = _tensors_of(facts, args, kwargs)
+        if not _ONLY_GHOSTS.issuperset(map(type, ghosts)):
             return self._compute(facts, self.ghosts_in(args), {k: self.ghosts_in(v) for k, v in kwargs.items()})
         try:
             outcome = self.outcomes.of(facts, args, kwargs)
@@ -178,7 +183,8 @@ class Kernels(_torch.Mode):
             self._give_shape(argument(place, args, kwargs), extent)
         made: list[Tensor] = []
         result = self._perform(facts, outcome, ghosts, made)
-        self._note_contents(facts, args, kwargs, ghosts, made)
+        if not self.in_optimizer:
+            self._note_contents(facts, args, kwargs, ghosts, made)
         if self.in_backward:
             self._note_reuse(facts, args, made)
         elif self.numbers is not None and facts.op in _SAVES_NUMBER and type(args[1]) is not Ghost:
@@ -254,7 +260,16 @@ class Kernels(_torch.Mode):
             self.ledger.reuses.append((block_of(args[0]), block_of(made[0])))
 
 
-_META = torch.device("meta")
+
+def _tensors_of(facts: Facts, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    found = []
+    for place in facts.tensors:
+        item = argument(place, args, kwargs)
+        if type(item) is Ghost:
+            found.append(item)
+        elif item is not None:
+            found.extend(storage.tensors_in(item))
+    return found
 
 
 class _Handlers(dict[Any, Any]):

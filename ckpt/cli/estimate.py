@@ -1,0 +1,76 @@
+"""`ckpt estimate`: each policy's memory on a target, predicted with no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+
+import ckpt
+from ckpt.cli import estimate_table, plot, timeline_plot, workload
+from ckpt.kernels.attention import UNFUSED
+from ckpt.memory.estimate import report_on
+from ckpt.memory.report import Estimate, Finding, reports_as_json
+from ckpt.memory.tracer import Tracer
+from ckpt.sizes import format_bytes
+
+SUMMARY = "predict each policy's memory for a model and a card, with no GPU, and say why it is what it is"
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+    parser.add_argument("--policy", action="append", help="may repeat; default: one of each of the five kinds")
+    parser.add_argument("--kept", action="store_true", help="list the tensors that a layer keeps")
+    parser.add_argument("--plot", metavar="FILE", help="draw memory over the step (.png, .svg or .pdf)")
+    workload.define(parser)
+    ckpt.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    asked = [ckpt.Policy.parse(text) for text in args.policy or ()]
+    flagged = ckpt.Policy.from_args(args)
+    if args.plot is not None:
+        plot.require_writable(args.plot)
+    work, batch = workload.Workload(args), args.micro_batch_size or 1
+    tracers = [Tracer(job) for job in work.jobs(batch)]
+    policies = asked or _one_of_each(tracers[0])
+    if flagged != "none" and flagged not in policies:
+        policies.append(flagged)
+
+    reports = [worst(tracers, policy) for policy in dict.fromkeys(policies)]
+    if args.recompute is None and flagged == "selective":
+        reports = [_with_megatrons_meaning(report) if report.policy == flagged else report for report in reports]
+    title = f"{work.describe(batch)}; predicted for {work.target.name}"
+    if args.json:
+        context = {"model": work.describe(batch), "target": dataclasses.asdict(work.target), "unmodelled": args.unmodelled}
+        print(reports_as_json((report.to_dict() for report in reports), **context))
+    else:
+        estimate_table.show(title, reports, args.kept)
+    if args.plot is not None:
+        timeline_plot.draw(title, reports, args.plot)
+    return 0
+
+
+def worst(tracers: Sequence[Tracer], policy: ckpt.Policy) -> Estimate:
+    with workload.failures_in_one_line():
+        traces = [(tracer, tracer.plain if policy == "none" else tracer.trace(policy)) for tracer in tracers]
+        return report_on(*max(traces, key=lambda pair: pair[1].course.peak))
+
+
+def _one_of_each(tracer: Tracer) -> list[ckpt.Policy]:
+    depth = max(map(len, tracer.stacks), default=1)
+    return list(map(ckpt.Policy.parse, ("none", "selective", f"block:{max(depth // 2, 1)}", "full", "uniform:2")))
+
+
+def _with_megatrons_meaning(report: Estimate) -> Estimate:
+    """Whoever pasted these flags ran Megatron's selective recompute, which is not the policy of that name."""
+    kernels = {layer.attention for layer in report.layers} - {""}
+    if not kernels or any(UNFUSED in kernel for kernel in kernels):
+        return report
+    finding = Finding(
+        "fused-attention",
+        f"In Megatron these flags mean selective:core_attn, which saves nothing here, as attention runs fused "
+        f"({', '.join(sorted(kernels))}) and never stores the score matrix. Here they mean selective, which also drops "
+        f"norms and activations, and keeps {format_bytes(report.activations)}. Use that, or full.",
+    )
+    return dataclasses.replace(report, findings=(finding, *report.findings))

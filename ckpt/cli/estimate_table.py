@@ -1,0 +1,66 @@
+"""Estimates as text: a table of policies, then the findings and what was assumed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from ckpt.cli.console import print_paragraph, print_table, printable
+from ckpt.memory.report import Estimate
+from ckpt.sizes import format_bytes as size
+
+
+def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> None:
+    first = reports[0]
+    print(printable(title) + ("" if first.limit is None else f", which leaves {size(first.limit)} for tensors"))
+    states = (f"{name} {size(getattr(first, name))}" for name in ("parameters", "gradients", "optimizer"))
+    print(", ".join(states), end="\n\n")
+    headings = ["policy", "activations", "peak\nallocated", "peak\nreserved", "nvidia-smi", "extra time\npredicted", "fits"]
+    rows = [_row(report) for report in reports]
+    shown = [index for index in range(len(headings)) if rows[0][index]]
+    print_table([headings[index] for index in shown], ([row[index] for index in shown] for row in rows))
+    print()
+    for report in reports:
+        print_paragraph(f"{report.policy}: {report.describe_peak()}", "  ")
+    _show_findings(reports)
+    for assumption, policies in _by_policy((text, report) for report in reports for text in report.assumptions).items():
+        print()
+        print_paragraph(f"Note{'' if len(policies) == len(reports) else f' ({_names(policies)})'}: {assumption}", "  ")
+    for report in reports if list_kept else ():
+        _show_kept(report)
+
+
+def _row(report: Estimate) -> list[str]:
+    fits = ""
+    if report.limit is not None:
+        fits = "no" if report.peak > report.limit else "barely" if (report.reserved or 0) > report.limit else "yes"
+    sizes = (report.activations, report.peak, report.reserved, report.process)
+    return [str(report.policy), *("" if n is None else size(n) for n in sizes), f"{report.extra_time:.1%}", fits]
+
+
+def _show_findings(reports: Sequence[Estimate]) -> None:
+    """A finding that several policies share is printed once, with the numbers of the one that peaks lowest."""
+    for code, having in _by_policy((item.code, report) for report in reports for item in report.findings).items():
+        best = min(having, key=lambda report: report.peak)
+        message = next(item.message for item in best.findings if item.code == code)
+        print()
+        print_paragraph(f"{code} ({_names(having)}): {f'Under {best.policy}: ' * (len(having) > 1)}{message}", "  ")
+
+
+def _show_kept(report: Estimate) -> None:
+    print(f"\nUnder {report.policy} a layer keeps {size(sum(item.bytes for item in report.kept))}:\n")
+    rows = (
+        [item.module, item.operator, f"{item.dtype}{list(item.shape)}", size(item.bytes), item.why] for item in report.kept
+    )
+    print_table(["module", "operator", "shape", "bytes", "why"], rows, left=(0, 1, 2, 4))
+
+
+def _by_policy(pairs: Iterable[tuple[str, Estimate]]) -> dict[str, list[Estimate]]:
+    grouped = collections.defaultdict(list)
+    for key, report in pairs:
+        grouped[key].append(report)
+    return grouped
+
+
+def _names(reports: Sequence[Estimate]) -> str:
+    return ", ".join(str(report.policy) for report in reports)
