@@ -2,18 +2,22 @@
 
 from ckpt import formulas
 from ckpt.attach.api import apply, remove, wrap
+from ckpt.attach.chunked_loss import chunk_loss
 from ckpt.attach.forward import Checkpointed
 from ckpt.engine.rerun import is_recomputing
-from ckpt.errors import PolicyError, RecomputeError, RecomputeWarning
+from ckpt.errors import BudgetError, PolicyError, RecomputeError, RecomputeWarning
 from ckpt.flags import add_arguments
 from ckpt.memory.estimate import estimate
 from ckpt.memory.measure import measure
 from ckpt.memory.report import Report
 from ckpt.memory.verify import verify
+from ckpt.plans import Plan
 from ckpt.policy import Policy
 
 __all__ = [
+    "BudgetError",
     "Checkpointed",
+    "Plan",
     "Policy",
     "PolicyError",
     "RecomputeError",
@@ -21,6 +25,7 @@ __all__ = [
     "Report",
     "add_arguments",
     "apply",
+    "chunk_loss",
     "estimate",
     "formulas",
     "is_recomputing",

@@ -273,11 +273,11 @@ current_node: Callable[[], Any] = _C._current_autograd_node
 
 
 def make_dataless(kind: type[_T], dtype: torch.dtype, size: Any, stride: Any) -> _T:
-    return torch.Tensor._make_wrapper_subclass(kind, size, stride, dtype=dtype, device=_CPU)  # type: ignore[no-any-return]
+    return torch.Tensor._make_wrapper_subclass(kind, size, stride, dtype=dtype, device=_CPU)
 
 
-def mark_as_parameter(tensor: Dataless) -> None:
-    tensor._is_param = True  # type: ignore[attr-defined]
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    tensor._is_param = True
 
 
 def is_composite(op: Operator) -> bool:
@@ -289,6 +289,12 @@ def is_composite(op: Operator) -> bool:
 
 def call_composite(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def own_python_kernel(op: Operator) -> Callable[..., Any] | None:
+    """Of an operator that torch itself defines in Python. Running it shows what it allocates."""
+    kernel = getattr(torch._library.custom_ops.OPDEFS.get(op.name()), "_init_fn", None)
+    return kernel if getattr(kernel, "__module__", "").startswith("torch.nn.") else None
 
 
 def fake_mode() -> Any:
@@ -312,7 +318,7 @@ def run_backward(loss: torch.Tensor) -> None:
 
 def saved_by(node: Any) -> Iterator[Any]:
     """What an autograd node holds for its backward: tensors, or what saved-tensor hooks made of them."""
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         found = getattr(node, name)
         for saved in found if isinstance(found, tuple) else (found,):
             if saved is not None and (data := saved.data) is not None:
@@ -324,14 +330,19 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
+def is_called_bare(module: torch.nn.Module) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return not any(hooks) and "forward" not in vars(module)
+
+
 def is_compiled_module(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
-def uncompile(module: torch.nn.Module) -> None:
+def uncompile(module: Any) -> None:
     module._compiled_call_impl = None
     if "_orig_mod" in module._modules:
-        module.forward = module._orig_mod.__call__  # type: ignore[union-attr]
+        module.forward = module._orig_mod.__call__
 
 
 _CPU = torch.device("cpu")

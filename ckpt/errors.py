@@ -8,6 +8,14 @@ class PolicyError(ValueError):
     """A policy, a flag or a choice of layers cannot be used. The model is left as it was."""
 
 
+class BudgetError(ValueError):
+    """No plan fits the budget. `lowest` is the smallest budget, in bytes, that can be met."""
+
+    def __init__(self, message: str, lowest: int = 0) -> None:
+        super().__init__(message)
+        self.lowest = lowest
+
+
 class RecomputeError(RuntimeError):
     """Recomputing would not give what the forward gave, so no gradient is produced from it."""
 

@@ -10,11 +10,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckpt.errors import PolicyError, suggest
+from ckpt.plans import Plan
 from ckpt.policy import Policy, parse_count, split_names
 
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "recompute": {"metavar": "POLICY", "help": "none, selective, selective:NAME,..., full, uniform:K or block:K"},
+    "recompute_plan": {"metavar": "FILE", "help": "a plan from ckpt plan, in place of a policy"},
     "recompute_granularity": {"metavar": "{full,selective}", "help": "whole layers, or only what is cheap to redo"},
     "recompute_method": {"metavar": "{uniform,block}", "help": "with full: groups of N layers, or the first N"},
     "recompute_num_layers": {"metavar": "N", "type": int, "help": "the N of --recompute-method"},
@@ -50,6 +52,10 @@ def policy_from_args(args: Mapping[str, Any] | object) -> Policy:
                 f"--recompute {named} contradicts the other recompute flags, which mean {policy}. Give only one."
             )
         policy = named
+    if not _is_none(given.get("recompute_plan")):
+        if policy is not None and policy != "none":
+            raise PolicyError(f"--recompute-plan contradicts the other recompute flags, which mean {policy}. Give one.")
+        policy = Plan.load(str(given["recompute_plan"]))
     policy = policy or Policy()
     if _switch(given, "distribute_saved_activations"):
         policy = dataclasses.replace(policy, distribute=True)

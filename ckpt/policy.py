@@ -59,6 +59,8 @@ class Policy:
                 "For parsed flags or a config use ckpt.Policy.from_args(args)."
             )
         spelled = text.strip().lower()
+        if spelled.startswith("plan:") or spelled.endswith(".json"):
+            raise PolicyError(f"{text!r} names a plan. Read its file with --recompute-plan FILE, or ckpt.Plan.load.")
         distribute = spelled.endswith(_DISTRIBUTE)
         kind, colon, rest = (piece.strip() for piece in spelled.removesuffix(_DISTRIBUTE).partition(":"))
         if not colon or kind not in _KINDS:

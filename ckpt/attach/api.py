@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ckpt.attach import find, forward, named_parts
+from ckpt.attach import chunked_loss, find, forward, named_parts, planned
 from ckpt.engine.distribute import Split
 from ckpt.engine.keep import Stowage
 from ckpt.engine.layer import Layer, Notices, Stack
 from ckpt.engine.parts import Parts
 from ckpt.errors import PolicyError, suggest
 from ckpt.kernels import megatron, own_checkpointing
+from ckpt.plans import Plan
 from ckpt.policy import Policy
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -35,7 +36,7 @@ def apply(
     """Put a recompute policy on a model, in place of any it has, and return the model.
 
     Args:
-        policy: `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K`, `block:K`, or a `Policy`.
+        policy: `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K`, `block:K`, a `Policy` or a `Plan`.
         layers: a ModuleList, a list of modules, a class or a name pattern. By default every stack is found.
         engine: `auto` replays recorded operators, and reruns only layers with kernels that it cannot see.
         check: whether tensors are compared for unseen writes on a layer's `first` call, or `always`.
@@ -75,12 +76,18 @@ def wrap(
 
 
 def remove(model: _Module) -> _Module:
-    """Take every policy off a model, and return it."""
+    """Take every policy off a model, undo `chunk_loss`, and return the model."""
     _require_module(model)
+    _remove_policies(model)
+    for module in model.modules():
+        chunked_loss.unchunk(module)
+    return model
+
+
+def _remove_policies(model: nn.Module) -> None:
     for module in model.modules():
         forward.detach(module)
         own_checkpointing.restore(module)
-    return model
 
 
 def _require_module(model: object) -> None:
@@ -110,7 +117,9 @@ def install(
     check: str = "first",
     split: Stowage | None = None,
 ) -> None:
-    """Replace the model's policy. With no stacks, they are found."""
+    """Replace the model's policy. With no stacks, they are found. A plan names its own."""
+    if isinstance(policy, Plan):
+        stacks = [planned.layers_of_plan(model, policy)]
     stacks = [] if policy.kind == "none" else stacks or find.find_stacks(model)
     names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
     members = [module for stack in stacks for module in stack]
@@ -123,11 +132,14 @@ def install(
     for stack in stacks:  # a warning may be set to raise, so these come before any change
         _warn_of_count(policy, len(stack), names[id(stack[0])], notices)
 
-    remove(model)
+    _remove_policies(model)
     for stack in stacks:
         shared = Stack(policy, engine, check, notices, split)
-        for module in stack[: policy.count] if policy.kind == "block" else stack:
-            forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module))))
+        for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):
+            layer = Layer(names[id(module)], shared, parts.get(id(module)), index)
+            if layer.plan is None or layer.plan.keeps != "everything":
+                forward.attach(module, layer)
+    forward.note_plan(model, policy if isinstance(policy, Plan) else None)
     for module in members:
         own_checkpointing.bypass(module)
 

@@ -18,9 +18,11 @@ from torch import nn
 
 from ckpt.engine import entry
 from ckpt.engine.layer import Layer
+from ckpt.plans import Plan
 
 _ATTACHMENT = "_ckpt_attachment"
 _REPLICATE = "_replicate_for_data_parallel"
+_PLAN = "_ckpt_plan"
 _WRAPPED = "_ckpt_wrapped"
 
 
@@ -28,6 +30,7 @@ class Attachment:
     """Refers to its module weakly, so that deleting a model frees it with no help from the collector."""
 
     __slots__ = ("layer", "module", "previous")
+    attribute = _ATTACHMENT  # where the module holds it, even after another library has wrapped its forward
 
     def __init__(self, module: nn.Module, layer: Layer | None, previous: Callable[..., Any] | None) -> None:
         self.module = weakref.ref(module)
@@ -65,31 +68,36 @@ class Attachment:
         raise AttributeError(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Attachment, (self._owner(), self.layer, self.previous)
+        return type(self), (self._owner(), self.layer, self.previous)
 
     def replicate(self) -> nn.Module:
         """`nn.DataParallel` copies attributes as they are, which would send each replica's calls to the original."""
         module = self._owner()
         replica: nn.Module = getattr(type(module), _REPLICATE)(module)
-        _install(replica, Attachment(replica, self.layer, self.previous))
+        put_in_front(replica, type(self)(replica, self.layer, self.previous))
         return replica
 
 
 def attach(module: nn.Module, layer: Layer) -> None:
-    _install(module, Attachment(module, layer, vars(module).get("forward")))
+    put_in_front(module, Attachment(module, layer, vars(module).get("forward")))
 
 
-def _install(module: nn.Module, attachment: Attachment) -> None:
-    vars(module).update({"forward": attachment, _ATTACHMENT: attachment, _REPLICATE: attachment.replicate})
+def put_in_front(module: nn.Module, attachment: Attachment) -> None:
+    vars(module).update({"forward": attachment, attachment.attribute: attachment, _REPLICATE: attachment.replicate})
 
 
 def detach(module: nn.Module) -> None:
+    vars(module).pop(_WRAPPED, None)
+    vars(module).pop(_PLAN, None)
+    take_away(module, _ATTACHMENT)
+
+
+def take_away(module: nn.Module, attribute: str) -> Attachment | None:
     attributes = vars(module)
-    attributes.pop(_WRAPPED, None)
-    attachment = attributes.pop(_ATTACHMENT, None)
+    attachment: Attachment | None = attributes.pop(attribute, None)
     if attachment is None:
-        return
-    del attributes[_REPLICATE]
+        return None
+    attributes.pop(_REPLICATE, None)
     outermost = attributes.get("forward") is attachment
     if not outermost:
         attachment.layer = None  # another library has wrapped it since, and still calls it
@@ -97,6 +105,7 @@ def detach(module: nn.Module) -> None:
         del attributes["forward"]
     else:
         attributes["forward"] = attachment.previous
+    return attachment
 
 
 def layer_of(module: nn.Module) -> Layer | None:
@@ -125,6 +134,16 @@ def _with_other_layers(model: nn.Module, others: Callable[[list[Any]], list[Any]
     finally:
         for attachment, layer in zip(attachments, layers, strict=True):
             attachment.layer = layer
+
+
+def note_plan(model: nn.Module, plan: Plan | None) -> None:
+    """A plan with room to spare attaches nothing, yet is the model's policy."""
+    if plan is not None:
+        vars(model)[_PLAN] = plan
+
+
+def plan_of(model: nn.Module) -> Plan | None:
+    return vars(model).get(_PLAN)
 
 
 def mark_wrapped(module: nn.Module) -> None:

@@ -18,7 +18,9 @@ def printable(text: str) -> str:
 
 
 def print_paragraph(text: str, indent: str = "") -> None:
-    print(textwrap.fill(printable(text), _WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False))
+    print(
+        textwrap.fill(printable(text), _WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
+    )
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> None:

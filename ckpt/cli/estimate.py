@@ -42,7 +42,11 @@ def run(args: argparse.Namespace) -> int:
         reports = [_with_megatrons_meaning(report) if report.policy == flagged else report for report in reports]
     title = f"{work.describe(batch)}; predicted for {work.target.name}"
     if args.json:
-        context = {"model": work.describe(batch), "target": dataclasses.asdict(work.target), "unmodelled": args.unmodelled}
+        context = {
+            "model": work.describe(batch),
+            "target": dataclasses.asdict(work.target),
+            "unmodelled": args.unmodelled,
+        }
         print(reports_as_json((report.to_dict() for report in reports), **context))
     else:
         estimate_table.show(title, reports, args.kept)

@@ -15,7 +15,15 @@ def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> No
     print(printable(title) + ("" if first.limit is None else f", which leaves {size(first.limit)} for tensors"))
     states = (f"{name} {size(getattr(first, name))}" for name in ("parameters", "gradients", "optimizer"))
     print(", ".join(states), end="\n\n")
-    headings = ["policy", "activations", "peak\nallocated", "peak\nreserved", "nvidia-smi", "extra time\npredicted", "fits"]
+    headings = [
+        "policy",
+        "activations",
+        "peak\nallocated",
+        "peak\nreserved",
+        "nvidia-smi",
+        "extra time\npredicted",
+        "fits",
+    ]
     rows = [_row(report) for report in reports]
     shown = [index for index in range(len(headings)) if rows[0][index]]
     print_table([headings[index] for index in shown], ([row[index] for index in shown] for row in rows))
@@ -50,7 +58,8 @@ def _show_findings(reports: Sequence[Estimate]) -> None:
 def _show_kept(report: Estimate) -> None:
     print(f"\nUnder {report.policy} a layer keeps {size(sum(item.bytes for item in report.kept))}:\n")
     rows = (
-        [item.module, item.operator, f"{item.dtype}{list(item.shape)}", size(item.bytes), item.why] for item in report.kept
+        [item.module, item.operator, f"{item.dtype}{list(item.shape)}", size(item.bytes), item.why]
+        for item in report.kept
     )
     print_table(["module", "operator", "shape", "bytes", "why"], rows, left=(0, 1, 2, 4))
 

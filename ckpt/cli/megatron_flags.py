@@ -29,26 +29,32 @@ def _words(*choices: str) -> dict[str, Any]:
 
 
 _NUMBER: dict[str, Any] = {"type": positive, "metavar": "N"}
+_PROBABILITY: dict[str, Any] = {"type": _probability, "metavar": "P"}
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 _FLAGS = {
     **dict.fromkeys(
-        "hidden-size num-attention-heads num-query-groups kv-channels ffn-hidden-size vocab-size padded-vocab-size "
-        "make-vocab-size-divisible-by max-position-embeddings tensor-model-parallel-size pipeline-model-parallel-size "
-        "num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank".split(),
+        (
+            "hidden-size", "num-attention-heads", "num-query-groups", "kv-channels", "ffn-hidden-size", "vocab-size",
+            "padded-vocab-size", "make-vocab-size-divisible-by", "max-position-embeddings",
+            "tensor-model-parallel-size", "pipeline-model-parallel-size", "num-layers-per-virtual-pipeline-stage",
+            "num-virtual-stages-per-pipeline-rank",
+        ),
         _NUMBER,
     ),
     **dict.fromkeys(
-        "group-query-attention swiglu disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights "
-        "use-rotary-position-embeddings no-position-embedding use-flash-attn sequence-parallel "
-        "use-distributed-optimizer".split(),
+        (
+            "group-query-attention", "swiglu", "disable-bias-linear", "add-qkv-bias",
+            "untie-embeddings-and-output-weights", "use-rotary-position-embeddings", "no-position-embedding",
+            "use-flash-attn", "sequence-parallel", "use-distributed-optimizer",
+        ),
         _SWITCH,
     ),
-    **dict.fromkeys(("hidden-dropout", "attention-dropout"), {"type": _probability, "metavar": "P"}),
+    **dict.fromkeys(("hidden-dropout", "attention-dropout"), _PROBABILITY),
     "normalization": _words("layernorm", "rmsnorm"),
     "position-embedding-type": _words("learned_absolute", "rope", "yarn", "mrope", "none"),
     "attention-backend": _words("auto", "flash", "fused", "unfused", "local"),
     "transformer-impl": _words("transformer_engine", "local"),
-}
+}  # fmt: skip
 # These bear only on the number of replicas and of micro-batches, so they may be unexpanded variables.
 _LAUNCHER = ("global-batch-size", "nproc-per-node", "nnodes")
 
@@ -76,7 +82,11 @@ def given(args: argparse.Namespace) -> list[str]:
 
 def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: list[str]) -> Launch:
     seq = args.seq_length or args.max_position_embeddings
-    needed = {"num-layers": args.num_layers, "hidden-size": args.hidden_size, "num-attention-heads": args.num_attention_heads}
+    needed = {
+        "num-layers": args.num_layers,
+        "hidden-size": args.hidden_size,
+        "num-attention-heads": args.num_attention_heads,
+    }
     if missing := [f"--{name}" for name, value in {**needed, "seq-length": seq}.items() if value is None]:
         raise ValueError(f"Name a model with --model, or give its shape: {', '.join(missing)} missing.")
     if args.dtype is None:
@@ -131,8 +141,11 @@ def optimizer_ranks(args: argparse.Namespace, notes: list[str]) -> int:
 
 def _replicas(args: argparse.Namespace) -> int | None:
     if args.data_parallel_size or args.fsdp > 1 or not (args.nproc_per_node and args.nnodes):
-        return args.data_parallel_size or (args.fsdp if args.fsdp > 1 else None)  # type: ignore[no-any-return]
-    ranks, each = args.nproc_per_node * args.nnodes, (args.tensor_model_parallel_size or 1) * (args.pipeline_model_parallel_size or 1)
+        return args.data_parallel_size or (args.fsdp if args.fsdp > 1 else None)
+    ranks, each = (
+        args.nproc_per_node * args.nnodes,
+        (args.tensor_model_parallel_size or 1) * (args.pipeline_model_parallel_size or 1),
+    )
     return int(ranks // each) or None
 
 

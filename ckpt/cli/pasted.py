@@ -42,7 +42,9 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
             if (unexpanded := next(filter(is_unexpanded, values), None)) and not may_be_unexpanded(flag.name):
                 raise ValueError(f"{flag.name} has the unexpanded {unexpanded} for its value. Write the value out.")
             if flag.in_file and (before := in_files.setdefault(flag.name, values)) != values:
-                result.notes.append(f"{flag.name} is given as {' '.join(before)} and as {' '.join(values)}; the last holds.")
+                result.notes.append(
+                    f"{flag.name} is given as {' '.join(before)} and as {' '.join(values)}; the last holds."
+                )
             result.arguments.extend([f"{flag.name}={values[0]}"] if len(values) == 1 else [flag.name, *values])
         elif flag.name:
             if not _is_harmless(flag):

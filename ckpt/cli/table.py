@@ -8,7 +8,15 @@ from typing import Any
 from ckpt.cli.console import print_paragraph, print_table
 from ckpt.sizes import format_bytes
 
-_HEADINGS = ("policy", "activations\nexpected", "activations\nmeasured", "peak", "extra\nFLOPs", "step time", "gradients")
+_HEADINGS = (
+    "policy",
+    "activations\nexpected",
+    "activations\nmeasured",
+    "peak",
+    "extra\nFLOPs",
+    "step time",
+    "gradients",
+)
 
 
 def show(title: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -42,8 +42,12 @@ def draw(title: str, reports: Sequence[Estimate], file: str) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.02)
         if limit is not None:
-            label = printable(f"{report.device} leaves {limit / size:.1f} {unit}{'' if in_view else ' (off the scale)'}")
-            line = axes.axhline(limit / size, color="#b91c1c", linestyle="--", linewidth=1, label=label.replace("$", ""))
+            label = printable(
+                f"{report.device} leaves {limit / size:.1f} {unit}{'' if in_view else ' (off the scale)'}"
+            )
+            line = axes.axhline(
+                limit / size, color="#b91c1c", linestyle="--", linewidth=1, label=label.replace("$", "")
+            )
             legend[len(names) :] = [line]
     panels[0].set_ylim(0, 1.06 * max(top, limit if limit is not None and in_view else 0) / size)
     panels[0].set_ylabel(f"allocated, {unit}")

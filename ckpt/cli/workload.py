@@ -89,11 +89,21 @@ class Workload:
     def describe(self, batch: int) -> str:
         args = self.args
         if self.hub is not None:
-            model, dtype, seq = f"{self.hub.name} as {type(self.hub.model).__name__}", self.hub.dtype, self.hub.default_seq
+            model, dtype, seq = (
+                f"{self.hub.name} as {type(self.hub.model).__name__}",
+                self.hub.dtype,
+                self.hub.default_seq,
+            )
         else:
             model, dtype, seq = f"GPT of {args.num_layers} layers, hidden {args.hidden_size}", args.dtype, None
-        tokens = "" if self.hub and self.hub.reads_images else f" x {args.seq_length or seq or args.max_position_embeddings}"
-        splits = (("TP", args.tensor_model_parallel_size), ("PP", args.pipeline_model_parallel_size), ("FSDP", args.fsdp))
+        tokens = (
+            "" if self.hub and self.hub.reads_images else f" x {args.seq_length or seq or args.max_position_embeddings}"
+        )
+        splits = (
+            ("TP", args.tensor_model_parallel_size),
+            ("PP", args.pipeline_model_parallel_size),
+            ("FSDP", args.fsdp),
+        )
         parts = [model, f"batch {batch}{tokens}", str(dtype or torch.float32).removeprefix("torch.")]
         return ", ".join([*parts, *(f"{name} {ranks}" for name, ranks in splits if (ranks or 1) > 1)])
 

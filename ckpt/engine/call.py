@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ckpt import _torch
 from ckpt.engine import randomness, storage
-from ckpt.engine.choice import Choice, SelectiveChoice
+from ckpt.engine.choice import Choice, ListedChoice, SelectiveChoice
 from ckpt.engine.graph import Value, reachable
 from ckpt.engine.handover import Handover
 from ckpt.engine.keep import Keep
@@ -41,14 +41,14 @@ class Call:
         capturing = randomness.is_capturing()
         checked = (not known.seen or known.always_check or stack.check == "always") and not capturing
         careful = checked or known.stale or known.doubt is not None
-        may_rerun = stack.engine == "rerun" or (stack.engine == "auto" and careful and not stack.selective)
+        may_rerun = stack.engine == "rerun" or (stack.engine == "auto" and careful and not layer.selective)
         if may_rerun and not known.seen:  # a lazy module's first call cannot be repeated
             may_rerun = not any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
         with _torch.no_torch_function(), Unwatched():
             self.rerun = Rerun(layer.name, module, forward, args, kwargs) if may_rerun and not capturing else None
             slots = Slots(layer.name, careful, checked, rerunnable=self.rerun is not None)
             self.inputs = _plain_inputs(args, kwargs)
-            group, handed_over = stack.join(self.inputs)
+            group, handed_over = layer.join(self.inputs)
             self.tape = Tape(slots, group, self._choice(), known.seen)
             self._enter(handed_over)
 
@@ -67,8 +67,10 @@ class Call:
 
     def _choice(self) -> Choice:
         layer = self.layer
-        if not layer.stack.selective:
+        if not layer.selective:
             return Choice()
+        if layer.listed is not None:
+            return ListedChoice(layer.listed)
         # A rerun needs every dear result, so there is nothing to choose unless parts are named.
         solving = layer.experience.stale and (layer.parts is not None or self.rerun is None)
         return SelectiveChoice(layer.parts, layer.experience.decisions, solving)
@@ -91,7 +93,7 @@ class Call:
         for tensor in buffers:
             if not tensor.untyped_storage().resizable():  # a NumPy view of it was taken at some time
                 slots.distrust(slots.slot_of(tensor), tensor, "")
-        if self.rerun is not None and self.layer.stack.selective:
+        if self.rerun is not None and self.layer.selective:
             self.tape.on_dear = functools.partial(self.rerun.serve, slots)
 
     def _abandon(self) -> None:
@@ -118,9 +120,9 @@ class Call:
                 self._copy_buffers()
                 keeps = [value.keep for value in slots.values if value.keep is not None]
             else:
-                rerun.adopt(tape, known.paths, keeps_some=self.layer.stack.selective)
+                rerun.adopt(tape, known.paths, keeps_some=self.layer.selective)
                 rerun.expect(outputs if slots.checked else ())
-                held = [*rerun.inputs, *(saved if self.layer.stack.selective else ())]
+                held = [*rerun.inputs, *(saved if self.layer.selective else ())]
                 keeps = list({value.keep: None for value in held if value.keep is not None})
         except BaseException:
             self._abandon()
@@ -137,7 +139,7 @@ class Call:
 
     def _doubt_that_costs_memory(self, saved: Iterable[Value]) -> str | None:
         """Why replay must keep something beside the layer's input, if a rerun would not."""
-        if self.tape.slots.doubt is None or self.layer.stack.selective:
+        if self.tape.slots.doubt is None or self.layer.selective:
             return None
         if any(slot is None and ref() is not None for ref, slot in self.tape.saved):
             return SUBCLASS
@@ -157,7 +159,7 @@ class Call:
 
     def _rerun_if_better(self, doubt: str | None) -> Rerun | None:
         possible = self.tape.slots.rerunnable and not self.tape.altered
-        possible = possible and not (self.layer.stack.selective and self.tape.raw_attention)
+        possible = possible and not (self.layer.selective and self.tape.raw_attention)
         return self.rerun if possible and (doubt or self.layer.stack.engine == "rerun") else None
 
     def _point_saved_at_values(self) -> None:
@@ -217,7 +219,7 @@ class Call:
     def _hand_over(self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Keep]) -> None:
         stack, group, slots = self.layer.stack, self.tape.group, self.tape.slots
         group.length += 1
-        if group.length >= stack.group_size:
+        if not self.layer.hands_over(group):
             return
         rebuildable: list[tuple[Tensor, Value]] = []
         for position, tensor in enumerate(outputs):

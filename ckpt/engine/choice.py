@@ -15,6 +15,7 @@ import networkx
 from ckpt.engine.graph import Name, Node, OpNode, Value
 from ckpt.engine.parts import Parts
 from ckpt.kernels.facts import Kind
+from ckpt.plans import ValueName
 
 # Keeping a byte is worth moving this many in a replay. Bytes decide, except for values as small as a norm's statistics.
 _BYTES_MOVED_PER_BYTE_KEPT = 512
@@ -30,6 +31,22 @@ class Choice:
 
     def keeps_saved(self, value: Value) -> bool:
         return False
+
+
+class ListedChoice(Choice):
+    """Keeps what a plan lists. What the plan has not seen is rebuilt, which costs time and never memory."""
+
+    def __init__(self, listed: Collection[ValueName]) -> None:
+        self.listed = listed
+
+    def keeps_result(self, node: OpNode, name: Name) -> bool:
+        return stored_name(name) in self.listed
+
+
+def stored_name(name: Name) -> ValueName:
+    """Fused attention has one name for all its kernels and results, as the kernel may change with the batch."""
+    path, facts, occurrence, position = name
+    return (path, "attention", occurrence, 0) if facts.attention else (path, facts.label, occurrence, position)
 
 
 class SelectiveChoice(Choice):

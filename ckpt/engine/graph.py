@@ -35,7 +35,7 @@ class Value:
 
     __slots__ = (
         "__weakref__", "blank", "defined", "doubt", "fingerprint", "geometry", "keep",
-        "name", "nbytes", "node", "read", "saved", "wanted", "weight",
+        "name", "nbytes", "node", "read", "rebuilds", "saved", "wanted", "weight",
     )  # fmt: skip
 
     def __init__(self, nbytes: int, node: Node | None = None, geometry: Geometry | None = None) -> None:
@@ -45,6 +45,7 @@ class Value:
         self.name: Name | None = None
         self.keep: Keep | None = None
         self.wanted = node is None  # to be kept, if anything turns out to need it
+        self.rebuilds = 0  # if set, it is kept once it has been rebuilt this many times
         self.read = False  # a node depends on it
         self.saved = False  # autograd depends on it
         self.weight = False  # it owes nothing to the layer's arguments

@@ -19,6 +19,7 @@ from ckpt.engine.tape import Tape
 from ckpt.errors import RecomputeWarning
 from ckpt.kernels.attention import UNFUSED
 from ckpt.kernels.facts import Facts
+from ckpt.plans import Plan
 from ckpt.policy import Policy
 
 
@@ -53,7 +54,6 @@ class Stack:
     open_group: weakref.ref[Group] | None = None
 
     def __post_init__(self) -> None:
-        self.selective = self.policy.kind == "selective"
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,12 +90,30 @@ class Experience:
 
 
 class Layer:
-    def __init__(self, name: str, stack: Stack, parts: Parts | None) -> None:
-        self.name, self.stack, self.parts = name, stack, parts
+    def __init__(self, name: str, stack: Stack, parts: Parts | None, index: int = 0) -> None:
+        self.name, self.stack, self.parts, self.index = name, stack, parts, index
         self.experience = Experience()
+        plans = stack.policy.layers[index : index + 2] if isinstance(stack.policy, Plan) else ()
+        self.plan = plans[0] if plans else None
+        self.next_drops_input = len(plans) == 2 and plans[1].drops_input
+        # Whether it keeps some of its own values. If not, a rerun does as well as a replay.
+        self.selective = self.plan.keeps != "input" if self.plan else stack.policy.kind == "selective"
+        self.listed = frozenset(self.plan.listed) if self.plan and self.plan.keeps == "listed" else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self.name, self.stack, self.parts)  # a copy has other submodules, and learns anew
+        return Layer, (self.name, self.stack, self.parts, self.index)  # a copy has other submodules, and learns anew
+
+    def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Value]]]:
+        """The group for a call with these inputs, and those of them that earlier layers can rebuild."""
+        if self.plan is None or self.plan.grouped:
+            return self.stack.join(inputs)
+        handed_over = self.stack.join(inputs)[1] if self.plan.rebuilds else []
+        for _, value in handed_over:
+            value.rebuilds = value.rebuilds or self.plan.rebuilds
+        return Group(), handed_over
+
+    def hands_over(self, group: Group) -> bool:
+        return self.next_drops_input or group.length < self.stack.group_size
 
     def stand_aside(self, code: str, cause: str, remedy: str) -> None:
         self.experience.engine, self.experience.why = "none", cause
@@ -135,7 +153,7 @@ class Layer:
             self._warn_of_no_core()
 
     def warn_of_nothing_to_drop(self, doubt: str) -> None:
-        if self.stack.selective and self.parts is None:
+        if self.selective and self.parts is None and self.listed is None:
             self.stack.notices.warn(
                 "nothing-reachable",
                 f"{self.name}: {self.stack.policy} saves nothing here, as all that the layer saves comes from kernels "

@@ -18,6 +18,7 @@ from torch import Tensor
 from ckpt import _torch
 from ckpt.engine import storage
 from ckpt.engine.graph import Content, Node, Value
+from ckpt.engine.keep import Keep
 from ckpt.engine.outer_modes import OwnMode, Unwatched
 from ckpt.engine.settings import Settings
 from ckpt.errors import RecomputeError
@@ -100,6 +101,8 @@ class Workspace:
         for value in node.inputs:
             if value.keep is not None:
                 contents[value] = value.keep.fetch(), None
+                if value in self.uses:  # it has only just been kept
+                    self._release(value)
             elif value.node is not None:
                 contents[value] = self.rebuilt[value]
                 self._release(value)
@@ -115,6 +118,15 @@ class Workspace:
             if made is not None and made in self.uses and made not in self.rebuilt:
                 self._check(node, made, results[position])
                 self.rebuilt[made] = results[position], made.geometry
+                if made.rebuilds:
+                    self._count_rebuild(made, results[position], node.layer)
+
+    def _count_rebuild(self, value: Value, tensor: Tensor, layer: str) -> None:
+        """Nested groups: a layer's input that is rebuilt on the way to a later one is kept for the layers between."""
+        value.rebuilds -= 1
+        if not value.rebuilds:
+            value.keep = Keep(tensor, layer)
+            value.keep.seal()
 
     def _check(self, node: Node, value: Value, tensor: Tensor) -> None:
         if value.geometry is not None and storage.geometry_of(tensor) != value.geometry:

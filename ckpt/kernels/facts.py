@@ -75,6 +75,7 @@ class Facts:
         self.op = op
         self.call: Callable[..., Any] = _torch.direct_call(op)
         self.name: str = schema.name if schema else f"higher_order::{op.name()}"
+        self.label = str(op)  # with the overload
         arguments = schema.arguments if schema else []
         tags = op.tags if schema else ()
         places: dict[str, Place] = {a.name: a.name if a.kwarg_only else i for i, a in enumerate(arguments)}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ckpt.attach.forward import layer_of
+from ckpt.attach.forward import layer_of, plan_of
 from ckpt.engine.layer import Layer
 from ckpt.memory.report import LayerReport
 from ckpt.policy import Policy
@@ -28,7 +28,8 @@ class Attached(NamedTuple):
                 "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers "
                 "may be frozen, run under no_grad, or compiled; otherwise point at the right ones with layers=."
             )
-        return Attached(policies.most_common(1)[0][0] if policies else Policy(), notices, tuple(map(_describe, layers)))
+        policy = policies.most_common(1)[0][0] if policies else plan_of(model) or Policy()
+        return Attached(policy, notices, tuple(map(_describe, layers)))
 
 
 def _describe(layer: Layer) -> LayerReport:

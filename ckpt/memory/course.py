@@ -10,7 +10,7 @@ Event = Literal["start", "enter", "exit", "forward", "backward", "done", "optimi
 
 
 class Mark(NamedTuple):
-    """`enter` and `exit` bound a layer's forward, and `backward` and `done` its backward. `forward` ends the forward."""
+    """`enter` and `exit` bound a layer's forward, and `backward` and `done` its backward."""
 
     event: Event
     layer: int = -1

@@ -1,8 +1,8 @@
 """What FSDP2 allocates on one rank, with each layer a unit and the rest in the root, played on a ledger.
 
-It follows `fully_shard` with its defaults. A unit is gathered into a flat buffer and copied out. That buffer lives until
-the next unit's is copied out, the backward gathers one unit ahead, and a unit's gradients lie in a flat buffer until the
-next unit's are reduced. The root stays gathered from its forward to the end of the backward.
+It follows `fully_shard` with its defaults. A unit is gathered into a flat buffer and copied out. That buffer lives
+until the next unit's is copied out, the backward gathers one unit ahead, and a unit's gradients lie in a flat buffer
+until the next unit's are reduced. The root stays gathered from its forward to the end of the backward.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +23,19 @@ CATEGORIES = (
 )  # fmt: skip
 
 
+class States(NamedTuple):
+    parameters: int
+    buffers: int
+    gradients: int
+    optimizer: int
+    at_start: int  # those of them that are there when the step begins
+
+
 class Trace:
     def __init__(
         self,
         ledger: Ledger,
-        resident: int,
-        parameters: int,
-        buffers: int,
-        gradients: int,
-        optimizer: int,
+        states: States,
         watch: Watch,
         attached: Attached,
         inputs: Sequence[Block | None],
@@ -40,7 +44,7 @@ class Trace:
     ) -> None:
         """`saved_for` names the autograd node that holds a block, or has "" for one that the engine rebuilds from."""
         self.ledger, self.attached, self.assumptions = ledger, attached, assumptions
-        self.parameters, self.buffers, self.gradients, self.optimizer = parameters, buffers, gradients, optimizer
+        self.states = states
         self.logits, self.cache = watch.logits, watch.cache
         self.inputs, self.saved_for = inputs, saved_for
         self.first_peak = 0
@@ -49,7 +53,7 @@ class Trace:
         self.start, self.end = self.ticks["start"], self.ticks["end"]
         allocated = ledger.allocated()
         # As in `measure`, what else the first step left behind does not count.
-        self.allocated = allocated[: self.end + 1] + (resident - allocated[self.start])
+        self.allocated = allocated[: self.end + 1] + (states.at_start - allocated[self.start])
         self.course = Course(
             [
                 Stretch(mark, int(self.allocated[tick]), int(self.allocated[tick : until + 1].max()))

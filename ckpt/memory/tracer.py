@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from ckpt.memory.course import Mark
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, state_of
 from ckpt.memory.sharding import Sharding
 from ckpt.memory.survey import Survey, nodes_behind
-from ckpt.memory.trace import Trace
+from ckpt.memory.trace import States, Trace
 from ckpt.memory.trial import Step, require_loss, require_step
 from ckpt.memory.watch import Watch, stacks_of
 from ckpt.policy import Policy
@@ -146,10 +146,11 @@ class _Run:
                 block_of(kernels.ghosts_in(tensor)).role = role
 
     def close(self) -> Trace:
-        sizes = map(_bytes, (self.weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)))
+        tensors = self.weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)
+        states = States(*map(_bytes, tensors), self.resident)
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions))
         attached = Attached.of(self.job.model)
-        return Trace(self.ledger, self.resident, *sizes, self.watch, attached, self.inputs, self.reasons, notes)
+        return Trace(self.ledger, states, self.watch, attached, self.inputs, self.reasons, notes)
 
     @contextlib.contextmanager
     def leaving_inputs_alone(self) -> Iterator[None]:
@@ -199,11 +200,15 @@ class _Run:
     def _survey(self, losses: Sequence[Tensor]) -> None:
         with _torch.no_torch_function():
             survey = Survey(losses)
-        block: Callable[[Any], Any] = lambda held: getattr(getattr(held, "lease", None), "block", None)  # noqa: E731
-        self.reasons = {block(held): "" for held in survey.kept}
-        self.reasons |= {block(held): node for held, node in survey.saved_for.items()}
-        self.inputs = [block(ref and ref()) for ref in self.watch.inputs]
+        self.reasons = {_block_in(held): "" for held in survey.kept}
+        self.reasons |= {_block_in(held): node for held, node in survey.saved_for.items()}
+        self.inputs = [_block_in(ref and ref()) for ref in self.watch.inputs]
 
 
 def _bytes(tensors: Any) -> int:
     return sum(block.nbytes for block in {block_of(tensor) for tensor in tensors if type(tensor) is Ghost})
+
+
+def _block_in(held: Any) -> Any:
+    """None for a storage that is gone or real."""
+    return held.lease.block if hasattr(held, "lease") else None

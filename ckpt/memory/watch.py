@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ckpt import _torch
 from ckpt.attach import find
+from ckpt.attach.chunked_loss import is_chunked
 from ckpt.attach.forward import layer_of
 from ckpt.engine.storage import is_plain, tensors_in
 from ckpt.errors import PolicyError
@@ -50,6 +51,8 @@ class Watch:
     def hooked(self) -> Iterator[None]:
         inside = {module for layer in self.layers for module in layer.modules()}
         heads = [module for module in self.model.modules() if isinstance(module, nn.Linear) and module not in inside]
+        if any(map(is_chunked, self.model.modules())):
+            heads = []  # with a hook on it, the head would be computed in another way
         with contextlib.ExitStack() as stack:
             for index, layer in enumerate(self.layers):
                 enter, leave = (functools.partial(hook, index) for hook in (self._enter, self._exit))
@@ -88,9 +91,9 @@ class Watch:
         """Logits are what comes out, after the layers, wider than they are."""
         if _is_first_forward() and self._width:
             for tensor in tensors_in(outputs):
-                if tensor.requires_grad and tensor.dim() > 1 and tensor.size(-1) > self._width:
-                    if self.logits is None or tensor.numel() > self.logits[0].numel():
-                        self.logits = tensor.shape, tensor.dtype
+                wide = tensor.requires_grad and tensor.dim() > 1 and tensor.size(-1) > self._width
+                if wide and (self.logits is None or tensor.numel() > self.logits[0].numel()):
+                    self.logits = tensor.shape, tensor.dtype
 
     def _passed(self, mark: Mark, gradient: Tensor) -> None:
         self.mark(mark)

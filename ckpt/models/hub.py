@@ -151,11 +151,15 @@ def _checked(fields: Any, name: str) -> dict[str, Any]:
         raise ValueError(f"{name} must hold a JSON object with a model_type, as a config.json does.")
     for key, value in fields.items():
         limit = next((limit for pattern, limit in _LIMITS if re.search(pattern, key)), None)
-        for size in () if limit is None else value if isinstance(value, list) else [value]:
-            if type(size) in (int, float):
+        for size in value if isinstance(value, list) else [value]:
+            if limit is not None and type(size) in (int, float):
                 limits.require_within(f"{key} in {name}", size, limit)
     for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "n_embd", "n_layer", "n_head"):
-        if (value := fields.get(key)) is not None and not (type(value) is int and value > 0) and type(value) is not list:
+        if (
+            (value := fields.get(key)) is not None
+            and not (type(value) is int and value > 0)
+            and type(value) is not list
+        ):
             raise ValueError(f"{key} in {name} must be a whole number above 0, not {value!r}.")
     hidden, heads, groups = map(fields.get, ("hidden_size", "num_attention_heads", "num_key_value_heads"))
     sets_head_size = any(key.endswith(("head_dim", "kv_channels")) and value for key, value in fields.items())
@@ -182,8 +186,13 @@ def _unknown_type(name: str, fields: Mapping[str, Any], known: list[str]) -> Val
 def _head_for(config: Any, transformers: Any) -> str:
     """The head that the config was saved with, or else the first that the architecture has."""
     tables = transformers.models.auto.modeling_auto
-    found = {head: getattr(tables, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type) for head, table in _HEADS.items()}
+    found = {
+        head: getattr(tables, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type)
+        for head, table in _HEADS.items()
+    }
     classes = {head: {names} if isinstance(names, str) else set(names) for head, names in found.items() if names}
     if not classes:
         raise ValueError(f"{config.model_type} has no text or image head. In Python, ckpt.estimate takes any step.")
-    return next((head for head, names in classes.items() if names & set(config.architectures or ())), next(iter(classes)))
+    return next(
+        (head for head, names in classes.items() if names & set(config.architectures or ())), next(iter(classes))
+    )

@@ -111,9 +111,9 @@ class Attention(nn.Module):
         if angles is not None or repeats > 1:
             k, v = k.contiguous(), v.contiguous()
         if launch.fused:
-            heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (q, k, v))
+            q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (q, k, v))
             context = F.scaled_dot_product_attention(
-                *heads_first, dropout_p=launch.attention_dropout, is_causal=True, enable_gqa=repeats > 1
+                q, k, v, dropout_p=launch.attention_dropout, is_causal=True, enable_gqa=repeats > 1
             )
         else:
             context = self._unfused(q, *(t.repeat_interleave(repeats, 2) if repeats > 1 else t for t in (k, v)))
@@ -123,7 +123,7 @@ class Attention(nn.Module):
         batch = q.shape[1]
         q, k, v = (tensor.flatten(1, 2).transpose(0, 1) for tensor in (q, k, v))
         weights = dropout(torch.bmm(q, k.mT).softmax(-1), self.launch.attention_dropout, self.training)
-        return torch.bmm(weights, v).unflatten(0, (batch, -1))
+        return torch.bmm(weights, v).view(batch, -1, *q.shape[1:])
 
 
 class MLP(nn.Module):
@@ -184,7 +184,7 @@ class Stage(nn.Module):
             x = layer(x, angles)
         if self.last and chunk == launch.chunks - 1:
             x = _CrossEntropy.apply(self.output_layer(self.final_layernorm(x)))  # type: ignore[no-untyped-call]
-        return x.mean()  # its backward makes a gradient of the size that the next stage would send
+        return torch.mean(x)  # its backward makes a gradient of the size that the next stage would send
 
 
 def build(launch: Launch, index: int) -> tuple[Stage, Callable[[nn.Module], Tensor]]:

@@ -13,10 +13,13 @@ from torch import Tensor
 
 # From `autocast_mode.h`, under the names that Python calls them by. The losses are on the CPU's list too.
 WIDENED = frozenset(
-    "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow __pow__ __rpow__ square "
-    "softplus layer_norm native_layer_norm rms_norm group_norm norm normalize cosine_similarity dist pdist renorm "
-    "logsumexp interpolate softmax log_softmax softmin cumprod cumsum linalg_vector_norm".split()
-)
+    (
+        "acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p", "reciprocal", "rsqrt",
+        "sinh", "tan", "pow", "__pow__", "__rpow__", "square", "softplus", "layer_norm", "native_layer_norm",
+        "rms_norm", "group_norm", "norm", "normalize", "cosine_similarity", "dist", "pdist", "renorm", "logsumexp",
+        "interpolate", "softmax", "log_softmax", "softmin", "cumprod", "cumsum", "linalg_vector_norm",
+    )
+)  # fmt: skip
 # These read their input as it is, and return float32.
 ACCUMULATED = frozenset(("sum", "prod"))
 

@@ -21,7 +21,9 @@ from ckpt.simulation.ghost import Ghost, lease_of
 LIMIT = 256 * 2**20
 ROUTING = "Routing depends on the weights, so tokens are taken to be spread evenly over the experts."
 BRANCH = "The step reads values that depend on weights or chance. They are taken to be finite, and between 0 and 1."
-INPUTS = "The step reads an input or a buffer that has no data. Its integers are taken to be 1, so a mask hides nothing."
+INPUTS = (
+    "The step reads an input or a buffer that has no data. Its integers are taken to be 1, so a mask hides nothing."
+)
 _CHOOSERS = frozenset(f"aten::{name}" for name in ("topk", "sort", "argmax", "argmin", "max", "min", "multinomial"))
 _GOLDEN = 0.6180339887498949  # its multiples fill the unit interval evenly
 

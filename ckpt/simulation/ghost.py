@@ -52,7 +52,7 @@ class Ghost(_torch.Dataless):
         with _torch.no_torch_function(), _torch.no_dispatch(), _torch.kernels_only():
             return getattr(lease_of(self).read(self), method)()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Ghost(shape={list(self.shape)}, dtype={self.dtype})"
 
 

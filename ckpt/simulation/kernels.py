@@ -63,7 +63,7 @@ class Kernels(_torch.Mode):
         with _torch.no_torch_function():
             held = tensor.untyped_storage()
             if held not in self._storages:
-                lease = lease_of(row := self._new(torch.uint8, (held.nbytes(),), (1,), "input"))
+                lease = lease_of(row := self._new(Extent(torch.uint8, (held.nbytes(),), (1,)), "input"))
                 lease.block.role, lease.block.nbytes = role, lease.block.nbytes if role else 0
                 if _torch.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
                     lease.content = contents.Given(tensor)
@@ -99,7 +99,7 @@ class Kernels(_torch.Mode):
     def _literal(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.tensor([...])` has made a real tensor."""
         self.ledger.advance()
-        ghost = self._new(*describe(args[0]), facts.name)
+        ghost = self._new(describe(args[0]), facts.name)
         if _torch.has_data(args[0]):
             lease_of(ghost).content = contents.Given(args[0])
         return ghost
@@ -110,14 +110,15 @@ class Kernels(_torch.Mode):
 
     def _give_shape(self, ghost: Tensor, extent: Extent) -> Tensor:
         fits = ghost.storage_offset() * ghost.itemsize + extent.nbytes <= ghost.untyped_storage().nbytes()
-        source = ghost if fits else self._new(*extent, "aten::resize_")
+        source = ghost if fits else self._new(extent, "aten::resize_")
         with _torch.no_dispatch(), _torch.kernels_only():
             return ghost.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
 
     def _take_apart(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         _torch.push_mode(self)
         try:
-            return _torch.call_composite(facts.op, args, kwargs)
+            kernel = _torch.own_python_kernel(facts.op)
+            return kernel(*args, **kwargs) if kernel else _torch.call_composite(facts.op, args, kwargs)
         finally:
             _torch.pop_mode()
 
@@ -207,13 +208,14 @@ class Kernels(_torch.Mode):
     def _build(self, result: Any, op: str, ghosts: list[Tensor], made: list[Tensor]) -> Any:
         kind = type(result)
         if kind is Extent:
-            made.append(self._new(*result, op))
+            made.append(self._new(result, op))
             return made[-1]
         if kind is Same:
             return ghosts[result.position]
         return kind([self._build(item, op, ghosts, made) for item in result]) if kind in (list, tuple) else result
 
-    def _new(self, dtype: torch.dtype, shape: Any, stride: Any, op: str) -> Tensor:
+    def _new(self, extent: Extent, op: str) -> Tensor:
+        dtype, shape, stride = extent
         ghost = _torch.make_dataless(Ghost, dtype, shape, stride)
         held = ghost.untyped_storage()
         held.lease = Lease(self.ledger, self.ledger.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
@@ -224,9 +226,9 @@ class Kernels(_torch.Mode):
         while frame is not None and (code := frame.f_code) is not _BACKWARD:
             if code is _REBUILDING:
                 return "", True
-            if code is _torch.MODULE_CALL and not self.in_backward:
-                if (path := self.paths.get(id(frame.f_locals["self"]))) is not None:
-                    return path, False
+            in_module = code is _torch.MODULE_CALL and not self.in_backward
+            if in_module and (path := self.paths.get(id(frame.f_locals["self"]))) is not None:
+                return path, False
             frame = frame.f_back
         return "", False
 
@@ -260,9 +262,8 @@ class Kernels(_torch.Mode):
             self.ledger.reuses.append((block_of(args[0]), block_of(made[0])))
 
 
-
 def _tensors_of(facts: Facts, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    found = []
+    found: list[Tensor] = []
     for place in facts.tensors:
         item = argument(place, args, kwargs)
         if type(item) is Ghost:
@@ -287,7 +288,7 @@ def _handler(facts: Facts) -> Any:
     tags = facts.op.tags
     if has_rule(facts):
         return Kernels._compute
-    if _torch.is_composite(facts.op):
+    if _torch.is_composite(facts.op) or _torch.own_python_kernel(facts.op):
         return Kernels._take_apart
     if facts.wraps_array:
         return Kernels._literal

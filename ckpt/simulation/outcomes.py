@@ -114,7 +114,9 @@ def dense(dtype: torch.dtype, *shape: int) -> Extent:
     return Extent(dtype, shape, torch.empty(shape, device="meta").stride())
 
 
-def _grouped_mm(left: Extent, right: Extent, offs: Extent | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def _grouped_mm(
+    left: Extent, right: Extent, offs: Extent | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
     """torch's meta kernel takes only bfloat16."""
     groups = offs.shape if offs is not None and len(left.shape) == len(right.shape) else ()
     lead = left.shape[:1] if offs is None else groups

@@ -22,10 +22,13 @@ _SUNDRIES = 128
 # These make their tensor arguments contiguous, on any device.
 _COPY_STRIDED = frozenset(
     f"aten::{name}"
-    for name in "native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward _softmax "
-    "_log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data nll_loss_forward embedding "
-    "embedding_dense_backward _fused_rms_norm _fused_rms_norm_backward tril triu".split()
-)
+    for name in (
+        "native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward",
+        "_softmax", "_log_softmax", "_safe_softmax", "_softmax_backward_data", "_log_softmax_backward_data",
+        "nll_loss_forward", "embedding", "embedding_dense_backward", "_fused_rms_norm", "_fused_rms_norm_backward",
+        "tril", "triu",
+    )
+)  # fmt: skip
 
 Rule = Callable[..., int]  # of the results, and then the operator's own arguments
 
@@ -121,7 +124,9 @@ def _cpu_attention(results: Sequence[Extent], query: Extent, key: Extent, *args:
     return torch.get_num_threads() * (max(query.dtype.itemsize, 4) * rows * (columns + 2 + query.shape[3]) + narrow)
 
 
-def _cpu_attention_backward(results: Sequence[Extent], grad: Extent, query: Extent, key: Extent, *a: Any, **k: Any) -> int:
+def _cpu_attention_backward(
+    results: Sequence[Extent], grad: Extent, query: Extent, key: Extent, *a: Any, **k: Any
+) -> int:
     rows, columns = _attention_tile(query, key)
     narrow = 4 * rows * columns if query.dtype in _HALVES else 0
     by_token = Extent(grad.dtype, *((x[0], x[2], x[1], x[3]) for x in (grad.shape, grad.stride)))
@@ -154,7 +159,9 @@ def _convolution(results: Sequence[Extent], *args: Any) -> int:
     return max(x.nbytes + weight.nbytes, unfolded) + output.nbytes * (1 + isinstance(args[-1], list))
 
 
-def _cuda_attention_backward(results: Sequence[Extent], grad: Extent, query: Extent, key: Extent, *a: Any, **k: Any) -> int:
+def _cuda_attention_backward(
+    results: Sequence[Extent], grad: Extent, query: Extent, key: Extent, *a: Any, **k: Any
+) -> int:
     """The query's gradient is summed in float32, and grouped keys and values get one for each head first."""
     rows = query.numel // query.shape[-1]
     expanded = 2 * key.nbytes * query.shape[1] // key.shape[1] if key.shape[1] != query.shape[1] else 0
@@ -188,5 +195,8 @@ _CPU: dict[str, Rule] = {
 _CUDA: dict[str, Rule] = {
     "_softmax_backward_data": lambda results, grad, *args: grad.nbytes,  # the product of gradient and output
     "embedding_dense_backward": lambda results, grad, *args: 4 * grad.numel,  # partial sums, in float32
-    **{f"_scaled_dot_product_{kernel}_attention_backward": _cuda_attention_backward for kernel in ("flash", "efficient", "cudnn")},
+    **{
+        f"_scaled_dot_product_{kernel}_attention_backward": _cuda_attention_backward
+        for kernel in ("flash", "efficient", "cudnn")
+    },
 }

@@ -1,0 +1,178 @@
+"""A plan as a plain value: a choice for each layer, and its file."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckpt.errors import PolicyError
+from ckpt.policy import Policy
+from ckpt.sizes import format_bytes
+
+FORMAT, FORMAT_VERSION = "ckpt plan", 1
+# A module's path in the layer, an operator, its occurrence in that module, and which of its results.
+ValueName = tuple[str, str, int, int]
+_KEEPS = ("everything", "selective", "listed", "input")
+_MAX_FILE = 2**26
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """`keeps` is everything (no policy), selective, the `listed` values, or the input alone (full).
+
+    The input itself is kept unless one of two things is set. A `grouped` layer is rebuilt together with the one before,
+    as under `uniform`. Otherwise, with `rebuilds` = n, its input is rebuilt from earlier layers and kept the nth time.
+    """
+
+    name: str
+    keeps: str = "everything"
+    listed: tuple[ValueName, ...] = ()
+    grouped: bool = False
+    rebuilds: int = 0
+
+    @property
+    def drops_input(self) -> bool:
+        return self.grouped or self.rebuilds > 0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan(Policy):
+    """What `ckpt.plan` chose for one model. `peak`, `extra_time` and `extra_flops` are predicted for `target`."""
+
+    kind: str = "plan"
+    layers: tuple[LayerPlan, ...] = ()
+    model: str = ""  # the class's name, for messages
+    weights: str = ""  # a digest of the parameters' shapes
+    target: str = ""
+    budget: int = 0
+    peak: int = 0
+    extra_time: float = 0.0
+    extra_flops: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.distribute:
+            raise PolicyError("--distribute-saved-activations cannot go with a plan. Drop the flag.")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON. An earlier file is replaced whole or not at all."""
+        path = Path(os.path.realpath(path))
+        if not path.parent.is_dir() or path.is_dir():
+            raise OSError(f"A plan cannot be written to {path}. Name a file in a folder that exists.")
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ckpt-") as folder:
+            (draft := Path(folder, "plan")).write_text(self._as_text(), encoding="utf-8")
+            draft.replace(path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        """Raises `PolicyError` for a file that is missing, cut off, not a plan, or of a newer version."""
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                stored = json.loads(file.read(_MAX_FILE))
+        except OSError as error:
+            raise PolicyError(f"The plan {path} cannot be read: {error.strerror}. Make one with ckpt plan.") from None
+        except (ValueError, RecursionError) as error:
+            raise PolicyError(f"The plan {path} is cut off, or is not JSON ({error}). Make it again.") from None
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise PolicyError(f"{path} is not a plan. Make one with plan.save(path), or ckpt plan --output FILE.")
+        if type(version := stored.get("version")) is int and version > FORMAT_VERSION:
+            raise PolicyError(
+                f"The plan {path} has version {version}, newer than the {FORMAT_VERSION} that this ckpt reads. "
+                "Upgrade ckpt, or make the plan again."
+            )
+        try:
+            return _from_dict(stored)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise PolicyError(f"The plan {path} is damaged: {cause}. Make it again.") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in _FIELDS},
+            "layers": [_layer_to_dict(layer) for layer in self.layers],
+        }
+
+    def describe(self) -> str:
+        """A sentence on what the layers keep."""
+        words = {"everything": "everything", "selective": "what selective keeps", "listed": "chosen tensors"}
+        counts = collections.Counter(
+            "nothing" if layer.drops_input else words.get(layer.keeps, "only their input") for layer in self.layers
+        )
+        kept = ", ".join(f"{count} keep {what}" for what, count in counts.items())
+        return f"Of {len(self.layers)} layers, {kept}." if kept else "There are no layers to recompute."
+
+    def _as_text(self) -> str:
+        """A line for each layer."""
+        stored = self.to_dict()
+        layers = ",\n".join(f"    {json.dumps(layer)}" for layer in stored.pop("layers"))
+        return f'{json.dumps(stored, indent=2)[:-2]},\n  "layers": [\n{layers}\n  ]\n}}\n'
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(repr([self.weights, *map(dataclasses.astuple, self.layers)]).encode()).hexdigest()[:12]
+
+    def __str__(self) -> str:
+        return f"plan:{self._digest}"
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self} for {self.model} on {self.target}: a peak of {format_bytes(self.peak)} in a budget of "
+            f"{format_bytes(self.budget)}, {self.extra_time:.1%} extra time (predicted). {self.describe()}>"
+        )
+
+
+_FIELDS: dict[str, type] = {
+    **dict.fromkeys(("model", "weights", "target"), str),
+    **dict.fromkeys(("budget", "peak"), int),
+    **dict.fromkeys(("extra_time", "extra_flops"), float),
+}
+
+
+def _layer_to_dict(layer: LayerPlan) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(layer).items() if value or name == "name"}
+
+
+def _typed(value: Any, kind: type, what: str) -> Any:
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise ValueError(f"{what} is {value!r}, not of type {kind.__name__}")
+    return value
+
+
+def _from_dict(stored: dict[str, Any]) -> Plan:
+    if stored["version"] != FORMAT_VERSION:
+        raise ValueError(f"its version is {stored['version']!r}")
+    layers = tuple(
+        _layer_from_dict(_typed(entry, dict, "a layer")) for entry in _typed(stored["layers"], list, "layers")
+    )
+    if len({layer.name for layer in layers}) < len(layers):
+        raise ValueError("a layer is named twice")
+    return Plan(layers=layers, **{name: _typed(stored[name], kind, name) for name, kind in _FIELDS.items()})
+
+
+def _layer_from_dict(entry: dict[str, Any]) -> LayerPlan:
+    name = _typed(entry["name"], str, "a layer's name")
+    for key in entry.keys() - {field.name for field in dataclasses.fields(LayerPlan)}:
+        raise ValueError(f"{name} has the unknown field {key!r}")
+    if entry["keeps"] not in _KEEPS:
+        raise ValueError(f"{name} keeps {entry['keeps']!r}, which is none of {', '.join(_KEEPS)}")
+    listed = [_typed(value, list, f"a value of {name}") for value in _typed(entry.get("listed", []), list, "listed")]
+    for value in listed:
+        if list(map(type, value)) != [str, str, int, int]:
+            raise ValueError(f"{name} lists {value!r}, which is not a module, an operator and two numbers")
+    grouped, rebuilds = entry.get("grouped", False), entry.get("rebuilds", 0)
+    return LayerPlan(
+        name,
+        entry["keeps"],
+        tuple(map(tuple, listed)),
+        _typed(grouped, bool, "grouped"),
+        _typed(rebuilds, int, "rebuilds"),
+    )
