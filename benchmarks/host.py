@@ -4,26 +4,17 @@ python -m benchmarks.host [--rounds N]
 """
 
 import argparse
-import functools
+import re
 import statistics
 
 import torch
 import transformers
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-import ckpt
-from benchmarks.peers import keep_matmuls_and_attention, under_torch
+from benchmarks.peers import contenders
 from ckpt.memory.cost import time_step
 
 LAYERS = 16
-SELECTIVE = functools.partial(create_selective_checkpoint_contexts, keep_matmuls_and_attention)
-CONTENDERS = {
-    "none": lambda model: None,
-    "torch checkpoint": lambda model: under_torch(model, LAYERS),
-    "torch selective": lambda model: under_torch(model, LAYERS, context_fn=SELECTIVE),
-    "ckpt selective": lambda model: ckpt.apply(model, "selective"),
-    "ckpt full": lambda model: ckpt.apply(model, "full"),
-}
+CONTENDERS = {name: setting for name, setting in contenders(LAYERS).items() if not re.search(r"\d", name)}
 
 
 def build(name: str) -> torch.nn.Module:

@@ -4,70 +4,48 @@ python -m benchmarks.peers [the shape flags of ckpt bench] [--rounds N] [--json]
 """
 
 import argparse
-import copy
-import functools
 import json
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import ckpt
+from benchmarks import stock
 from ckpt.cli import shape_flags
-from ckpt.kernels.attention import FUSED_OPERATORS
-from ckpt.memory.cost import count_flops, time_step
+from ckpt.memory.cost import time_step
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
 
 
-def keep_matmuls_and_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
-    return op.name().partition(".")[0] in ("aten::mm", "aten::addmm", *FUSED_OPERATORS)
-
-
-def under_torch(model: nn.Module, layers: int, **options: Any) -> None:
-    for layer in model.layers[:layers]:
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, **options)
-
-
-def contenders(layers: int) -> dict[str, Callable[[nn.Module], object]]:
-    selective = functools.partial(create_selective_checkpoint_contexts, keep_matmuls_and_attention)
+def contenders(layers: int) -> dict[str, stock.Setting]:
     half = max(layers // 2, 1)
+    theirs = stock.settings(layers)
     return {
-        "none": lambda model: None,
-        "torch selective": lambda model: under_torch(model, layers, context_fn=selective),
-        "ckpt selective": lambda model: ckpt.apply(model, "selective"),
-        f"torch checkpoint, first {half}": lambda model: under_torch(model, half),
-        f"ckpt block:{half}": lambda model: ckpt.apply(model, f"block:{half}"),
-        "torch checkpoint": lambda model: under_torch(model, layers),
-        "ckpt full": lambda model: ckpt.apply(model, "full"),
-        "ckpt uniform:2": lambda model: ckpt.apply(model, "uniform:2"),
+        "none": theirs["none"],
+        "torch selective": theirs["selective, all matmuls"],
+        "ckpt selective": stock.under("selective"),
+        f"torch checkpoint, first {half}": theirs[f"checkpoint on {half}"],
+        f"ckpt block:{half}": stock.under(f"block:{half}"),
+        "torch checkpoint": theirs[f"checkpoint on {layers}"],
+        "ckpt full": stock.under("full"),
+        "ckpt uniform:2": stock.under("uniform:2"),
     }
 
 
 def compare(shape: Shape, device: torch.device, rounds: int) -> list[dict[str, Any]]:
     """Each figure is a ratio to no checkpointing. The peak is what lies above weights and gradients."""
     torch.manual_seed(0)
-    original, step = build(shape, device)
-    models, figures = {}, {}
-    for name, prepare in contenders(shape.layers).items():
-        # The copies share their weights, so that all of them fit.
-        model = models[name] = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
-        prepare(model)
-        report = ckpt.measure(model, step, accumulate=True)
-        peak = report.peak - report.parameters - report.gradients
-        figures[name] = {"activations": report.activations, "peak": peak, "flops": count_flops(model, step)}
-    times = [{name: time_step(model, step, device) for name, model in models.items()} for _ in range(rounds)]
+    model, step = build(shape, device)
+    measured = stock.measure_all(model, step, contenders(shape.layers))
+    times = [{name: time_step(one.model, step, device) for name, one in measured.items()} for _ in range(rounds)]
     return [
         {
             "name": name,
-            **{key: value / figures["none"][key] for key, value in figures[name].items()},
+            **{key: getattr(one, key) / getattr(measured["none"], key) for key in ("activations", "peak", "flops")},
             "time": statistics.median(seconds[name] / seconds["none"] for seconds in times),
             "seconds": statistics.median(seconds[name] for seconds in times),
         }
-        for name in models
+        for name, one in measured.items()
     ]
 
 

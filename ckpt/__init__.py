@@ -11,6 +11,7 @@ from ckpt.memory.estimate import estimate
 from ckpt.memory.measure import measure
 from ckpt.memory.report import Report
 from ckpt.memory.verify import verify
+from ckpt.planning.planner import plan
 from ckpt.plans import Plan
 from ckpt.policy import Policy
 
@@ -30,6 +31,7 @@ __all__ = [
     "formulas",
     "is_recomputing",
     "measure",
+    "plan",
     "remove",
     "verify",
     "wrap",

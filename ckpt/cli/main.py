@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ckpt.cli import bench, estimate, pasted
+from ckpt.cli import bench, estimate, pasted, plan
 from ckpt.cli.console import printable
 
 
@@ -21,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="ckpt", description="Activation checkpointing for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in (("bench", bench), ("estimate", estimate)):
+    for name, command in (("bench", bench), ("estimate", estimate), ("plan", plan)):
         command.define(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY, allow_abbrev=False))
     arguments = list(sys.argv[1:] if argv is None else argv)
     # The profiler that reads the CPU's allocator would log each start and stop.

@@ -18,8 +18,13 @@ def require_writable(file: str) -> None:
         raise ValueError("--plot needs matplotlib. Install it with: pip install matplotlib")
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"--plot {file!r} must end in {', '.join(_SUFFIXES)}.")
+    require_folder("--plot", file)
+
+
+def require_folder(flag: str, file: str) -> None:
+    path = Path(file)
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"--plot cannot write {file}. Name a file in a folder that exists and is writable.")
+        raise ValueError(f"{flag} cannot write {file}. Name a file in a folder that exists and is writable.")
 
 
 def draw(title: str, rows: Sequence[Mapping[str, Any]], file: str) -> None:

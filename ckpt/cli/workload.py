@@ -67,7 +67,7 @@ class Workload:
         args, notes = self.args, list(self.notes)
         common = {"target": self.target, "optimizer": self.optimizer, "fsdp": args.fsdp}
         if self.hub is not None:
-            step = self.hub.step(batch, args.seq_length or self.hub.default_seq)
+            step = self.hub.step(batch, self.seq)
             self._note_dtype(self.hub.dtype, notes)
             options = {"accumulate": args.accumulate, "attention": args.attention, "assumptions": tuple(notes)}
             return [Job(self.hub.model, step, **common, **options)]
@@ -86,26 +86,22 @@ class Workload:
             for index in sorted({0, launch.stages - 1})
         ]
 
+    @property
+    def seq(self) -> int:
+        return int(
+            self.args.seq_length or (self.hub.default_seq if self.hub else self.args.max_position_embeddings or 1)
+        )
+
     def describe(self, batch: int) -> str:
-        args = self.args
-        if self.hub is not None:
-            model, dtype, seq = (
-                f"{self.hub.name} as {type(self.hub.model).__name__}",
-                self.hub.dtype,
-                self.hub.default_seq,
-            )
-        else:
-            model, dtype, seq = f"GPT of {args.num_layers} layers, hidden {args.hidden_size}", args.dtype, None
-        tokens = (
-            "" if self.hub and self.hub.reads_images else f" x {args.seq_length or seq or args.max_position_embeddings}"
-        )
-        splits = (
-            ("TP", args.tensor_model_parallel_size),
-            ("PP", args.pipeline_model_parallel_size),
-            ("FSDP", args.fsdp),
-        )
-        parts = [model, f"batch {batch}{tokens}", str(dtype or torch.float32).removeprefix("torch.")]
-        return ", ".join([*parts, *(f"{name} {ranks}" for name, ranks in splits if (ranks or 1) > 1)])
+        args, hub = self.args, self.hub
+        built = f"GPT of {args.num_layers} layers, hidden {args.hidden_size}"
+        parts = [
+            f"{hub.name} as {type(hub.model).__name__}" if hub else built,
+            f"batch {batch}" + ("" if hub and hub.reads_images else f" x {self.seq}"),
+            str(hub.dtype if hub else args.dtype or torch.float32).removeprefix("torch."),
+        ]
+        splits = {"TP": args.tensor_model_parallel_size, "PP": args.pipeline_model_parallel_size, "FSDP": args.fsdp}
+        return ", ".join([*parts, *(f"{name} {ranks}" for name, ranks in splits.items() if (ranks or 1) > 1)])
 
     def _load(self) -> HubModel:
         args = self.args

@@ -68,6 +68,7 @@ def report_on(tracer: Tracer, trace: Trace) -> Estimate:
     plain = tracer.plain if trace.attached.layers else trace
     top = int(trace.allocated[trace.start :].argmax())
     reserved = max(reserved_for(trace.ledger.blocks), course.peak) if target.is_cuda else None
+    extra_time, extra_flops = trace.extra_over(plain)
     report = Estimate(
         policy=trace.attached.policy,
         peak=course.peak,
@@ -83,8 +84,8 @@ def report_on(tracer: Tracer, trace: Trace) -> Estimate:
         limit=target.usable,
         peak_in=course.place_of_peak,
         at_peak={name: int(series[top]) for name, series in trace.by_category.items() if series[top]},
-        extra_flops=trace.flops / plain.flops - 1 if plain.flops else 0.0,
-        extra_time=trace.seconds / plain.seconds - 1,
+        extra_flops=extra_flops,
+        extra_time=extra_time,
         kept=kept.listing(trace),
         assumptions=trace.assumptions,
         timeline=kept.timeline(trace),

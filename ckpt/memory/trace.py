@@ -64,6 +64,10 @@ class Trace:
         self.seconds = sum(ledger.seconds[self.start : self.end])
         self.flops = sum(ledger.flops[self.start : self.end])
 
+    def extra_over(self, plain: Trace) -> tuple[float, float]:
+        """In time and in FLOPs, as shares."""
+        return self.seconds / plain.seconds - 1, self.flops / plain.flops - 1 if plain.flops else 0.0
+
     @functools.cached_property
     def kept(self) -> dict[int, list[Block]]:
         """By layer, what the forward leaves allocated. A tensor between two layers belongs to the one that reads it."""

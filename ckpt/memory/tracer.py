@@ -70,7 +70,7 @@ class Tracer:
         return self.trace(Policy())
 
     @contextlib.contextmanager
-    def simulating(self, policy: Policy | None) -> Iterator[Kernels]:
+    def _simulating(self, policy: Policy | None, engine: str = "auto") -> Iterator[Kernels]:
         """With no policy, the model's own, as on its first call."""
         job = self.job
         with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention) as kernels:
@@ -78,14 +78,30 @@ class Tracer:
                 if policy.distribute and job.tensor_parallel < 2:
                     raise PolicyError(f"{policy} splits inputs over tensor-parallel ranks, and this step has one.")
                 split = Split(None, job.tensor_parallel).stowage() if policy.distribute else None
-                api.install(job.model, self.stacks or None, policy, split=split)
+                api.install(job.model, self.stacks or None, policy, engine, split=split)
             yield kernels
 
+    @contextlib.contextmanager
+    def after_forward(self, policy: Policy, engine: str) -> Iterator[Tensor]:
+        """Yields the loss, with the modes off."""
+        with self._simulating(policy, engine) as kernels:
+            losses = [require_loss(self.job.step(self.job.model)) for _ in range(self.job.in_flight)]
+            loss = functools.reduce(torch.add, losses)
+            _torch.pop_mode()
+            try:
+                with _torch.no_torch_function():
+                    yield loss
+            finally:
+                _torch.push_mode(kernels)
+
     def trace(self, policy: Policy | None, *, first_step: bool = False) -> Trace:
-        """Two steps, as `measure` runs them. Unless the `first_step` matters, it stops after its forward."""
-        with self.simulating(policy) as kernels:
+        """A steady step, after a forward from which the engine learns. With `first_step`, that one is traced whole."""
+        with self._simulating(policy) as kernels:
             run = _Run(self.job, self.layers, kernels)
             with run.watch.hooked(), run.leaving_inputs_alone():
+                if first_step:  # a policy may be put on in the middle of training, with all the states there
+                    with forward.suspended(self.job.model):
+                        run.step(whole=False)
                 run.step(whole=first_step)
                 first_peak = run.close().course.peak if first_step else 0
                 run.step(whole=True)
@@ -147,7 +163,7 @@ class _Run:
 
     def close(self) -> Trace:
         tensors = self.weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)
-        states = States(*map(_bytes, tensors), self.resident)
+        states = States._make([*map(_bytes, tensors), self.resident])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions))
         attached = Attached.of(self.job.model)
         return Trace(self.ledger, states, self.watch, attached, self.inputs, self.reasons, notes)

@@ -29,6 +29,8 @@ _WRITES_INTO_ZEROS = frozenset(f"aten::{name}" for name in ("index_put", "scatte
 # A Python number becomes a tensor on the CPU, unseen by modes. Autograd may save it.
 _BYTES_PER_NUMBER = 8
 _SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor, _aten.div_.Tensor))
+# To draw again from the CPU's default generator, the engine holds three of its states.
+_GENERATOR_STATES = 3 * 5056
 _CUDA_ROUNDING = 512
 _ONLY_GHOSTS = frozenset({Ghost})
 
@@ -201,6 +203,8 @@ class Kernels(_torch.Mode):
             ledger.free(ledger.allocate(outcome.scratch, facts.name))
         if len(ledger.blocks) > first:
             path, replayed = self._origin(sys._getframe(3))
+            if replayed and facts.random and facts.generator is None and not self.is_cuda:
+                ledger.free(ledger.allocate(_GENERATOR_STATES, facts.name))
             for block in ledger.blocks[first:]:
                 block.path, block.replayed = path, replayed
         return result

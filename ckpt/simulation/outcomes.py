@@ -42,10 +42,11 @@ class Outcomes:
         key = facts, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None
         outcome = self.known.get(key)
         if outcome is None:
-            outcome = self.known[key] = self._work_out(facts, describe(args), describe(kwargs))
+            outcome = self.known[key] = self.work_out(facts, describe(args), describe(kwargs))
         return outcome
 
-    def _work_out(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
+    def work_out(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        """For a call with an Extent in place of each tensor."""
         rule = _RULES.get(facts.name) or _foreach_rule(facts)
         result, resized = (rule(*args, **kwargs), ()) if rule else self._ask_torch(facts, args, kwargs)
         return self.price(facts, args, kwargs, result)._replace(resized=resized)

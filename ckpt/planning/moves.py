@@ -1,0 +1,134 @@
+"""The choices open to each layer, with what they cost. Costs come from the real engine, not from a model of it.
+
+Layers with the same graph form a class. One trace tries another choice on each layer of a class, so a few traces price
+all the choices of all the classes.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ckpt.attach.planned import bare_name, weights_digest
+from ckpt.memory.tracer import Tracer
+from ckpt.planning import nesting
+from ckpt.planning.allocation import Move, Problem
+from ckpt.planning.frontier import frontier, spread
+from ckpt.planning.layer_graph import LayerGraph, graphs_behind
+from ckpt.planning.profile import Cost, Profile
+from ckpt.plans import LayerPlan, Plan
+
+_CHOICES = 64  # at most, for a class
+_LAYERS_TRACED = 160  # for pricing, unless the model has more
+_MOST_REBUILDS = 4  # of an input, under nesting
+# Recording a layer takes host time. A GPU mostly hides it, but between equal plans fewer recorded layers are better.
+_RECORDING_SHARE = 0.02  # of the layer's forward
+_EVERYTHING, _INPUT, _SELECTIVE = (LayerPlan("", keeps) for keeps in ("everything", "input", "selective"))
+
+
+class Run(NamedTuple):
+    """Layers that keep one input. With `slots` they are nested, and otherwise one group."""
+
+    slots: int
+
+
+class Moves:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.plain = Profile(tracer.plain)
+        self.names = tracer.plain.course.names
+        self._blank = Plan(model=type(tracer.job.model).__name__, weights=weights_digest(tracer.job.model))
+
+    @functools.cached_property
+    def flat(self) -> Problem:
+        """Every layer keeps at least its input."""
+        moves = [[Move(1, *cost, choice) for choice, cost in self._costs[layer].items()] for layer in self.plain.order]
+        return Problem(moves, self.plain.between)
+
+    @functools.cached_property
+    def nested(self) -> Problem:
+        moves = [[*single, *self._runs(first)] for first, single in enumerate(self.flat.moves)]
+        return Problem(moves, self.plain.between)
+
+    def plan_of(self, moves: Sequence[Move]) -> Plan:
+        choices = itertools.chain.from_iterable(map(_layer_plans, moves))
+        return self.plan_with(dict(zip(self.plain.order, choices, strict=True)))
+
+    def plan_with(self, choices: Mapping[int, LayerPlan]) -> Plan:
+        named = enumerate(map(bare_name, self.names))
+        layers = tuple(dataclasses.replace(choices.get(layer, _EVERYTHING), name=name) for layer, name in named)
+        return dataclasses.replace(self._blank, layers=layers)
+
+    def full(self) -> Plan:
+        return self.plan_with(dict.fromkeys(self.plain.order, _INPUT))
+
+    @functools.cached_property
+    def _costs(self) -> dict[int, dict[LayerPlan, Cost]]:
+        plain, classes = self.plain, self._classes()
+        most_rounds = max(_LAYERS_TRACED // max(len(plain.order), 1), 1)
+        trials: list[dict[int, LayerPlan]] = [{} for _ in range(most_rounds)]
+        for graph, layers in classes.items():
+            places = itertools.product(trials, reversed(layers))
+            for choice, (trial, layer) in zip(_choices(graph, len(layers) * most_rounds), places, strict=False):
+                trial[layer] = choice
+        costs = {layer: {_EVERYTHING: cost._replace(seconds=0.0)} for layer, cost in plain.costs.items()}
+        class_of = {layer: layers for layers in classes.values() for layer in layers}
+        for trial in filter(None, trials):
+            tried = Profile(self.tracer.trace(self.plan_with(trial)))
+            for layer, choice in trial.items():
+                recording = Cost(0, 0, _RECORDING_SHARE * plain.forward_seconds[layer])
+                change = tried.costs[layer].plus(plain.costs[layer], -1).plus(recording)
+                for other in class_of[layer]:
+                    costs[other][choice] = costs[other][_EVERYTHING].plus(change)
+        return costs
+
+    def _classes(self) -> dict[LayerGraph, list[int]]:
+        with self.tracer.after_forward(self.full(), engine="replay") as loss:
+            graphs = graphs_behind(loss, self.tracer.outcomes)
+        classes = collections.defaultdict(list)
+        for layer in self.plain.order:
+            if (graph := graphs.get(self.names[layer])) is not None:  # else it is frozen, and saves nothing
+                classes[graph].append(layer)
+        return classes
+
+    def _runs(self, first: int) -> Iterator[Move]:
+        order, plain = self.plain.order, self.plain
+        head = self._costs[order[first]].get(_INPUT)
+        if head is None:
+            return
+        group_peak = held = peak = size = 0
+        rebuilding = advancing = tails = 0.0
+        next_length = 2
+        for length, layer in enumerate(itertools.islice(order, first, None), 1):
+            cost = self._costs[layer].get(_INPUT)
+            if cost is None or (length > 1 and layer not in plain.follows):
+                return
+            rebuilding += cost.seconds
+            peak, size, group_peak = max(peak, cost.peak), max(size, cost.kept), max(group_peak, held + cost.peak)
+            if length == next_length:
+                next_length += 1 + length // 24  # every short length, and a ladder of the long ones
+                yield Move(length, head.kept, group_peak, rebuilding + tails, Run(0))
+                for slots in sorted({nesting.fewest_slots(length, n + 1) for n in range(_MOST_REBUILDS)}):
+                    seconds = rebuilding + advancing / (length - 1) * nesting.advances(length, slots)
+                    yield Move(length, head.kept, peak + slots * size, seconds, Run(slots))
+            held += plain.costs[layer].kept
+            advancing += plain.forward_seconds[layer]
+            tails += max((1 + _RECORDING_SHARE) * plain.forward_seconds[layer] - cost.seconds, 0)
+
+
+def _choices(graph: LayerGraph, count: int) -> list[LayerPlan]:
+    """The fixed policies, and then points between them."""
+    points = spread(frontier(graph), min(count, _CHOICES))[1:-1]
+    return [_INPUT, _SELECTIVE, *(LayerPlan("", "listed", graph.names_of(point.kept)) for point in points)]
+
+
+def _layer_plans(move: Move) -> list[LayerPlan]:
+    if not isinstance(move.choice, Run):
+        return [move.choice]
+    if not move.choice.slots:
+        return [dataclasses.replace(_INPUT, grouped=index > 0) for index in range(move.length)]
+    return [dataclasses.replace(_INPUT, rebuilds=n) for n in nesting.schedule(move.length, move.choice.slots)]

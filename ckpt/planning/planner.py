@@ -1,0 +1,145 @@
+"""`ckpt.plan`: the quickest way to fit a budget. Every plan that is returned has been traced whole, and fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ckpt.engine import storage
+from ckpt.errors import BudgetError
+from ckpt.memory.estimate import job_for, report_on
+from ckpt.memory.optimizers import MakeOptimizer
+from ckpt.memory.trace import Trace
+from ckpt.memory.tracer import Job, Tracer
+from ckpt.memory.trial import Step
+from ckpt.planning.moves import Moves
+from ckpt.plans import Plan
+from ckpt.simulation.targets import Description
+from ckpt.sizes import format_bytes, parse_bytes
+
+# Layers' costs add up exactly for a plain stack. Where they do not, the goal is lowered by the miss, this many times.
+_ATTEMPTS = 6
+
+
+def plan(
+    model: nn.Module,
+    step: Step,
+    budget: int | str,
+    *,
+    target: Description | None = None,
+    optimizer: MakeOptimizer | str | None = None,
+    accumulate: bool = False,
+    layers: Any = None,
+    attention: str | None = None,
+    fsdp: int = 1,
+) -> Plan:
+    """Choose what each layer keeps, so that a step's peak fits the budget with the least predicted time.
+
+    Give the step the longest batch that training will see. Nothing is allocated, and the model is left as it was: pass
+    the result to `apply`. The other arguments are `estimate`'s.
+
+    Args:
+        budget: a limit on a report's `peak`, as bytes or as text such as "70GiB", "70 GB" or "70g".
+
+    Raises:
+        BudgetError: with the lowest peak that can be reached, and what sets it.
+    """
+    nbytes = parse_budget(budget)
+    return Planner(job_for(model, step, target, optimizer, accumulate, layers, attention, fsdp)).fit(nbytes).plan
+
+
+def parse_budget(budget: object) -> int:
+    try:
+        return parse_bytes(budget, "A budget")
+    except ValueError as error:
+        raise BudgetError(str(error)) from None
+
+
+class Traced(NamedTuple):
+    plan: Plan
+    trace: Trace
+
+
+class Planner:
+    def __init__(self, job: Job) -> None:
+        self.tracer = Tracer(job)
+        self.moves = Moves(self.tracer)
+        self._tried: dict[Plan, Traced] = {}
+
+    def fit(self, budget: int) -> Traced:
+        found = self._search(budget) or self.leanest
+        if found.plan.peak > budget:
+            raise self._refusal(budget)
+        return found._replace(plan=dataclasses.replace(found.plan, budget=budget))
+
+    @functools.cached_property
+    def leanest(self) -> Traced:
+        problem = self.moves.nested
+        found = self._try(self.moves.plan_of(problem.solve(lowest := problem.needs()[0])))
+        if found.trace.course.peak <= 1.001 * lowest:
+            return found
+        return min(found, self._try(self.moves.full()), key=lambda traced: traced.plan.peak)
+
+    def _search(self, budget: int) -> Traced | None:
+        if self.tracer.plain.course.peak <= budget:
+            return self._describe(self.moves.plan_with({}), self.tracer.plain, self.tracer.plain.course.peak)
+        goal = budget - self._checking_bytes
+        for _ in range(_ATTEMPTS):
+            problem = self.moves.flat if goal >= self.moves.flat.needs()[0] else self.moves.nested
+            if goal < problem.needs()[0]:
+                break
+            moves = problem.solve(goal)
+            found = self._try(self.moves.plan_of(moves))
+            if found.plan.peak <= budget:
+                return found
+            goal = problem.peak_of(moves) - (found.plan.peak - budget)
+        return None
+
+    def _try(self, plan: Plan) -> Traced:
+        if plan not in self._tried:
+            trace = self.tracer.trace(plan, first_step=True)
+            first = trace.first_peak + self._checking_bytes * (trace.first_peak > trace.course.floor)
+            self._tried[plan] = self._describe(plan, trace, max(trace.course.peak, first))
+        return self._tried[plan]
+
+    @functools.cached_property
+    def _checking_bytes(self) -> int:
+        """A bound on the checksums of a layer's first call, which ghosts do not have."""
+        plain = self.tracer.plain
+        blocks = [block.nbytes for blocks in plain.kept.values() for block in blocks]
+        return checksum_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
+
+    def _describe(self, plan: Plan, trace: Trace, peak: int) -> Traced:
+        extra_time, extra_flops = trace.extra_over(self.tracer.plain)
+        target = self.tracer.job.target.name
+        return Traced(
+            dataclasses.replace(plan, target=target, peak=peak, extra_time=extra_time, extra_flops=extra_flops), trace
+        )
+
+    def _refusal(self, budget: int) -> BudgetError:
+        lowest, report = self.leanest.plan.peak, report_on(self.tracer, self.leanest.trace)
+        codes = {finding.code for finding in report.findings}
+        remedy = "Raise the budget, or take a smaller micro-batch."
+        if self.leanest.trace.course.floor > budget:
+            remedy = "No recomputing helps there: shard the states, use a leaner optimizer, or raise the budget."
+        elif "logits-dominate" in codes:
+            remedy = "Compute the loss in chunks with ckpt.chunk_loss(model) or --chunk-loss, or raise the budget."
+        elif "cache-held" in codes:
+            remedy = "Pass use_cache=False, or raise the budget."
+        elif not self.moves.plain.order:
+            remedy = "No stack of layers was found to recompute: point at one with layers=."
+        return BudgetError(
+            f"No plan fits {format_bytes(budget)} on {report.device}. The lowest reachable peak is "
+            f"{format_bytes(lowest)} ({lowest} bytes). {report.describe_peak()} {remedy}",
+            lowest,
+        )
+
+
+def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
+    """Taking a checksum needs a few rows of sums. It then stays on the device as one number."""
+    summed = [size for size in sizes if on_cuda or size > storage._CRC_LIMIT]
+    rows = 4 * (max(summed) // storage._ROW + 16 * storage._ROW) if summed else 0
+    return rows + 4 * len(summed) * (512 if on_cuda else 8)
