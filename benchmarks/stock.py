@@ -77,7 +77,9 @@ class Measured(NamedTuple):
     flops: int
 
 
-def measure_all(original: nn.Module, step: Step, chosen: Mapping[str, Setting]) -> dict[str, Measured]:
+def measure_all(
+    original: nn.Module, step: Step, chosen: Mapping[str, Setting], flops: bool = True
+) -> dict[str, Measured]:
     measured = {}
     for name, prepare in chosen.items():
         # The copies share their weights, so that all of them fit.
@@ -85,5 +87,6 @@ def measure_all(original: nn.Module, step: Step, chosen: Mapping[str, Setting]) 
         prepare(model)
         report = ckpt.measure(model, step, accumulate=True)
         states = report.parameters + report.gradients
-        measured[name] = Measured(model, states, report.activations, report.peak - states, count_flops(model, step))
+        counted = count_flops(model, step) if flops else 0
+        measured[name] = Measured(model, states, report.activations, report.peak - states, counted)
     return measured

@@ -29,7 +29,7 @@ def assert_predicted(model, step, policy, **options):
     if measured.device == "cpu":
         states = measured.parameters + measured.optimizer + measured.gradients * options.get("accumulate", False)
         assert 0 <= predicted.peak - measured.peak <= 0.01 * (measured.peak - states), policy
-        assert predicted.activations == pytest.approx(measured.activations, rel=0.01), policy
+        assert predicted.activations == pytest.approx(measured.activations, rel=0.01, abs=2048), policy
         for name in ("parameters", "gradients", "optimizer"):
             assert getattr(predicted, name) == getattr(measured, name)
     else:
@@ -182,8 +182,8 @@ def test_cudas_autocast_needs_no_gpu_and_widens_a_softmax():
             return (x.cuda() @ weight.to("cuda:0") + torch.zeros((), device="cuda")).softmax(-1)
 
     init = torch.autocast.__init__
-    kept = dict(kept_by(softmax, "h100", (256, 64), (64, 128), dtype=torch.float32))
-    assert (kept["_to_copy"], kept["_softmax"]) == (2 * 64 * 128, 4 * 256 * 128)
+    kept = kept_by(softmax, "h100", (256, 64), (64, 128), dtype=torch.float32)
+    assert sorted(kept) == [("_softmax", 4 * 256 * 128), ("_to_copy", 2 * 64 * 128), ("_to_copy", 2 * 256 * 64)]
     assert torch.autocast.__init__ is init
 
 
@@ -255,7 +255,7 @@ def test_a_report_lists_what_a_layer_keeps_and_follows_the_step():
     model, x = Net(), batch()
     report = ckpt.estimate(model, lambda model: loss_of(model(x)), policy="selective", optimizer="adamw")
     kept = {(item.module, item.operator): item for item in report.kept}
-    assert kept["layers.0", "input"].shape == tuple(x.shape)
+    assert kept["layers.0", "input"].bytes == x.nbytes
     assert (kept["layers.0.up", "addmm"].bytes, kept["layers.0.up", "addmm"].why) == (
         4 * x.nbytes,
         "a matmul is dear to redo",

@@ -96,7 +96,7 @@ def test_a_config_means_its_training_head_with_adamw_and_no_cache(tmp_path, fiel
     (report,) = output["reports"]
     assert f"{head}, batch 1" in output["model"]
     assert "bfloat16" in output["model"]
-    assert report["optimizer"] == pytest.approx(2 * report["gradients"], rel=0.01)
+    assert report["optimizer"] == pytest.approx(2 * report["parameters"], rel=0.01)
     assert "cache-held" not in str(report["findings"])
 
 

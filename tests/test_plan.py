@@ -12,7 +12,7 @@ from torch import nn
 import ckpt
 from benchmarks import stock
 from ckpt.memory.cost import count_flops
-from tests import situations, toys, zoo
+from tests import toys, zoo
 from tests.toys import Net, batch, loss_of
 
 
@@ -26,7 +26,7 @@ def llama(layers, hidden, tokens, device="cpu"):
 def gradients(model, step):
     toys.seed()
     step(model).backward()
-    found = [parameter.grad for parameter in model.parameters()]
+    found = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     model.zero_grad()
     return found
 
@@ -83,7 +83,9 @@ def test_the_lowest_peak_that_an_error_names_and_a_budget_above_it_are_met(name,
     with pytest.raises(ckpt.BudgetError, match=r"lowest reachable peak is .* The peak lies in the") as refusal:
         ckpt.plan(model, step, plain.parameters, accumulate=True)
     lowest = refusal.value.lowest
-    assert lowest <= ckpt.estimate(model, step, policy="full", accumulate=True).peak + 4096
+    step(ckpt.remove(model)).backward()
+    first_under_full = toys.first_step(ckpt.apply(model, "full"), step, device)[1]
+    assert lowest - plain.parameters - plain.gradients <= 1.03 * first_under_full
     for budget in (lowest, (lowest + plain.peak) // 2):
         assert_fits_and_trains_the_same(model, step, budget, accumulate=True)
 
@@ -128,7 +130,7 @@ def test_a_layer_that_runs_several_times_is_planned_for():
 
 
 def test_frozen_layers_and_the_optimizer_count():
-    model, x = Net(situations.TokenCounter, depth=5), batch()
+    model, x = Net(depth=5), batch()
     nn.ModuleList([model.embed, *model.layers[:2]]).requires_grad_(False)
     plain = ckpt.measure(model, lambda model: loss_of(model(x)), optimizer="adamw")
     budget = plain.peak - plain.activations // 4

@@ -47,20 +47,19 @@ class Trace:
         self.states = states
         self.logits, self.cache = watch.logits, watch.cache
         self.inputs, self.saved_for = inputs, saved_for
-        self.first_peak = 0
-        self.marks = cast(list[tuple[Mark, int]], list(ledger.marks))
+        marks = cast(list[tuple[Mark, int]], ledger.marks)
+        events = [mark.event for mark, _ in marks]
+        self.marks = marks[events.index("end") + 1 :]
         self.ticks = {mark.event: tick for mark, tick in self.marks}  # the last of each event
         self.start, self.end = self.ticks["start"], self.ticks["end"]
         allocated = ledger.allocated()
         # As in `measure`, what else the first step left behind does not count.
         self.allocated = allocated[: self.end + 1] + (states.at_start - allocated[self.start])
-        self.course = Course(
-            [
-                Stretch(mark, int(self.allocated[tick]), int(self.allocated[tick : until + 1].max()))
-                for (mark, tick), (_, until) in itertools.pairwise(self.marks)
-            ],
-            watch.names,
-        )
+        self.course = Course(_stretches(self.marks, self.allocated), watch.names)
+        # A policy may be put on in the middle of training, so its first forward counts with all the states there.
+        first = marks[: events.index("forward") + 1]
+        self.first_forward = _stretches(first, allocated + (states.at_start - allocated[first[0][1]]))
+        self.first_surplus = max(int(allocated[first[-1][1]] - allocated[first[0][1]]) - self.course.activations, 0)
         self.seconds = sum(ledger.seconds[self.start : self.end])
         self.flops = sum(ledger.flops[self.start : self.end])
 
@@ -103,3 +102,10 @@ class Trace:
     def _in_layer(self, tick: int) -> bool:
         index = bisect.bisect_left(self.marks, tick, key=lambda entry: entry[1])
         return self.marks[index - 1][0].event in ("enter", "backward")
+
+
+def _stretches(marks: Sequence[tuple[Mark, int]], allocated: NDArray[np.int64]) -> list[Stretch]:
+    pairs = itertools.pairwise(marks)
+    return [
+        Stretch(mark, int(allocated[tick]), int(allocated[tick : end + 1].max())) for (mark, tick), (_, end) in pairs
+    ]

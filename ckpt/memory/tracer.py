@@ -79,6 +79,8 @@ class Tracer:
                     raise PolicyError(f"{policy} splits inputs over tensor-parallel ranks, and this step has one.")
                 split = Split(None, job.tensor_parallel).stowage() if policy.distribute else None
                 api.install(job.model, self.stacks or None, policy, engine, split=split)
+            for layer in self.layers:  # the engine must meet the same tensors as the operators do
+                layer.register_forward_pre_hook(lambda _, *call: kernels.ghosts_in(call), with_kwargs=True)
             yield kernels
 
     @contextlib.contextmanager
@@ -94,20 +96,14 @@ class Tracer:
             finally:
                 _torch.push_mode(kernels)
 
-    def trace(self, policy: Policy | None, *, first_step: bool = False) -> Trace:
-        """A steady step, after a forward from which the engine learns. With `first_step`, that one is traced whole."""
+    def trace(self, policy: Policy | None) -> Trace:
+        """A steady step, after a first forward from which the engine learns."""
         with self._simulating(policy) as kernels:
             run = _Run(self.job, self.layers, kernels)
             with run.watch.hooked(), run.leaving_inputs_alone():
-                if first_step:  # a policy may be put on in the middle of training, with all the states there
-                    with forward.suspended(self.job.model):
-                        run.step(whole=False)
-                run.step(whole=first_step)
-                first_peak = run.close().course.peak if first_step else 0
+                run.step(whole=False)
                 run.step(whole=True)
-                trace = run.close()
-                trace.first_peak = first_peak
-                return trace
+                return run.close()
 
 
 class _Run:
@@ -130,7 +126,6 @@ class _Run:
         job, kernels = self.job, self.kernels
         for leaf in () if job.accumulate else self.leaves:
             leaf.grad = None
-        self.ledger.marks.clear()
         self.watch.inputs.clear()
         self.resident = _bytes([*self.weights, *job.model.buffers(), *gradients_of(self.leaves)])
         self.resident += _bytes(state_of(self.optimizer))

@@ -46,7 +46,10 @@ class Moves:
     @functools.cached_property
     def flat(self) -> Problem:
         """Every layer keeps at least its input."""
-        moves = [[Move(1, *cost, choice) for choice, cost in self._costs[layer].items()] for layer in self.plain.order]
+        moves = [
+            [Move(1, cost.kept, cost.peak, cost.seconds, choice) for choice, cost in self._costs[layer].items()]
+            for layer in self.plain.order
+        ]
         return Problem(moves, self.plain.between)
 
     @functools.cached_property
@@ -80,7 +83,7 @@ class Moves:
         for trial in filter(None, trials):
             tried = Profile(self.tracer.trace(self.plan_with(trial)))
             for layer, choice in trial.items():
-                recording = Cost(0, 0, _RECORDING_SHARE * plain.forward_seconds[layer])
+                recording = Cost(seconds=_RECORDING_SHARE * plain.forward_seconds[layer])
                 change = tried.costs[layer].plus(plain.costs[layer], -1).plus(recording)
                 for other in class_of[layer]:
                     costs[other][choice] = costs[other][_EVERYTHING].plus(change)
@@ -100,7 +103,7 @@ class Moves:
         head = self._costs[order[first]].get(_INPUT)
         if head is None:
             return
-        group_peak = held = peak = size = 0
+        forward = backward = group_peak = held = size = 0
         rebuilding = advancing = tails = 0.0
         next_length = 2
         for length, layer in enumerate(itertools.islice(order, first, None), 1):
@@ -108,13 +111,15 @@ class Moves:
             if cost is None or (length > 1 and layer not in plain.follows):
                 return
             rebuilding += cost.seconds
-            peak, size, group_peak = max(peak, cost.peak), max(size, cost.kept), max(group_peak, held + cost.peak)
+            forward = max(forward, cost.forward_peak + head.kept * (length > 1))
+            backward, size = max(backward, cost.backward_peak), max(size, cost.kept)
+            group_peak = max(group_peak, forward, held + cost.backward_peak)
             if length == next_length:
                 next_length += 1 + length // 24  # every short length, and a ladder of the long ones
                 yield Move(length, head.kept, group_peak, rebuilding + tails, Run(0))
                 for slots in sorted({nesting.fewest_slots(length, n + 1) for n in range(_MOST_REBUILDS)}):
                     seconds = rebuilding + advancing / (length - 1) * nesting.advances(length, slots)
-                    yield Move(length, head.kept, peak + slots * size, seconds, Run(slots))
+                    yield Move(length, head.kept, max(forward, backward + slots * size), seconds, Run(slots))
             held += plain.costs[layer].kept
             advancing += plain.forward_seconds[layer]
             tails += max((1 + _RECORDING_SHARE) * plain.forward_seconds[layer] - cost.seconds, 0)

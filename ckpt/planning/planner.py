@@ -79,7 +79,7 @@ class Planner:
     def leanest(self) -> Traced:
         problem = self.moves.nested
         found = self._try(self.moves.plan_of(problem.solve(lowest := problem.needs()[0])))
-        if found.trace.course.peak <= 1.001 * lowest:
+        if found.plan.peak <= lowest + self._checking_bytes:
             return found
         return min(found, self._try(self.moves.full()), key=lambda traced: traced.plan.peak)
 
@@ -100,10 +100,18 @@ class Planner:
 
     def _try(self, plan: Plan) -> Traced:
         if plan not in self._tried:
-            trace = self.tracer.trace(plan, first_step=True)
-            first = trace.first_peak + self._checking_bytes * (trace.first_peak > trace.course.floor)
-            self._tried[plan] = self._describe(plan, trace, max(trace.course.peak, first))
+            trace = self.tracer.trace(plan)
+            self._tried[plan] = self._describe(plan, trace, self._peak_of_any_step(trace))
         return self._tried[plan]
+
+    def _peak_of_any_step(self, trace: Trace) -> int:
+        """A layer's first call holds all that it saves until it ends, and is checked."""
+        in_layers = [stretch.peak for stretch in trace.course.stretches if stretch.mark.event == "backward"]
+        first = [
+            *(stretch.peak for stretch in trace.first_forward),
+            *(peak + trace.first_surplus for peak in in_layers),
+        ]
+        return max(trace.course.peak, max(first) + self._checking_bytes)
 
     @functools.cached_property
     def _checking_bytes(self) -> int:

@@ -6,18 +6,24 @@ import collections
 import itertools
 from typing import NamedTuple
 
+from ckpt.memory.course import Mark
 from ckpt.memory.trace import Trace
 
 
 class Cost(NamedTuple):
-    kept: int
-    peak: int  # while it runs, beside what other layers keep
-    seconds: float
+    """The peaks are those while the layer runs, beside what other layers keep."""
+
+    kept: int = 0
+    forward_peak: int = 0  # of the first step too
+    backward_peak: int = 0
+    seconds: float = 0.0
+
+    @property
+    def peak(self) -> int:
+        return max(self.forward_peak, self.backward_peak)
 
     def plus(self, other: Cost, times: int = 1) -> Cost:
-        return Cost(
-            self.kept + times * other.kept, self.peak + times * other.peak, self.seconds + times * other.seconds
-        )
+        return Cost._make(mine + times * theirs for mine, theirs in zip(self, other, strict=True))
 
 
 class Profile:
@@ -26,7 +32,7 @@ class Profile:
         self.order = list(calls)  # the layers that ran, by their first call
         place = {layer: index for index, layer in enumerate(self.order)}
         kept = {layer: sum(block.nbytes for block in trace.kept.get(layer, ())) for layer in calls}
-        peaks: dict[int, int] = dict.fromkeys(calls, 0)
+        peaks: dict[Mark, int] = collections.defaultdict(int)
         seconds: dict[int, float] = dict.fromkeys(calls, 0.0)
         self.forward_seconds: dict[int, float] = dict.fromkeys(calls, 0.0)
         self.between = [0] * (len(calls) + 1)
@@ -34,7 +40,9 @@ class Profile:
         held: dict[int, int] = collections.defaultdict(int)
         total = reached = 0
         spans = itertools.pairwise(tick for _, tick in trace.marks)
-        for ((event, layer), _, peak), (start, end) in zip(trace.course.stretches, spans, strict=True):
+        firsts = itertools.chain(trace.first_forward, itertools.repeat(None))
+        for (mark, _, steady), first, (start, end) in zip(trace.course.stretches, firsts, spans, strict=False):
+            (event, layer), peak = mark, max(steady, first.peak if first and first.mark == mark else 0)
             if event == "optimizer":
                 total = reached = 0
             elif event in ("exit", "backward"):
@@ -43,12 +51,15 @@ class Profile:
                 total += change
                 reached = place[layer] + (event == "exit")
             if event in ("enter", "backward"):
-                peaks[layer] = max(peaks[layer], peak - total + held[layer])
+                peaks[mark] = max(peaks[mark], peak - total + held[layer])
                 seconds[layer] += (time := sum(trace.ledger.seconds[start:end]))
                 self.forward_seconds[layer] += time * (event == "enter")
             else:
                 self.between[reached] = max(self.between[reached], peak - total)
-        self.costs = {layer: Cost(kept[layer], peaks[layer], seconds[layer]) for layer in calls}
+        self.costs = {
+            layer: Cost(kept[layer], peaks[Mark("enter", layer)], peaks[Mark("backward", layer)], seconds[layer])
+            for layer in calls
+        }
         self.follows = _followers(trace)
 
 

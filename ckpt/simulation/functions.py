@@ -48,7 +48,7 @@ class Functions(torch.overrides.TorchFunctionMode):
         kernels = self.kernels
         if not _UNCHANGED.issuperset(map(type, args)):
             args = kernels.ghosts_in(args)
-        kwargs = {key: kernels.ghosts_in(item) for key, item in kwargs.items()} if kwargs else {}
+        kwargs = dict(kernels.ghosts_in(kwargs)) if kwargs else {}
         # In the backward, a meta tensor is the engine's placeholder for a shape.
         if kwargs.get("device") is not None and not (kernels.in_backward and kwargs["device"] == "meta"):
             kwargs["device"] = _CPU

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from types import FrameType
 from typing import Any
@@ -80,8 +81,12 @@ class Kernels(_torch.Mode):
 
     def ghosts_in(self, item: Any) -> Any:
         kind = type(item)
-        if kind is list or kind is tuple:
-            return kind([self.ghosts_in(entry) for entry in item])
+        if kind is list or kind is tuple or kind is dict:
+            entries = list(item.values() if kind is dict else item)
+            ghosts = [self.ghosts_in(entry) for entry in entries]
+            if all(map(operator.is_, ghosts, entries)):
+                return item  # a layer may add to it
+            return dict(zip(item, ghosts, strict=True)) if kind is dict else kind(ghosts)
         return self.ghost_of(item) if kind is not Ghost and isinstance(item, Tensor) else item
 
     @_torch.never_compiled
@@ -136,7 +141,7 @@ class Kernels(_torch.Mode):
         """The result, or its shape, depends on the values."""
         if self.in_optimizer and facts.op is _ITEM and args[0].is_floating_point():
             return 1.0
-        args, kwargs = self.ghosts_in(args), {key: self.ghosts_in(item) for key, item in kwargs.items()}
+        args, kwargs = self.ghosts_in((args, kwargs))
         ghosts = list(storage.tensors_in([args, kwargs]))
         if any(ghost.nbytes > contents.LIMIT for ghost in ghosts):
             raise ValueError(
@@ -175,7 +180,7 @@ class Kernels(_torch.Mode):
             return facts.call(*args, **kwargs)
         ghosts = _tensors_of(facts, args, kwargs)
         if not _ONLY_GHOSTS.issuperset(map(type, ghosts)):
-            return self._compute(facts, self.ghosts_in(args), {k: self.ghosts_in(v) for k, v in kwargs.items()})
+            return self._compute(facts, *self.ghosts_in((args, kwargs)))
         try:
             outcome = self.outcomes.of(facts, args, kwargs)
         except (NotImplementedError, _torch.UnsupportedOperator):

@@ -1,0 +1,186 @@
+"""Time and FLOPs against peak: plans beside every peer, interleaved in one run on one CPU thread.
+
+python -m benchmarks.frontier [--model llama|gpt2] [--rounds N] [--skip FAMILY] [--plot FILE] [--output FILE]
+
+Ratios are to no checkpointing. The peak is what lies above weights and gradients, which are allocated throughout.
+"""
+
+import argparse
+import functools
+import importlib.util
+import itertools
+import json
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import nn
+
+import ckpt
+from benchmarks import frontier_plot, stock
+from ckpt.memory.trial import Step
+
+LAYERS, VOCABULARY = 8, 256
+BUDGETS = [percent / 100 for percent in range(25, 61, 5)]
+STOCK, MIX, REMAT, PLAN = "torch", "best mix of torch's", "torch_remat", "ckpt plan"
+COMPILED, COMPILED_PLAN = "activation_memory_budget", "compiled ckpt plan"
+Name = tuple[str, str]  # a family, and a setting in it
+
+
+def build(name: str, hidden: int, tokens: int) -> tuple[nn.Module, Step]:
+    common = {"vocab_size": VOCABULARY, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
+    sizes = {"hidden_size": hidden, "num_hidden_layers": LAYERS, "num_attention_heads": 8}
+    if name == "gpt2":
+        config = hf.GPT2Config(**common, **sizes)
+    else:
+        config = hf.LlamaConfig(**common, **sizes, intermediate_size=7 * hidden // 2, num_key_value_heads=2)
+    ids = torch.randint(VOCABULARY, (2, tokens))
+    return hf.AutoModel.from_config(config).train(), lambda model: model(ids).last_hidden_state.sum()
+
+
+def best_mixes(known: dict[str, stock.Measured]) -> dict[str, stock.Setting]:
+    """For each budget, the forms for each layer with the fewest FLOPs, by adding up the figures of a layer."""
+    plain = known["none"]
+    names = {"checkpoint": f"checkpoint on {LAYERS}", "alternate": "selective, alternate matmuls"}
+    forms = {form: known[name] for form, name in (names | {"all": "selective, all matmuls"}).items()}
+    mixes = []
+    for count in range(1, LAYERS):  # the last layer's tensors are needed at once
+        for chosen in itertools.combinations_with_replacement(forms, count):
+            peak = plain.peak - sum(plain.activations - forms[form].activations for form in chosen) / LAYERS
+            mixes.append((sum(forms[form].flops - plain.flops for form in chosen), count, peak, list(chosen)))
+    fitting = (min((mix for mix in mixes if mix[2] <= share * plain.peak), default=None) for share in BUDGETS)
+    return {
+        ", ".join(f"{mix[3].count(form)} {form}" for form in forms if form in mix[3]): functools.partial(
+            stock.mix, forms=mix[3]
+        )
+        for mix in fitting
+        if mix is not None
+    }
+
+
+def compiled(model: nn.Module, budget: float = 1.0, plan: ckpt.Plan | None = None) -> None:
+    """Layer by layer, as torchtitan does. Each copy gets code of its own, so that none reuses another's graph."""
+
+    def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return layer(*args, **kwargs)
+
+    def under_budget(function: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            return function(*args, **kwargs)
+
+    if plan is not None:
+        ckpt.apply(model, plan)
+    call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
+    function = torch.compile(call, fullgraph=True, dynamic=False)
+    for layer in stock.layers_of(model):
+        layer._compiled_call_impl = functools.partial(under_budget, function, layer._call_impl)
+
+
+def gradients(model: nn.Module, step: Step) -> list[torch.Tensor]:
+    torch.manual_seed(1)
+    return list(torch.autograd.grad(step(model), list(model.parameters())))
+
+
+def seconds(model: nn.Module, step: Step) -> float:
+    start = time.process_time()
+    step(model).backward()
+    return time.process_time() - start
+
+
+def compare(name: str, hidden: int, tokens: int, rounds: int, skipped: list[str]) -> list[dict[str, Any]]:
+    torch.manual_seed(0)
+    model, step = build(name, hidden, tokens)
+    known = stock.measure_all(model, step, stock.settings(LAYERS))
+    plain = known["none"]
+    plans = {
+        f"{share:.0%}": ckpt.plan(model, step, plain.states + int(share * plain.peak), accumulate=True)
+        for share in BUDGETS
+    }
+    families = {PLAN: {share: stock.under(plan) for share, plan in plans.items()}, MIX: best_mixes(known)}
+    if importlib.util.find_spec("torch_remat"):
+        from benchmarks import remat
+
+        linears = sum(parameter.ndim == 2 for parameter in stock.layers_of(model)[0].parameters())
+        families[REMAT] = remat.settings(linears, fused=name == "llama")
+    else:
+        print("torch_remat is not installed, and is left out.")
+    families[COMPILED] = {str(share): functools.partial(compiled, budget=share) for share in (0.0, 0.25, 0.5, 1.0)}
+    families[COMPILED_PLAN] = {share: functools.partial(compiled, plan=plans[share]) for share in ("25%", "40%", "55%")}
+
+    measured: dict[Name, stock.Measured] = {(STOCK, setting): one for setting, one in known.items()}
+    for family, settings in families.items():
+        if family not in skipped:
+            # A FLOP counter would send compiled code to eager.
+            found = stock.measure_all(model, step, settings, flops=family not in (COMPILED, COMPILED_PLAN))
+            measured |= {(family, setting): one for setting, one in found.items()}
+    expected = gradients(model, step)
+    same = {
+        key: all(map(torch.equal, expected, gradients(one.model, step)))
+        for key, one in measured.items()
+        if key[0] == PLAN
+    }
+    times = [{key: seconds(one.model, step) for key, one in measured.items()} for _ in range(rounds)]
+    quickest = {key: min(times_of[key] for times_of in times) for key in measured}
+    return [
+        {
+            "family": key[0],
+            "setting": key[1],
+            "peak": one.peak / plain.peak,
+            "flops": one.flops / plain.flops if one.flops else None,
+            "time": quickest[key] / quickest[STOCK, "none"],
+            "spread": statistics.median(times_of[key] for times_of in times) / quickest[key] - 1,
+            "identical": same.get(key),
+        }
+        for key, one in measured.items()
+    ]
+
+
+def summary(rows: list[dict[str, Any]]) -> list[str]:
+    """Over the budgets that a stock setting can meet, against the best one that does."""
+    pairs = []
+    for share, ours in zip(BUDGETS, (row for row in rows if row["family"] == PLAN), strict=True):
+        if fitting := [row for row in rows if row["family"] == STOCK and row["peak"] <= share]:
+            pairs.append((share, ours, {key: min(row[key] for row in fitting) for key in ("flops", "time")}))
+    shares = {
+        key: sum(ours[key] - 1 for _, ours, _ in pairs) / sum(best[key] - 1 for *_, best in pairs)
+        for key in ("flops", "time")
+    }
+    return [
+        f"Inside every budget: {all(ours['peak'] <= share for share, ours, _ in pairs)}",
+        f"Bit-identical: {all(ours['identical'] for _, ours, _ in pairs)}",
+        f"Never more FLOPs than the best stock setting: {all(ours['flops'] <= best['flops'] for _, ours, best in pairs)}",
+        f"Summed over {len(pairs)} budgets, of that setting's: extra FLOPs {shares['flops']:.2f}, extra time {shares['time']:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=("llama", "gpt2"), default="llama")
+    parser.add_argument("--hidden-size", type=int, default=512)
+    parser.add_argument("--seq-length", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=5, help="the quickest counts")
+    parser.add_argument("--skip", action="append", default=[], choices=(MIX, REMAT, COMPILED, COMPILED_PLAN))
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--output", type=Path, help="the rows, as JSON")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    rows = compare(args.model, args.hidden_size, args.seq_length, args.rounds, args.skip)
+    title = f"{args.model}, {LAYERS} layers, hidden {args.hidden_size}, batch 2 x {args.seq_length}, float32"
+    print(f"{title}; measured on one CPU thread, torch {torch.__version__}\n{'':<66}  peak  FLOPs   time spread")
+    for row in rows:
+        flops = "" if row["flops"] is None else f"{row['flops']:.3f}"
+        print(
+            f"{row['family']:<26}{row['setting']:<40}{row['peak']:6.3f}{flops:>7}{row['time']:7.3f}{row['spread']:7.3f}"
+        )
+    print(*summary(rows), sep="\n")
+    if args.output:
+        args.output.write_text(json.dumps({"setting": title, "rows": rows}, indent=2))
+    if args.plot:
+        frontier_plot.draw(f"{title}; measured on one CPU thread", rows, args.plot)
+
+
+if __name__ == "__main__":
+    main()
