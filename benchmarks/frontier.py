@@ -151,8 +151,8 @@ def summary(rows: list[dict[str, Any]]) -> list[str]:
     return [
         f"Inside every budget: {all(ours['peak'] <= share for share, ours, _ in pairs)}",
         f"Bit-identical: {all(ours['identical'] for _, ours, _ in pairs)}",
-        f"Never more FLOPs than the best stock setting: {all(ours['flops'] <= best['flops'] for _, ours, best in pairs)}",
-        f"Summed over {len(pairs)} budgets, of that setting's: extra FLOPs {shares['flops']:.2f}, extra time {shares['time']:.2f}",
+        f"Never more FLOPs than the best: {all(ours['flops'] <= best['flops'] for _, ours, best in pairs)}",
+        f"Over {len(pairs)} budgets, of the best's: extra FLOPs {shares['flops']:.2f}, extra time {shares['time']:.2f}",
     ]
 
 

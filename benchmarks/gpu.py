@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu --output gpu.json
 
-It runs the `gpu` tests, a report from the field at its real size, and the benchmark beside the peers. With --dry-run it
-goes through the same steps at a small size on the CPU.
+It runs the `gpu` tests, which compare estimates and plans with the allocator, a report from the field at its real
+size, and the benchmark beside the peers. With --dry-run it goes through the same steps at a small size on the CPU.
 """
 
 import argparse
@@ -77,9 +77,15 @@ def field_case(shape: Shape, device: torch.device) -> list[dict[str, Any]]:
         model, step = build(dataclasses.replace(shape, attention=attention), device)
         sizes = shape.layers, shape.seq, shape.batch, shape.hidden, shape.heads
         for policy in ("none", "selective:core_attn", "selective", "full"):
+            predicted = ckpt.estimate(model, step, policy=policy)
             with warnings.catch_warnings(action="ignore", category=ckpt.RecomputeWarning):
                 report = ckpt.measure(ckpt.apply(model, policy), step)
             row = {"attention": attention, "policy": policy, "activations": report.activations, "peak": report.peak}
+            row |= {
+                "predicted_peak": predicted.peak,
+                "reserved": report.reserved,
+                "predicted_reserved": predicted.reserved,
+            }
             if policy != "selective":
                 row["formula"] = ckpt.formulas.stack_bytes(*sizes, policy, fused_attention=attention == "fused")
             rows.append({**row, "findings": [finding.code for finding in report.findings]})
@@ -137,8 +143,9 @@ def main() -> int:
         row
         for row in results["field_case"]
         if abs(row["activations"] / row.get("formula", row["activations"]) - 1) > 0.02
+        or abs(row["predicted_peak"] / row["peak"] - 1) > 0.03
     ]
-    print(f"Wrote {args.output}. Rows over 2% from the formula: {len(misses)}.")
+    print(f"Wrote {args.output}. Rows over 2% from the formula or 3% from the predicted peak: {len(misses)}.")
     return 1 if misses or results["tests"]["status"] else 0
 
 

@@ -40,7 +40,7 @@ def _inside(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def annotate(model: nn.Module, linears: int, attention: bool) -> None:
-    """Saves the first `linears` of each layer, and skips the last one, whose result no gradient needs.
+    """Saves the first `linears` of each layer and its last, which is the dearest for the bytes that it keeps.
 
     The last layer is left alone, as its tensors are needed at once.
     """
@@ -52,7 +52,7 @@ def annotate(model: nn.Module, linears: int, attention: bool) -> None:
         parts = [
             (name, part) for name, part in layer.named_modules() if getattr(part, "weight", torch.ones(1)).ndim == 2
         ]
-        for name, part in parts[:-1][:linears]:
+        for name, part in [*parts[:-1][:linears], parts[-1]]:
             part.forward = _saved(part.forward, name)
         hooks = (_Generator(),) if any(isinstance(part, nn.Dropout) for part in layer.modules()) else ()
         layer.forward = torch_remat.checkpoint(recompute_state_hooks=hooks)(functools.partial(_inside, layer.forward))
@@ -61,4 +61,4 @@ def annotate(model: nn.Module, linears: int, attention: bool) -> None:
 def settings(linears: int, fused: bool) -> dict[str, stock.Setting]:
     """Unfused attention is left to be recomputed, since it saves the score matrix."""
     counts = sorted({0, *range(max(linears - 3, 1), linears)})
-    return {f"{count} linears": functools.partial(annotate, linears=count, attention=fused) for count in counts}
+    return {f"{count + 1} linears": functools.partial(annotate, linears=count, attention=fused) for count in counts}

@@ -16,6 +16,7 @@ def test_the_gpu_script_runs_on_a_cpu(tmp_path):
     case = {(row["attention"], row["policy"]): row for row in results["field_case"]}
     assert case["unfused", "selective:core_attn"]["activations"] < case["unfused", "none"]["activations"]
     assert case["fused", "selective:core_attn"]["findings"] == ["fused-attention"]
+    assert all(abs(row["predicted_peak"] / row["peak"] - 1) < 0.03 for row in case.values())
     for rows in results["peers"].values():
         ratios = {row["name"]: row for row in rows}
         assert ratios["ckpt full"]["peak"] <= ratios["torch checkpoint"]["peak"] < 1

@@ -49,6 +49,7 @@ def test_states_dominate_and_the_peak_is_in_the_optimizer(report_of):
     assert list(found) == ["states-dominate", "peak-elsewhere"]
     assert format_bytes(report.parameters + report.gradients + report.optimizer) in found["states-dominate"]
     assert "the optimizer's step" in found["peak-elsewhere"]
+    assert "optimizer's step" not in str(report_of("full", tokens=4, hidden=256, optimizer="fused-adamw"))
 
 
 def test_logits_dominate(report_of):

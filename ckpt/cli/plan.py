@@ -118,5 +118,6 @@ def _show_layers(found: Traced, args: argparse.Namespace) -> None:
     print()
     print_table(["layers", "keep", "each"], rows, left=(0, 1))
     if args.output is not None:
+        print()
         chunks = ", and call ckpt.chunk_loss(model)" if args.chunk_loss else ""
         print_paragraph(f"Wrote {args.output}. Train with --recompute-plan {args.output}{chunks}.")

@@ -12,6 +12,7 @@ from ckpt.memory.course import Course
 from ckpt.memory.report import Finding, Report
 from ckpt.sizes import format_bytes as size
 
+CHUNK_THE_LOSS = "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
 _SAME = 0.97  # a peak above this share of another has not fallen
 # Shares of the peak. States dominate by their own, or by a lower one if no policy could lower the peak.
 _STATES_SHARE, _STATES_SHARE_AT_FLOOR, _FLOOR_SHARE, _LOGITS_SHARE = 0.8, 0.6, 0.95, 0.1
@@ -66,7 +67,7 @@ def find(evidence: Evidence) -> tuple[Finding, ...]:
 def _warnings(evidence: Evidence) -> Iterator[Finding]:
     report, plain = evidence.report, evidence.baseline
     figures = {
-        "fused-attention": f" It keeps {size(report.activations)}, against {size(plain.activations)} with no policy.",
+        "fused-attention": f" The forward keeps {size(report.activations)}, against {size(plain.activations)} with no policy.",
         "one-group": f" The peak is {size(report.peak)}, against {size(plain.peak)} with no policy.",
     }
     for code, message in evidence.notices.items():
@@ -92,8 +93,7 @@ def _logits_dominate(evidence: Evidence) -> str | None:
     return (
         f"The logits, {' x '.join(map(str, shape))}, are {size(shape.numel() * dtype.itemsize)}. With their copies and "
         f"gradients the head and the loss take {size(evidence.head_bytes)}, more than all the layers keep, and bring "
-        f"memory to {size(top)}. No policy reaches them. Compute the loss in chunks: ckpt.chunk_loss(model), or "
-        "--chunk-loss."
+        f"memory to {size(top)}. No policy reaches them. {CHUNK_THE_LOSS}"
     )
 
 
@@ -132,11 +132,11 @@ def _remedy(evidence: Evidence) -> str:
     if limit is not None and evidence.states > limit:
         return f"The states alone are {size(evidence.states)}, so no policy helps: shard them over more devices."
     if place == "the optimizer's step":
-        return "Use a fused optimizer, which needs no temporaries, or shard the states."
+        return "Use a fused optimizer (fused-adamw), which needs no temporaries, or shard the states."
     if evidence.course.floor >= (_SAME * evidence.report.peak if limit is None else min(limit, evidence.report.peak)):
         return "Shard the states, or use a leaner optimizer."
     if evidence.logits_dominate and place == "the head and the loss":
-        return "Compute the loss in chunks: ckpt.chunk_loss(model), or --chunk-loss."
+        return CHUNK_THE_LOSS
     if "one-group" in evidence.notices:
         return "Use full."
     return "Let ckpt.plan choose for the peak, or take a smaller micro-batch."

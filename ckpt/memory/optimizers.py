@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 
 import torch
@@ -21,11 +22,12 @@ def optimizer_maker(optimizer: MakeOptimizer | str | None) -> MakeOptimizer | No
             "optimizer= takes a name, or a function that makes an optimizer, so that yours is left alone: "
             "optimizer=lambda parameters: torch.optim.AdamW(parameters)."
         )
-    classes = {
+    classes: dict[str, MakeOptimizer] = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
         if isinstance(kind, type) and name not in ("Optimizer", "LBFGS")  # LBFGS needs a closure
     }
+    classes |= {f"fused-{name}": functools.partial(classes[name], fused=True) for name in ("adam", "adamw", "sgd")}  # type: ignore[call-arg]
     name = optimizer.strip().lower()
     if name != "none" and name not in classes:
         raise ValueError(f"Unknown optimizer {optimizer!r}.{suggest(name, classes)} Use one of {', '.join(classes)}.")

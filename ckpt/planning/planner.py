@@ -11,6 +11,7 @@ from torch import nn
 from ckpt.engine import storage
 from ckpt.errors import BudgetError
 from ckpt.memory.estimate import job_for, report_on
+from ckpt.memory.findings import CHUNK_THE_LOSS
 from ckpt.memory.optimizers import MakeOptimizer
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
@@ -132,9 +133,11 @@ class Planner:
         codes = {finding.code for finding in report.findings}
         remedy = "Raise the budget, or take a smaller micro-batch."
         if self.leanest.trace.course.floor > budget:
-            remedy = "No recomputing helps there: shard the states, use a leaner optimizer, or raise the budget."
+            remedy = (
+                "No recomputing helps there: shard the states, use a fused or leaner optimizer, or raise the budget."
+            )
         elif "logits-dominate" in codes:
-            remedy = "Compute the loss in chunks with ckpt.chunk_loss(model) or --chunk-loss, or raise the budget."
+            remedy = CHUNK_THE_LOSS
         elif "cache-held" in codes:
             remedy = "Pass use_cache=False, or raise the budget."
         elif not self.moves.plain.order:
