@@ -280,6 +280,7 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
     tensor._is_param = True
 
 
+@functools.cache
 def is_composite(op: Operator) -> bool:
     """Whether the operator is defined by others. Autograd takes those apart before a mode sees them."""
     name = op.name()
@@ -333,6 +334,10 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 def is_called_bare(module: torch.nn.Module) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return not any(hooks) and "forward" not in vars(module)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
 
 
 def is_compiled_module(module: torch.nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckpt import _torch
-from ckpt.engine import randomness, storage
+from ckpt.engine import randomness, storage, units, wrappers
 from ckpt.engine.choice import Choice, ListedChoice, SelectiveChoice
 from ckpt.engine.graph import Value, reachable
 from ckpt.engine.handover import Handover
@@ -35,9 +35,12 @@ class Call:
         self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
         self.layer, self.forward, self.args, self.kwargs = layer, forward, args, kwargs
+        self.module = module
         stack, known = layer.stack, layer.experience
         if known.stale:
             known.paths = {id(submodule): path for path, submodule in module.named_modules()}
+        self.inner_units = units.units_inside(module) if known.stale or known.holds_units else []
+        known.holds_units = bool(self.inner_units)
         capturing = randomness.is_capturing()
         checked = (not known.seen or known.always_check or stack.check == "always") and not capturing
         careful = checked or known.stale or known.doubt is not None
@@ -47,7 +50,9 @@ class Call:
         with _torch.no_torch_function(), Unwatched():
             self.rerun = Rerun(layer.name, module, forward, args, kwargs) if may_rerun and not capturing else None
             slots = Slots(layer.name, careful, checked, rerunnable=self.rerun is not None)
-            self.inputs = _plain_inputs(args, kwargs)
+            given = _inputs(args, kwargs)
+            slots.meet_wrappers(given)
+            self.inputs = [tensor for tensor in wrappers.locals_in(given) if storage.is_plain(tensor)]
             group, handed_over = layer.join(self.inputs)
             self.tape = Tape(slots, group, self._choice(), known.seen)
             self._enter(handed_over)
@@ -55,7 +60,8 @@ class Call:
     def run(self) -> Any:
         outputs, failed = None, True
         try:
-            outputs = Recorder(self.tape, self.layer.experience.paths).run(self.forward, self.args, self.kwargs)
+            recorder = Recorder(self.tape, self.layer.experience.paths, self.layer.selective, bool(self.inner_units))
+            outputs = recorder.run(self.forward, self.args, self.kwargs)
             failed = False
             return outputs
         finally:
@@ -103,9 +109,10 @@ class Call:
             if keep is not None:
                 keep.seal()
 
-    def _finish(self, outputs: list[Tensor]) -> None:
+    def _finish(self, returned: list[Tensor]) -> None:
         tape, slots, known = self.tape, self.tape.slots, self.layer.experience
         try:
+            outputs = wrappers.locals_in(returned)
             tape.close([tensor for tensor in outputs if storage.is_plain(tensor)])
             saved = {slot.value: None for ref, slot in tape.saved if slot is not None and ref() is not None}
             if slots.careful:
@@ -121,17 +128,27 @@ class Call:
                 keeps = [value.keep for value in slots.values if value.keep is not None]
             else:
                 rerun.adopt(tape, known.paths, keeps_some=self.layer.selective)
+                rerun.inner_units = self.inner_units
                 rerun.expect(outputs if slots.checked else ())
                 held = [*rerun.inputs, *(saved if self.layer.selective else ())]
                 keeps = list({value.keep: None for value in held if value.keep is not None})
+            if tape.peers or self.inner_units:
+                peers = [group for group, replayed in tape.peers if replayed or rerun is not None]
+                self.layer.stack.agree_with([*peers, *(unit.peers for unit in self.inner_units)], self.layer.name)
         except BaseException:
             self._abandon()
             raise
         for keep in keeps:
             keep.seal()
+        sharded = [*units.units_of(self.module), *self.inner_units]
+        if sharded:
+            _link_to_units(keeps, sharded)
+        elif slots.careful:
+            units.refuse_swap_by_hooks(self.layer.name, self.module)
+        _watch_wrappers(keeps, [*slots.wrappers.values(), *returned])
         tape.group.saved.extend(ref for ref, _ in tape.saved)
         self._stow(slots.values if rerun is None else rerun.inputs)
-        self._hand_over(outputs, rerun, keeps)
+        self._hand_over(returned, rerun, keeps, sharded)
         self._follow_outputs(outputs)
         self.layer.learn(tape, doubt, reran=rerun is not None)
         if rerun is None and slots.doubt and all(value.node is None for value in saved):
@@ -216,14 +233,17 @@ class Call:
             if held:
                 follow_write(output)
 
-    def _hand_over(self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Keep]) -> None:
+    def _hand_over(
+        self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Keep], sharded: Sequence[units.Unit]
+    ) -> None:
         stack, group, slots = self.layer.stack, self.tape.group, self.tape.slots
         group.length += 1
         if not self.layer.hands_over(group):
             return
         rebuildable: list[tuple[Tensor, Value]] = []
         for position, tensor in enumerate(outputs):
-            slot = slots.find(tensor) if storage.is_plain(tensor) else None
+            local = wrappers.local_of(tensor)
+            slot = slots.find(local) if storage.is_plain(local) else None
             if slot is not None and rerun is not None and (slot.overwritten or slot not in slots.entered):
                 rebuildable.append((tensor, rerun.output(rerun.saved_count + position, slot.value.nbytes, None)))
             elif slot is not None and slot.value.node is not None and (rerun is None or not slot.external):
@@ -231,14 +251,28 @@ class Call:
             elif position == 0:
                 return
         compare = (slots.checked or stack.compares_handovers) and not randomness.is_capturing()
-        stack.offer(group, Handover(rebuildable, keeps, compare))
+        stack.offer(group, Handover(rebuildable, keeps, compare, sharded))
 
 
-def _plain_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     tensors = list(storage.tensors_in((args, kwargs)))
     if not tensors:  # they come as attributes of some object
         tensors = list(storage.tensors_in([getattr(item, "__dict__", None) for item in (*args, *kwargs.values())]))
-    return [tensor for tensor in tensors if storage.is_plain(tensor)]
+    return tensors
+
+
+def _link_to_units(keeps: Sequence[Keep], sharded: Sequence[units.Unit]) -> None:
+    owners = {held: unit for unit in sharded for held in unit.storages()}
+    for keep in keeps:
+        keep.unit = owners.get(keep.held)
+
+
+def _watch_wrappers(keeps: Sequence[Keep], tensors: Sequence[Tensor]) -> None:
+    """A later write through a wrapper moves only the wrapper's version counter (rule 6)."""
+    around = {local.untyped_storage(): t for t in tensors if (local := wrappers.local_of(t)) is not t}
+    for keep in keeps if around else ():
+        if (wrapper := around.get(keep.held)) is not None:
+            keep.watch(wrappers.counter_of(wrapper))
 
 
 def _settle(values: Sequence[Value], careful: bool) -> None:

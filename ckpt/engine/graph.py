@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt import _torch
+from ckpt import _torch, _torch_distributed
 from ckpt.engine import outer_modes, storage
 from ckpt.engine.keep import Keep
 from ckpt.engine.randomness import Draw
@@ -162,7 +162,10 @@ class OpNode(Node):
             return self.facts.call(*args, **kwargs)
         # Some recurrent kernels return their workspace only while grad mode is on.
         with torch.set_grad_enabled(self.grad), (self.settings or Settings(())).restored():
-            return self.facts.call(*args, **kwargs)
+            result = self.facts.call(*args, **kwargs)
+        if self.facts.functional:
+            wait_for_all(result)
+        return result
 
     def mismatch(self, difference: str) -> RecomputeError:
         site = f"{self.facts.name} in {self.path}" if self.path else self.facts.name
@@ -180,6 +183,11 @@ def results_of(result: Any, writes: Sequence[int | str], args: Any, kwargs: dict
     if not writes:
         return (result,) if isinstance(result, Tensor) else list(storage.tensors_in(result))
     return list(storage.tensors_in([result, [argument(place, args, kwargs) for place in writes]]))
+
+
+def wait_for_all(result: Any) -> None:
+    for tensor in storage.tensors_in(result):
+        _torch_distributed.wait_for(tensor)
 
 
 def reachable(values: Iterable[Value]) -> set[Value]:

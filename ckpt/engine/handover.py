@@ -12,13 +12,16 @@ from ckpt.engine import storage
 from ckpt.engine.graph import Value
 from ckpt.engine.keep import Keep
 from ckpt.engine.saved import follow_write
+from ckpt.engine.units import Unit
+from ckpt.engine.wrappers import counter_of, local_of
 
 
 class _Output:
-    def __init__(self, tensor: Tensor, value: Value, compare: bool) -> None:
+    def __init__(self, output: Tensor, value: Value, compare: bool) -> None:
+        tensor = local_of(output)
         self.ref = weakref.ref(tensor.untyped_storage())
-        self.witness = storage.hollow(tensor.detach())
-        self.version = _torch.version_of(tensor)
+        counters = [storage.hollow(tensor.detach()), *([] if tensor is output else [counter_of(output)])]
+        self.witnesses = [(counter, _torch.version_of(counter)) for counter in counters]
         self.value = value
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
         self.checksum = _checksum(tensor) if compare or tensor.is_cpu else None
@@ -33,15 +36,21 @@ def _checksum(tensor: Tensor) -> int | None:
 class Handover:
     """The outputs that the group can rebuild, the layer's main one first."""
 
-    def __init__(self, outputs: Sequence[tuple[Tensor, Value]], keeps: Sequence[Keep], compare: bool) -> None:
+    def __init__(
+        self, outputs: Sequence[tuple[Tensor, Value]], keeps: Sequence[Keep], compare: bool, units: Sequence[Unit]
+    ) -> None:
+        self.units = units  # that a rebuild has to gather
         self.outputs = [_Output(tensor, value, compare) for tensor, value in outputs]
         self.keeps = [weakref.ref(keep) for keep in keeps]
         self.unseen_write = False
+        self.weights_freed = False
 
     def match(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Value]]:
         """The inputs that are the last layer's outputs, untouched. Empty if the group must end here."""
-        if not all(keep.is_intact() for ref in self.keeps if (keep := ref()) is not None):
-            return []  # its weights have been resharded, and will be back only for its own backward
+        keeps = [keep for ref in self.keeps if (keep := ref()) is not None]
+        if not all(keep.is_intact() for keep in keeps):
+            self.weights_freed = any(keep.is_freed() for keep in keeps)  # they are back only for its own backward
+            return []
         found = []
         for output in self.outputs:
             tensor = next((tensor for tensor in inputs if tensor.untyped_storage() is output.ref()), None)
@@ -52,7 +61,7 @@ class Handover:
         return found
 
     def _is_untouched(self, output: _Output, tensor: Tensor) -> bool:
-        if _torch.version_of(output.witness) != output.version:
+        if any(_torch.version_of(counter) != version for counter, version in output.witnesses):
             return False
         if output.checksum is not None and _checksum(tensor) != output.checksum:
             self.unseen_write = True

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckpt import _torch
 from ckpt.engine import storage
+from ckpt.engine.units import Unit
 from ckpt.errors import RecomputeError
 
 # How to put a tensor away and get it back: outer saved-tensor hooks, or a split across ranks.
@@ -33,6 +34,7 @@ class Keep:
         "shape",
         "stowed",
         "tensor",
+        "unit",
         "witnesses",
     )
 
@@ -43,6 +45,7 @@ class Keep:
         self.held = tensor.untyped_storage()
         self.nbytes = self.held.nbytes()
         self.copied = False
+        self.unit: Unit | None = None  # refills the storage, if sharding empties it
         self.checksum: storage.Fingerprint | None = None
         self.stowed: tuple[Any, Callable[[Any], Tensor], storage.Fingerprint | None] | None = None
         # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
@@ -58,10 +61,11 @@ class Keep:
 
     def copy(self, made: Tensor | None = None) -> None:
         """Move to a private copy, because the original is about to be overwritten, or to one `made` in time."""
-        if not self.copied and self.stowed is None and (made is not None or self.is_intact()):
+        whole = self.held.nbytes() >= self.nbytes
+        if not self.copied and self.stowed is None and (made is not None or (whole and self.is_intact())):
             self.tensor = storage.copy_storage(self.window()) if made is None else made
             self.held = self.tensor.untyped_storage()
-            self.witnesses = []
+            self.witnesses, self.unit = [], None
             self.copied, self.checksum = True, None
 
     def seal(self) -> None:
@@ -91,9 +95,15 @@ class Keep:
                 return False
         if self.stowed is not None:
             return True
+        if self.unit is not None and not self.unit.is_gathered:
+            return True
         return self.held.nbytes() >= self.nbytes and (
             self.checksum is None or storage.matches(self.tensor, self.checksum)
         )
+
+    def is_freed(self) -> bool:
+        """By sharding that the engine cannot undo."""
+        return self.unit is None and self.stowed is None and self.held.nbytes() < self.nbytes
 
     def fetch(self) -> Tensor:
         if not self.is_intact():
@@ -107,7 +117,8 @@ class Keep:
             raise RecomputeError(
                 f"{self.layer}: a tensor of shape {list(self.shape)} came back changed from the saved-tensor hooks "
                 "around this layer, or from the other ranks, so recomputing from it would give other gradients. "
-                "Use hooks that lose nothing, or the policy none."
+                "Use hooks that lose nothing. With sequence parallelism the ranks' inputs differ, and are split "
+                "already: drop --distribute-saved-activations."
             )
         return row
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ckpt import _torch_distributed
+from ckpt.engine.agreement import require_agreement
 from ckpt.engine.graph import Name, Value
 from ckpt.engine.handover import Handover
 from ckpt.engine.keep import Stowage
 from ckpt.engine.parts import Parts
+from ckpt.engine.randomness import is_capturing
 from ckpt.engine.saved import Group
 from ckpt.engine.tape import Tape
 from ckpt.errors import RecomputeWarning
@@ -52,24 +55,41 @@ class Stack:
     split: Stowage | None = None
     compares_handovers: bool = False
     open_group: weakref.ref[Group] | None = None
+    agreed: frozenset[str] = frozenset()  # the process groups whose ranks all have this policy
 
     def __post_init__(self) -> None:
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "open_group": None}
+        return {**vars(self), "open_group": None, "agreed": frozenset()}
+
+    def agree_with(self, peers: Iterable[Any], layer: str) -> None:
+        """Before the backward first adds a collective on one of these process groups."""
+        for group in map(_torch_distributed.process_group, filter(lambda given: given is not None, peers)):
+            if group.group_name not in self.agreed and not is_capturing():
+                require_agreement(group, layer, str(self.policy), self.engine)
+                self.agreed |= {group.group_name}
 
     def offer(self, group: Group, handover: Handover) -> None:
         group.handover = handover
         self.open_group = weakref.ref(group)
 
-    def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Value]]]:
+    def join(self, inputs: Sequence[Tensor], layer: str) -> tuple[Group, list[tuple[Tensor, Value]]]:
         """The group for a layer with these inputs, and those of them that the group can rebuild."""
         group = self.open_group() if self.open_group is not None else None
         if group is not None and (handover := group.handover) is not None:
             group.handover = None
             if handed_over := handover.match(inputs):
+                if handover.units:
+                    self.agree_with((unit.peers for unit in handover.units), layer)
                 return group, handed_over
+            if handover.weights_freed:
+                self.notices.warn(
+                    "freed-weights",
+                    f"{layer}: {self.policy} keeps this layer's input, as the weights of the layer before were freed "
+                    "after its forward and cannot be gathered for a rebuild. Call fully_shard on each layer, or use "
+                    "full.",
+                )
             self.compares_handovers = self.compares_handovers or handover.unseen_write
         return Group(), []
 
@@ -84,6 +104,7 @@ class Experience:
     stale: bool = True  # the layer has run operators that the decisions do not cover
     doubt: str | None = None
     always_check: bool = False
+    holds_units: bool = False  # some submodule is a unit of FSDP
     attention: set[str] = field(default_factory=set)
     engine: str = "none"
     why: str = "it has not run with gradients yet"
@@ -106,8 +127,8 @@ class Layer:
     def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Value]]]:
         """The group for a call with these inputs, and those of them that earlier layers can rebuild."""
         if self.plan is None or self.plan.grouped:
-            return self.stack.join(inputs)
-        handed_over = self.stack.join(inputs)[1] if self.plan.rebuilds else []
+            return self.stack.join(inputs, self.name)
+        handed_over = self.stack.join(inputs, self.name)[1] if self.plan.rebuilds else []
         for _, value in handed_over:
             value.rebuilds = value.rebuilds or self.plan.rebuilds
         return Group(), handed_over

@@ -21,6 +21,7 @@ from ckpt.engine.graph import Content, Node, Value
 from ckpt.engine.keep import Keep
 from ckpt.engine.outer_modes import OwnMode, Unwatched
 from ckpt.engine.settings import Settings
+from ckpt.engine.units import Unit
 from ckpt.errors import RecomputeError
 
 _BY_ORDER = operator.attrgetter("order")
@@ -30,6 +31,7 @@ class Workspace:
     """What one backward has rebuilt of one group of layers."""
 
     def __init__(self) -> None:
+        self.borrowed: list[Unit] = []  # gathered for the nodes that are running
         self.clear()
 
     def clear(self) -> None:
@@ -57,11 +59,15 @@ class Workspace:
             try:
                 with Unwatched() as modes, settings.restored():
                     watchers = [mode for mode in modes if not isinstance(mode, OwnMode)]
-                    for node in self._missing(value):
-                        self._run(node, watchers)
+                    nodes = self._missing(value)
+                    for node in nodes:
+                        self._run(node, watchers, nodes)
             except BaseException:
                 self.clear()
                 raise
+            finally:
+                while self.borrowed:
+                    self.borrowed.pop().release()
         content = self.rebuilt[value]
         self._release(value)
         return content
@@ -96,10 +102,12 @@ class Workspace:
                 stack.extend(node.inputs)
         return sorted(nodes, key=_BY_ORDER)
 
-    def _run(self, node: Node, watchers: Sequence[Any]) -> None:
+    def _run(self, node: Node, watchers: Sequence[Any], batch: Sequence[Node]) -> None:
         contents: dict[Value, Content] = {}
         for value in node.inputs:
             if value.keep is not None:
+                if (unit := value.keep.unit) is not None and not unit.is_gathered:
+                    self._gather(unit, batch[batch.index(node) :])
                 contents[value] = value.keep.fetch(), None
                 if value in self.uses:  # it has only just been kept
                     self._release(value)
@@ -120,6 +128,16 @@ class Workspace:
                 self.rebuilt[made] = results[position], made.geometry
                 if made.rebuilds:
                     self._count_rebuild(made, results[position], node.layer)
+
+    def _gather(self, unit: Unit, remaining: Sequence[Node]) -> None:
+        """A unit that was prefetched for its own backward stays. That costs no more memory, and spares a gather."""
+        needed = {value.keep.unit for node in remaining for value in node.inputs if value.keep is not None}
+        for finished in [borrowed for borrowed in self.borrowed if borrowed not in needed]:
+            self.borrowed.remove(finished)
+            finished.release()
+        if not unit.is_prefetched:
+            self.borrowed.append(unit)
+        unit.gather()
 
     def _count_rebuild(self, value: Value, tensor: Tensor, layer: str) -> None:
         """Nested groups: a layer's input that is rebuilt on the way to a later one is kept for the layers between."""

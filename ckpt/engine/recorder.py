@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from ckpt import _torch
-from ckpt.engine import storage
+from ckpt import _torch, _torch_distributed
+from ckpt.engine import storage, units, wrappers
+from ckpt.engine.graph import wait_for_all
 from ckpt.engine.outer_modes import OwnMode, Unwatched
-from ckpt.engine.saved import Saved
+from ckpt.engine.saved import Saved, unpack
 from ckpt.engine.tape import Tape
 from ckpt.kernels import attention, functions, transformer_engine
-from ckpt.kernels.facts import FACTS, Facts, Kind
+from ckpt.kernels.facts import FACTS, Facts, Kind, argument
 
 _EXPOSES = {
     getattr(Tensor, name): f"a tensor's memory is exposed through {name}"
@@ -26,6 +28,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _VIEW = Kind.VIEW
 _SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.DEAR)
 _NO_KEYWORDS: dict[str, Any] = {}
+_COMMUNICATES = "the layer exchanges tensors with other ranks"
 
 
 def call_layer(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -50,16 +53,32 @@ def module_path(frame: FrameType | None, paths: dict[int, str]) -> str:
     return ""
 
 
+def take_apart(mode: OwnMode, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Wrappers work below autograd, where `reshape` and its like arrive whole, and may copy unseen."""
+    _torch.push_mode(mode)
+    try:
+        return _torch.call_composite(op, args, kwargs)
+    finally:
+        _torch.pop_mode()
+
+
+def may_copy_unseen(facts: Facts) -> bool:
+    return facts.kind is _VIEW and facts.name.startswith("aten::") and _torch.is_composite(facts.op)
+
+
 class Recorder(OwnMode):
-    def __init__(self, tape: Tape, paths: dict[int, str]) -> None:
+    def __init__(self, tape: Tape, paths: dict[int, str], selective: bool, holds_units: bool) -> None:
         self.tape = tape
         self.paths = paths
+        self.selective = selective
+        self.holds_units = holds_units  # FSDP gathers weights inside the layer
+        self.distributed = holds_units  # some operators may be FSDP's or DTensor's own business
         self.watched = bool(_torch.count_modes() and _torch.user_modes())
         self.busy = False  # the tensor methods being called are the tape's own
         self.function: tuple[int, str | None] = -1, None
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        _torch.push_saved_hooks(self.pack, Saved.unpack)
+        _torch.push_saved_hooks(self.pack, unpack)
         _torch.push_function_mode(PointerWatch(self))
         _torch.push_mode(self)
         try:
@@ -74,6 +93,16 @@ class Recorder(OwnMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts = FACTS[op]
         kwargs = kwargs or _NO_KEYWORDS
+        if types and wrappers.any_wrapper(types):
+            self.distributed = True
+            with _torch.no_torch_function():
+                self.tape.slots.meet_wrappers(storage.tensors_in([args, kwargs]))
+            return NotImplemented  # the wrapper now makes local calls, which come here
+        if self.distributed and not self.busy:
+            if _torch_distributed.is_faking() or self._is_moving_weights():
+                return facts.call(*args, **kwargs)
+            if may_copy_unseen(facts):
+                return take_apart(self, op, args, kwargs)
         outside = _torch.outside_function()
         if (outside and facts.kind is _VIEW) or self.busy:
             return facts.call(*args, **kwargs)
@@ -85,7 +114,10 @@ class Recorder(OwnMode):
             with Unwatched() as modes:
                 doubt = self._doubt(facts, args, kwargs, outside)
                 if facts.kind not in (_VIEW, Kind.RESHAPE_IN_PLACE):
-                    return self.tape.record(facts, args, kwargs, path, doubt, modes)
+                    result = self.tape.record(facts, args, kwargs, path, doubt, modes)
+                    if facts.functional and self.tape.slots.checked:
+                        wait_for_all(result)  # before a checksum reads it
+                    return result
                 if doubt and facts.wraps_array and self.tape.slots.find(args[0]) is None:
                     self.tape.slots.add_unseen(args[0], doubt)
                 if facts.kind is Kind.RESHAPE_IN_PLACE and storage.is_plain(args[0]):
@@ -98,13 +130,28 @@ class Recorder(OwnMode):
         """Why this call cannot be replayed, having distrusted whatever it may write unseen."""
         doubt = None if outside else self.enter_function()
         if facts.kind is Kind.COLLECTIVE:
-            self._distrust([args, kwargs], "")  # they write in place, undeclared and later
-            return doubt or ""
+            return self._doubt_of_collective(facts, args, kwargs, doubt)
         if facts.kind is Kind.FOREIGN:
             doubt = doubt or f"{facts.name} is not one of torch's own operators"
         if doubt and facts.kind is not _VIEW:
             self._distrust([args, kwargs], doubt)
         return doubt
+
+    def _doubt_of_collective(self, facts: Facts, args: Any, kwargs: dict[str, Any], doubt: str | None) -> str | None:
+        """Ranks that run one program replay in one order. Only DTensor promises that, so the others need a rerun."""
+        if doubt or not facts.functional:
+            self._distrust([args, kwargs], "")  # they write in place, undeclared and later
+            doubt = doubt or ""
+        elif self.selective:
+            doubt = ""
+        elif doubt is None and not _torch_distributed.is_called_by_dtensor(sys._getframe(1), _LAYER_ENTRY):
+            doubt = _COMMUNICATES
+        if facts.group is not None:
+            self.tape.peers.append((argument(facts.group, args, kwargs), doubt is None))
+        return doubt
+
+    def _is_moving_weights(self) -> bool:
+        return self.holds_units and _torch_distributed.is_moving_fsdp_weights(sys._getframe(1), _LAYER_ENTRY)
 
     def enter_function(self) -> str | None:
         """Distrust what the running custom Function was handed. Returns the cause, or None if it is transparent."""
@@ -123,9 +170,11 @@ class Recorder(OwnMode):
                 if kernel := functions.fused_attention(function):
                     self.tape.attention.add(kernel)
                     self.tape.raw_attention = True
+                handed = [frame.f_locals["args"], frame.f_locals["kwargs"]]
+                self.tape.slots.meet_wrappers(storage.tensors_in(handed))
                 if not functions.is_transparent(function):
                     doubt = f"{function.__name__} is a custom autograd Function"
-                    self._distrust([frame.f_locals["args"], frame.f_locals["kwargs"]], doubt)
+                    self._distrust(handed, doubt)
                 if _torch.is_compiled(function):
                     self.tape.slots.compiled_function = _torch.nodes_created()
             elif frame.f_code.co_name == "flex_attention":  # compiled, it runs no operator of that name
@@ -136,7 +185,7 @@ class Recorder(OwnMode):
 
     def _distrust(self, item: Any, why: str) -> None:
         slots = self.tape.slots
-        for tensor in storage.tensors_in(item):
+        for tensor in map(wrappers.local_of, storage.tensors_in(item)):
             if storage.is_plain(tensor):
                 slot = slots.slot_of(tensor)
                 if slot.value.doubt is None:  # else the kernel at hand is what changed it
@@ -146,6 +195,8 @@ class Recorder(OwnMode):
     @_torch.never_compiled
     def notice(self, exposed: Any, why: str | None) -> None:
         """A tensor method was called that hands out a pointer, or that shows a custom Function at work."""
+        if self._is_moving_weights():
+            return
         self.busy = True
         try:
             with _torch.no_torch_function(), Unwatched():
@@ -158,6 +209,8 @@ class Recorder(OwnMode):
             self.busy = False
 
     def assign_data(self, tensor: Tensor, data: Tensor) -> None:
+        if isinstance(tensor, torch.nn.Parameter) and not is_lazy(tensor) and data.numel() < tensor.numel():
+            raise units.swapped_weight(self.tape.layer, tensor.shape)
         tensor.data = data
         with _torch.no_torch_function(), Unwatched():
             self.tape.data_assigned(tensor)

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine import outer_modes, storage
+from ckpt import _torch, _torch_distributed
+from ckpt.engine import outer_modes, storage, wrappers
 from ckpt.engine.ambient import Ambient
 from ckpt.engine.graph import Content, Name, Node, OpNode, Read, Value
-from ckpt.engine.recorder import PointerWatch, call_layer, module_path
+from ckpt.engine.recorder import PointerWatch, call_layer, may_copy_unseen, module_path, take_apart
 from ckpt.engine.saved import Saved
 from ckpt.engine.slots import SMALL_BUFFER, Slot, Slots
 from ckpt.engine.snapshot import Snapshot
@@ -56,6 +56,7 @@ class Rerun(Node):
         devices = {stand_in.device for stand_in in self.stand_ins}
         self.ambient = Ambient(devices, self.snapshot.stateful, Fp8State(layer, module, kwargs))
         self.paths: dict[int, str] = {}
+        self.inner_units: Sequence[_torch_distributed.FsdpUnit] = ()
         self.saved_count = 0
         self.unordered = False
         self.expected: dict[int, storage.Fingerprint | None] = {}
@@ -69,7 +70,9 @@ class Rerun(Node):
     def small_buffers(self) -> list[Tensor]:
         tensors = (item.tensor for item in self.stand_ins if item.geometry and not item.requires_grad)
         buffers = (tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter))
-        return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= SMALL_BUFFER]
+        return [
+            tensor for tensor in map(wrappers.local_of, buffers) if tensor.untyped_storage().nbytes() <= SMALL_BUFFER
+        ]
 
     def serve(self, slots: Slots, name: Name, node: OpNode, result: Any) -> None:
         """Keep a dear operator's result, to hand it to the rerun in place of a second call."""
@@ -169,6 +172,9 @@ class Rerun(Node):
             for tensor, then in self.rewinds:
                 stack.enter_context(_rewound(tensor, contents[then][0]))
             args, kwargs = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))
+            for unit in self.inner_units:  # the snapshot has their shards, and their hooks see nothing to gather
+                if unit.is_gathered:
+                    unit.put_on_modules()
             stack.enter_context(self.ambient.restored())
             stack.callback(setattr, _THREAD, "rerunning", _THREAD.rerunning)
             _THREAD.rerunning = True
@@ -180,10 +186,12 @@ class Rerun(Node):
             if watchers or self.served:
                 _torch.push_mode(_Server(self, contents, watchers))
                 stack.callback(_torch.pop_mode)
-            outputs = list(storage.tensors_in(call_layer(self.forward, args, kwargs)))
+            outputs = wrappers.locals_in(call_layer(self.forward, args, kwargs))
             if len(saved) != self.saved_count:
                 raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
-            results = [tensor.detach() for tensor in (*(_current(*pair) for pair in saved), *outputs)]
+            results = [
+                tensor.detach() for tensor in (*wrappers.locals_in([_current(*pair) for pair in saved]), *outputs)
+            ]
         for position, expected in () if self.unordered else self.expected.items():
             if expected is not None and not (position < len(outputs) and storage.matches(outputs[position], expected)):
                 raise self.mismatch("another output")
@@ -229,10 +237,18 @@ class _Server(outer_modes.OwnMode):
     def __init__(self, rerun: Rerun, contents: dict[Value, Content], watchers: Sequence[Any]) -> None:
         self.rerun, self.contents, self.watchers = rerun, contents, watchers
         self.counts: dict[tuple[str, Facts], int] = {}
+        self.distributed = False
 
     @_torch.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = FACTS[op], kwargs or {}
+        if wrappers.any_wrapper(types):  # the forward counted local calls
+            self.distributed = True
+            return NotImplemented
+        if self.distributed and _torch_distributed.is_faking():
+            return facts.call(*args, **kwargs)
+        if self.distributed and may_copy_unseen(facts):
+            return take_apart(self, op, args, kwargs)
         key = module_path(sys._getframe(1), self.rerun.paths), facts
         occurrence = self.counts[key] = self.counts.get(key, -1) + 1
         if (served := self.rerun.served.get((*key, occurrence, 0))) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ from ckpt.engine import rebuild, storage
 from ckpt.engine.graph import Value
 from ckpt.engine.outer_modes import Unwatched
 from ckpt.engine.settings import Settings
+from ckpt.engine.wrappers import Wrapping, local_of
 from ckpt.errors import RecomputeError
 
 
@@ -62,12 +64,7 @@ class Saved:
     @_torch.never_compiled
     def unpack(self) -> Tensor:
         if _torch.version_of(self.tensor) != self.version:
-            shape = f" of shape {list(self.geometry[1])}" if self.geometry else ""
-            raise RecomputeError(
-                f"{self.layer}: a tensor{shape} that is needed for the gradient has been modified by an inplace "
-                "operation since it was saved. This fails with no checkpointing too. Make the change on a clone, "
-                "or after the backward."
-            )
+            raise self.modified()
         value = self.value
         if value is None:
             return self.tensor
@@ -82,6 +79,14 @@ class Saved:
         with Unwatched():
             return storage.reopen(tensor, self.geometry)
 
+    def modified(self) -> RecomputeError:
+        shape = f" of shape {list(self.geometry[1])}" if self.geometry else ""
+        return RecomputeError(
+            f"{self.layer}: a tensor{shape} that is needed for the gradient has been modified by an inplace "
+            "operation since it was saved. This fails with no checkpointing too. Make the change on a clone, "
+            "or after the backward."
+        )
+
     def _workspace(self) -> rebuild.Workspace:
         workspace = rebuild.current_workspace(_torch.current_stream(self.device))
         if workspace is None:
@@ -91,6 +96,24 @@ class Saved:
             workspace.begin(self.group, self.group.dropped())
         return workspace
 
+
+class SavedWrapper(Saved):
+    """A DTensor, or a collective's pending result. All but `unpack` see its local tensor."""
+
+    __slots__ = ("wrapping",)
+
+    def __init__(self, wrapper: Tensor, group: Group, layer: str, settings: Settings) -> None:
+        super().__init__(local_of(wrapper), group, layer, settings)
+        self.wrapping = Wrapping(wrapper)
+
+    @_torch.never_compiled
+    def unpack(self) -> Tensor:
+        if not self.wrapping.is_intact():
+            raise self.modified()
+        return self.wrapping.around(super().unpack())
+
+
+unpack = operator.methodcaller("unpack")
 
 # Saved tensors that a layer dropped although it returned their storage, which a later layer may write to.
 _RETURNED: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Saved]]] = weakref.WeakKeyDictionary()

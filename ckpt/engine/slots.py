@@ -16,6 +16,7 @@ from ckpt.engine import storage
 from ckpt.engine.graph import Value
 from ckpt.engine.keep import Keep, copy_for_earlier_forwards
 from ckpt.engine.saved import follow_write
+from ckpt.engine.wrappers import local_of
 
 # Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
 SMALL_BUFFER = 256 * 1024
@@ -55,6 +56,7 @@ class Slots:
         self.entered: list[Slot] = []  # those that the layer did not allocate
         self.values: list[Value] = []  # sources come first
         self.spares: dict[int, Tensor] = {}
+        self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
         self.doubt: str | None = None
         self.unseen_write = False
         self.first_node = _torch.nodes_created()
@@ -97,7 +99,7 @@ class Slots:
         slot = self.add(tensor, handed_over or Value(held.nbytes()))
         self.entered.append(slot)
         slot.external = handed_over is None
-        slot.parameter = storage.is_parameter(tensor)
+        slot.parameter = storage.is_parameter(self.wrappers.get(id(held), tensor))
         slot.argument = argument and not slot.parameter
         slot.value.weight = not slot.argument
         slot.spare = self.spares.pop(id(held), None)
@@ -110,6 +112,11 @@ class Slots:
         if not (argument or slot.parameter or held.resizable()):
             self._doubt_overlaps(slot, tensor)
         return slot
+
+    def meet_wrappers(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if (local := local_of(tensor)) is not tensor and self.find(local) is None:
+                self.wrappers.setdefault(id(local.untyped_storage()), tensor)
 
     def set_aside(self, tensors: Iterable[Tensor]) -> None:
         """Copy tensors now, since a raw kernel can overwrite them before the tape hears of it."""

@@ -12,6 +12,7 @@ from ckpt import _torch
 from ckpt.engine import storage
 from ckpt.engine.graph import Content, Read, Value
 from ckpt.engine.slots import Slot, Slots
+from ckpt.engine.wrappers import Wrapping, local_of
 from ckpt.errors import RecomputeError
 
 
@@ -25,7 +26,9 @@ class StandIn:
         self.leaf = tensor.grad_fn is None
         self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        self.geometry = storage.geometry_of(tensor) if storage.is_plain(tensor) else None
+        local = local_of(tensor)
+        self.geometry = storage.geometry_of(local) if storage.is_plain(local) else None
+        self.wrapping = None if local is tensor else Wrapping(tensor)
         self.read: Read | None = None
         self.overwritten = False
 
@@ -33,7 +36,7 @@ class StandIn:
         assert self.tensor is not None
         if self.geometry is None:
             return
-        slot = slots.find(self.tensor)
+        slot = slots.find(local_of(self.tensor))
         self.overwritten = slot is not None and slot.overwritten
         if slot is not None and slot.argument:
             self.read, self.tensor = Read(sources[slot], self.geometry), None
@@ -42,6 +45,8 @@ class StandIn:
 
     def thaw(self, contents: dict[Value, Content], layer: str) -> Tensor:
         tensor = self.read.open(contents) if self.read else self.tensor
+        if self.read and self.wrapping and tensor is not None:
+            tensor = self.wrapping.around(tensor)
         if tensor is None:
             tensor = self.original()
         if tensor is None:

@@ -12,10 +12,11 @@ from torch import Tensor
 from ckpt import _torch
 from ckpt.engine import outer_modes, randomness, storage
 from ckpt.engine.choice import Choice
-from ckpt.engine.graph import Blank, Name, OpNode, Read, Reads, Value, results_of
-from ckpt.engine.saved import Group, Saved
+from ckpt.engine.graph import Blank, Name, OpNode, Read, Reads, Value, results_of, wait_for_all
+from ckpt.engine.saved import Group, Saved, SavedWrapper
 from ckpt.engine.settings import Settings
 from ckpt.engine.slots import Slot, Slots
+from ckpt.engine.wrappers import local_of
 from ckpt.kernels.facts import Facts, Kind, argument, written_places
 
 SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
@@ -38,6 +39,7 @@ class Tape:
         self.attention: set[str] = set()
         self.raw_attention = False  # a fused kernel ran with no operator, so a rerun could not be handed its result
         self.altered = False  # an outer dispatch mode changed a result
+        self.peers: list[tuple[Any, bool]] = []  # each collective's group, and whether a replay may redo it
         self.draws: list[randomness.Draw] = []
         # Called with each dear operator's name, node and result, for a rerun that will not redo them.
         self.on_dear: Callable[[Name, OpNode, Any], None] | None = None
@@ -73,7 +75,11 @@ class Tape:
         return result
 
     def pack(self, tensor: Tensor) -> Saved:
-        saved = Saved(tensor, self.group, self.layer, self.settings)
+        if type(tensor) is Tensor or (local := local_of(tensor)) is tensor:
+            saved = Saved(tensor, self.group, self.layer, self.settings)
+        else:
+            self.slots.meet_wrappers([tensor])
+            saved, tensor = SavedWrapper(tensor, self.group, self.layer, self.settings), local
         self.saved.append((weakref.ref(saved), self._note_saved(saved, tensor)))
         self.originals.append((weakref.ref(tensor), _torch.nodes_created()))
         return saved
@@ -192,6 +198,8 @@ class Tape:
             node.grad, node.settings = torch.is_grad_enabled(), Settings()
         elif facts.kind is Kind.MATMUL and (now := Settings()).values != self.settings.values:
             node.settings = now
+        elif facts.functional:  # with settings, a node is replayed on the path that waits for the result
+            node.settings = Settings(())
 
     def _call_with_care(
         self, node: OpNode, args: Any, kwargs: dict[str, Any], modes: Sequence[Any]
@@ -262,6 +270,8 @@ class Tape:
                 unwritten.remove(id(slot))
                 slots.replace(slot, tensor, value)
             if check:
+                if facts.functional:
+                    wait_for_all(tensor)
                 value.fingerprint = storage.fingerprint(tensor)
                 value.defined = _is_defined(node, tensor, position)
             else:

@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     MATMUL = "a matrix product; dear if an operand is a weight"
     ATTENTION = "fused attention"
     DEAR = "any other operator that selective does not redo"
-    COLLECTIVE = "needs other ranks, so it is never replayed"
+    COLLECTIVE = "needs other ranks, so selective never redoes it"
     FOREIGN = "not torch's own, so its schema is not relied on"
 
 
@@ -33,6 +33,8 @@ def _aten(names: str) -> frozenset[str]:
 
 
 _UNDECLARED_VIEWS = _aten("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_PASS_ON_RESULT = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+_POINT_TO_POINT = ("send", "recv")
 _RESIZES = _aten("resize_ resize_as_ _resize_output_")
 _ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialised array
 MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
@@ -90,6 +92,10 @@ class Facts:
 
         self.attention = FUSED_OPERATORS.get(self.name)
         self.kind = self._kind(schema, tags)
+        collective = self.kind is Kind.COLLECTIVE and not any(word in self.name for word in _POINT_TO_POINT)
+        self.group = places.get("group_name", places.get("process_group")) if collective else None
+        # It leaves its arguments alone, and its result must be waited for.
+        self.functional = collective and "group_name" in places and not self.writes and "symm_mem" not in self.name
         self.generator = next((places[a.name] for a in arguments if "Generator" in str(a.type)), None)
         # flash-attn 2 draws its dropout without carrying the tag.
         self.random = torch.Tag.nondeterministic_seeded in tags or self.kind is Kind.ATTENTION
@@ -115,7 +121,7 @@ class Facts:
         if self.attention:
             return Kind.ATTENTION
         if namespace in _COLLECTIVES:
-            return Kind.COLLECTIVE
+            return Kind.VIEW if self.name in _PASS_ON_RESULT else Kind.COLLECTIVE
         if namespace not in ("aten", "prim", "prims", "profiler") and self.name not in _TE_SOFTMAXES:
             return Kind.FOREIGN
         if torch.Tag.inplace_view in tags and self.name not in _RESIZES:

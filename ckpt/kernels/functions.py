@@ -8,14 +8,21 @@ from ckpt import _torch
 from ckpt.kernels.attention import FUSED_FUNCTIONS
 
 # Functions in these modules touch tensors only through operators, so the tape sees all that they do.
-_TRANSPARENT = ("torch.nn.modules._functions", "torch.distributed.fsdp", "ckpt.")
-# `torch.library` makes these around one operator, whose softmax the tape knows.
-_TE_SOFTMAX = "GeneratedBackwardFor_te_softmax_"
+_TRANSPARENT = (
+    "torch.nn.modules._functions",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor._api",
+    "torch.distributed.tensor._redistribute",
+    "torch.distributed._functional_collectives",
+    "ckpt.",
+)
+# `torch.library` makes these around one operator, which the tape knows.
+_GENERATED = ("GeneratedBackwardFor_te_softmax_", "GeneratedBackwardFor__c10d_functional_")
 
 
 def is_transparent(function: type) -> bool:
     module = function.__module__
-    return module.startswith(_TRANSPARENT) or function.__name__.startswith(_TE_SOFTMAX) or _wraps_flash_operator(module)
+    return module.startswith(_TRANSPARENT) or function.__name__.startswith(_GENERATED) or _wraps_flash_operator(module)
 
 
 def fused_attention(function: type) -> str | None:

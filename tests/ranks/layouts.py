@@ -1,0 +1,199 @@
+"""Ways to spread a model over ranks, and what a rank can observe of its training."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+import ckpt
+from ckpt.attach.planned import weights_digest
+from ckpt.models.shape import Shape
+from ckpt.models.transformer import Transformer
+from ckpt.plans import LayerPlan
+from tests import toys
+
+SHAPE = Shape("gpt", 4, 32, 4, 32, 4, dropout=0.1, attention="fused")
+POLICIES = ("selective", "full", "uniform:2")
+
+
+def device():
+    return torch.device("cuda", dist.get_rank()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+@functools.cache
+def mesh(name="all"):
+    if name == "all":
+        return init_device_mesh(device().type, (dist.get_world_size(),))
+    return _grid()[name]
+
+
+@functools.cache
+def _grid():
+    return init_device_mesh(device().type, (2, 2), mesh_dim_names=("data", "tensor"))
+
+
+class Model(Transformer):
+    """The paper's layers. It returns its loss, which keeps nothing."""
+
+    def __init__(self, shape=SHAPE):
+        toys.seed()
+        super().__init__(shape)
+        self.shape = shape
+        self.shift = nn.Parameter(torch.zeros(shape.hidden))
+        self.enter = self.leave = lambda x: x
+        self.to(device(), shape.dtype)
+
+    def forward(self, x):
+        return toys.loss_of(self.leave(super().forward(self.enter(x + self.shift))))
+
+
+def ddp(model, **options):
+    return nn.parallel.DistributedDataParallel(model, **options)
+
+
+def fsdp(model, over="all", inner=lambda layer: (), **options):
+    for layer in model.layers:
+        for module in (*inner(layer), layer):
+            fully_shard(module, mesh=mesh(over), **options)
+    return fully_shard(model, mesh=mesh(over), **options)
+
+
+def fsdp_mixed(model):
+    return fsdp(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+
+def fsdp_frozen(model):
+    for module in (model.layers[0], model.layers[2].mlp):
+        module.requires_grad_(False)
+    return fsdp(model)
+
+
+def fsdp_unresharded(model):
+    return fsdp(model, reshard_after_forward=False)
+
+
+def fsdp_nested(model):
+    return fsdp(model, inner=lambda layer: (layer.attention, layer.mlp))
+
+
+def tensor(model, over="all"):
+    columns = ("attention.query", "attention.key", "attention.value", "mlp.up")
+    for layer in model.layers:
+        styles = {name: ColwiseParallel() for name in columns}
+        parallelize_module(layer, mesh(over), styles | {n: RowwiseParallel() for n in ("attention.output", "mlp.down")})
+    return model
+
+
+def sequence(model, over="all", local=True):
+    """Between layers a rank has a part of the sequence: as a plain tensor if `local`, or else as a DTensor."""
+    columns = ("attention.query", "attention.key", "attention.value", "mlp.up")
+    for layer in model.layers:
+        styles = {name: ColwiseParallel() for name in columns}
+        styles |= {name: SequenceParallel() for name in ("attention_norm", "mlp_norm")}
+        for name, rest in (("attention", (None, None)), ("mlp", ())):
+            styles[name] = PrepareModuleInput(
+                input_layouts=(Shard(1), *rest), desired_input_layouts=(Replicate(), *rest)
+            )
+        for name in ("attention.output", "mlp.down"):
+            styles[name] = RowwiseParallel(output_layouts=Shard(1), use_local_output=local)
+        parallelize_module(layer, mesh(over), styles)
+
+    def enter(x):
+        part = x.chunk(mesh(over).size(), 1)[mesh(over).get_local_rank()].clone(memory_format=torch.contiguous_format)
+        return part if local else DTensor.from_local(part, mesh(over), [Shard(1)])
+
+    model.enter, model.leave = enter, local_part
+    return model
+
+
+def sequence_of_dtensors(model):
+    return sequence(model, local=False)
+
+
+def fsdp_and_tensor(model):
+    return fsdp(tensor(model, "tensor"), "data")
+
+
+def fsdp_and_sequence(model):
+    return fsdp(sequence(model, "tensor", local=False), "data")
+
+
+def data_rank(layout):
+    """Tensor-parallel ranks share their batch and their dropout."""
+    if layout in (fsdp_and_tensor, fsdp_and_sequence):
+        return mesh("data").get_local_rank()
+    return 0 if layout in (tensor, sequence, sequence_of_dtensors) else dist.get_rank()
+
+
+def local_part(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def batch(shape=SHAPE):
+    return torch.randn(shape.batch, shape.seq, shape.hidden, dtype=shape.dtype, device=device())
+
+
+def gradients(model):
+    return [None if p.grad is None else local_part(p.grad).clone() for p in model.parameters()]
+
+
+def collectives():
+    """Counted by the backend, so that none escapes."""
+    groups = [mesh(name).get_group() for name in (("all",) if dist.get_world_size() == 2 else ("data", "tensor"))]
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def plan_for(model, *layers):
+    """Each layer is given as the arguments of its LayerPlan."""
+    entries = tuple(LayerPlan(f"layers.{index}", **layer) for index, layer in enumerate(layers))
+    return ckpt.Plan(layers=entries, weights=weights_digest(model))
+
+
+@dataclass
+class Run:
+    gradients: list
+    activations: int
+    peak: int
+    collectives: int  # in a steady step
+
+
+def train(layout, policy, shape=SHAPE, first=False, make=Model, **options):
+    """Three steps, with the policy applied `first` or after the layout. The last is measured."""
+    model = make(shape)
+    model = layout(ckpt.apply(model, policy, **options)) if first else ckpt.apply(layout(model), policy, **options)
+    toys.seed(1 + data_rank(layout))
+    found = []
+    for _ in range(2):
+        model(batch(shape)).backward()
+        found += gradients(model)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.grad is not None:
+                    local_part(parameter).sub_(local_part(parameter.grad), alpha=0.1)
+        model.zero_grad()
+    x, before = batch(shape), collectives()
+    activations, peak = toys.first_step(model, lambda model: model(x), x.device)
+    return Run(found, activations, peak, collectives() - before)
+
+
+@functools.cache
+def plain(layout, shape=SHAPE, make=Model):
+    return train(layout, "none", shape, make=make)
+
+
+def train_exactly(layout, policy, shape=SHAPE, make=Model, **options):
+    expected, run = plain(layout, shape, make), train(layout, policy, shape, make=make, **options)
+    assert toys.same(expected.gradients, run.gradients)
+    return run
