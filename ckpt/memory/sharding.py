@@ -1,64 +1,129 @@
 """What FSDP2 allocates on one rank, with each layer a unit and the rest in the root, played on a ledger.
 
-It follows `fully_shard` with its defaults. A unit is gathered into a flat buffer and copied out. That buffer lives
-until the next unit's is copied out, the backward gathers one unit ahead, and a unit's gradients lie in a flat buffer
-until the next unit's are reduced. The root stays gathered from its forward to the end of the backward.
+It follows `fully_shard` with its defaults. A unit is gathered into a flat buffer and copied out. In the forward that
+buffer lives until the next unit's has arrived. The backward gathers one unit ahead, and a unit's gradients lie in a
+flat buffer until the next unit's are reduced. The root stays gathered from its forward to the end of the backward.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ckpt import _torch
+from ckpt.engine.storage import tensors_in
+from ckpt.engine.units import SIMULATED
 from ckpt.memory.course import Mark
 from ckpt.simulation.ghost import block_of
 from ckpt.simulation.ledger import Block, Ledger
 
-_ROOT = -1
+
+class Buffers:
+    """FSDP's own allocations."""
+
+    def __init__(self, ledger: Ledger, over_gloo: bool) -> None:
+        self.ledger, self.over_gloo = ledger, over_gloo
+
+    def allocate(self, nbytes: int) -> Block:
+        self.ledger.advance()
+        block = self.ledger.allocate(nbytes, "FSDP")
+        block.role = "gathered"
+        return block
+
+    def free(self, *blocks: Block | None) -> None:
+        for block in filter(None, blocks):
+            self.ledger.free(block)
+
+    def exchange(self, flat: Block) -> None:
+        """gloo works on a copy of the whole buffer. NCCL's own buffers lie outside the allocator."""
+        if self.over_gloo:
+            self.free(self.allocate(flat.nbytes))
+
+
+class SimulatedUnit:
+    """The engine gathers and releases it as it would a real one."""
+
+    peers = None
+
+    def __init__(self, weights: Sequence[Tensor], nbytes: int, buffers: Buffers) -> None:
+        self.weights, self.nbytes, self.buffers = weights, nbytes, buffers
+        self.flat: Block | None = None
+        self.whole: Block | None = None
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.whole is not None
+
+    @property
+    def is_prefetched(self) -> bool:
+        return self.flat is not None
+
+    def storages(self) -> list[torch.UntypedStorage]:
+        return [weight.untyped_storage() for weight in self.weights]
+
+    def fetch(self) -> None:
+        if self.whole is None and self.flat is None:
+            self.flat = self.buffers.allocate(self.nbytes)
+            self.buffers.exchange(self.flat)
+
+    def copy_out(self) -> Block | None:
+        """Returns the flat buffer, for the caller to free."""
+        flat, self.flat = self.flat, None
+        self.whole = self.whole or self.buffers.allocate(self.nbytes)
+        return flat
+
+    def gather(self) -> None:
+        self.fetch()
+        self.buffers.free(self.copy_out())
+
+    def release(self) -> None:
+        self.buffers.free(self.whole, self.flat)
+        self.whole = self.flat = None
 
 
 class Sharding:
-    def __init__(self, model: nn.Module, layers: Sequence[nn.Module], ranks: int, ledger: Ledger) -> None:
+    """Made inside a simulation, which takes the hook and the units off the model again."""
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[nn.Module], ranks: int, ledger: Ledger, on_cuda: bool
+    ) -> None:
         self.ranks, self.ledger = ranks, ledger
-        self.units = {index: list(layer.parameters()) for index, layer in enumerate(layers)}
-        in_layers = {weight for unit in self.units.values() for weight in unit}
-        self.units[_ROOT] = [weight for weight in model.parameters() if weight not in in_layers]
+        self.buffers = Buffers(ledger, over_gloo=not on_cuda)
         self.shard_of: dict[Tensor, Tensor] = {weight: self._shard(weight) for weight in model.parameters()}
         self.shards = list(self.shard_of.values())
-        self.held: dict[object, Block] = {}
-        self.forward_order: list[int] = []
-        self.open: int | None = None  # the unit whose backward is running
+        self.units = [self._unit(list(layer.parameters())) for layer in layers]
+        in_layers = {weight for unit in self.units for weight in unit.weights}
+        self.root = self._unit([weight for weight in model.parameters() if weight not in in_layers])
+        for layer, unit in zip(layers, self.units, strict=True):
+            vars(layer)[SIMULATED] = unit
+        model.register_forward_hook(self._after_model)
+        self.last_gathered: Block | None = None
+        self.last_reduced: Block | None = None
+        self.forward_order: list[SimulatedUnit] = []
+        self.open: SimulatedUnit | None = None  # the unit whose backward is running
 
     def on(self, mark: Mark) -> None:
-        event, unit = mark
+        event, index = mark
         if event == "start":
             self.forward_order.clear()
-        if event in ("start", "enter"):
-            self._gather(unit)
-            self._hold("last gathered", self.held.pop(("flat", unit)))
+            self._enter(self.root)
+        elif event == "enter":
+            self._enter(self.units[index])
         elif event == "exit":
-            self.forward_order.append(unit)
-            self._hold(unit, None)
+            self.forward_order.append(self.units[index])
+            self.units[index].release()
         elif event == "forward":
-            self._hold("last gathered", None)
-        else:
-            self._finish_open_unit()
-        if event == "forward" and self.forward_order:
-            self._fetch(self.forward_order[-1])
+            self._end_forward()
         elif event == "backward":
-            self._gather(unit)
-            self._hold(("flat", unit), None)
-            self.open = unit
-            del self.forward_order[len(self.forward_order) - self.forward_order[::-1].index(unit) - 1]
-            if self.forward_order:
-                self._fetch(self.forward_order[-1])
+            self._finish_open_unit()
+            self._open(self.units[index])
+        elif event == "done":
+            self._finish_open_unit()
         elif event == "optimizer":
-            self._reduce(_ROOT)
-            for name in list(self.held):
-                self._hold(name, None)
+            self._end_backward()
             self.ledger.mark(mark)  # the optimizer begins only now
             del self.ledger.marks[-2]
 
@@ -66,8 +131,11 @@ class Sharding:
         """Leave a weight's gradient where a backward would have."""
         if (shard := self.shard_of.get(weight)) is not None and weight.grad is not None:
             weight.grad = None
-            if shard.grad is None and not hasattr(shard, "main_grad"):
-                shard.grad = torch.empty_like(shard)
+            self._give_gradient(shard)
+
+    def _give_gradient(self, shard: Tensor) -> None:
+        if shard.grad is None and not hasattr(shard, "main_grad"):
+            shard.grad = torch.empty_like(shard)
 
     def _shard(self, weight: Tensor) -> Tensor:
         rows = -(-len(weight) // self.ranks) if weight.dim() else 1
@@ -76,38 +144,70 @@ class Sharding:
         block_of(shard).role, block_of(weight).nbytes = "parameters", 0
         return shard
 
-    def _bytes(self, weights: Sequence[Tensor]) -> int:
-        return self.ranks * sum(self.shard_of[weight].nbytes for weight in weights)
+    def _unit(self, weights: Sequence[Tensor]) -> SimulatedUnit:
+        return SimulatedUnit(weights, self.ranks * sum(self.shard_of[w].nbytes for w in weights), self.buffers)
 
-    def _allocate(self, nbytes: int) -> Block:
-        self.ledger.advance()
-        block = self.ledger.allocate(nbytes, "FSDP")
-        block.role = "gathered"
-        return block
+    def _enter(self, unit: SimulatedUnit) -> None:
+        unit.fetch()
+        self.buffers.free(self.last_gathered)
+        self.last_gathered = unit.copy_out()
 
-    def _hold(self, name: object, block: Block | None) -> None:
-        if (old := self.held.pop(name, None)) is not None:
-            self.ledger.free(old)
-        if block is not None:
-            self.held[name] = block
+    def _after_model(self, model: nn.Module, args: Any, outputs: Any) -> None:
+        """The root's passes end and begin here, so a loss that is computed outside the model meets neither buffer."""
+        self._end_forward()
+        with _torch.no_torch_function():
+            for tensor in tensors_in(outputs):
+                if tensor.grad_fn is not None and self.root.weights:
+                    tensor.register_hook(self._before_model_backward)
 
-    def _fetch(self, unit: int) -> None:
-        if ("flat", unit) not in self.held:
-            self.held["flat", unit] = self._allocate(self._bytes(self.units[unit]))
+    def _end_forward(self) -> None:
+        self.buffers.free(self.last_gathered)
+        self.last_gathered = None
 
-    def _gather(self, unit: int) -> None:
-        self._fetch(unit)
-        self._hold(unit, self._allocate(self._bytes(self.units[unit])))
+    def _before_model_backward(self, gradient: Tensor) -> None:
+        if self.open is None:
+            self._prefetch()
+
+    def _prefetch(self) -> None:
+        if self.forward_order:
+            self.forward_order[-1].fetch()
+
+    def _open(self, unit: SimulatedUnit) -> None:
+        unit.gather()
+        self.open = unit
+        del self.forward_order[len(self.forward_order) - self.forward_order[::-1].index(unit) - 1]
+        self._prefetch()
 
     def _finish_open_unit(self) -> None:
         if self.open is not None:
             self._reduce(self.open)
             self.open = None
 
-    def _reduce(self, unit: int) -> None:
-        self._hold(unit, None)
-        if weights := [weight for weight in self.units[unit] if weight.grad is not None]:
-            self._hold("reduced", None)
-            self._hold("reduced", self._allocate(self._bytes(weights)))
-            for weight in weights:
-                self.settle(weight)
+    def _end_backward(self) -> None:
+        """The root is reduced first, and then a layer whose input needed no gradient."""
+        self._reduce(self.root)
+        self._finish_open_unit()
+        for unit in self.units:
+            unit.release()
+        self.buffers.free(self.last_reduced)
+        self.last_reduced = None
+
+    def _reduce(self, unit: SimulatedUnit) -> None:
+        unit.release()
+        self.buffers.free(self.last_reduced)
+        self.last_reduced = None
+        weights = [weight for weight in unit.weights if weight.grad is not None]
+        if not weights:
+            return
+        shards = [self.shard_of[weight] for weight in weights]
+        nbytes = sum(shard.nbytes for shard in shards)
+        self.last_reduced = self.buffers.allocate(self.ranks * nbytes)
+        for weight in weights:
+            weight.grad = None
+        # The result becomes the shards' gradients, or is added to those that they have.
+        added = shards[0].grad is not None or hasattr(shards[0], "main_grad")
+        result = self.buffers.allocate(nbytes) if added else None
+        for shard in shards:
+            self._give_gradient(shard)
+        self.buffers.exchange(self.last_reduced)
+        self.buffers.free(result)

@@ -114,7 +114,7 @@ class _Run:
     def __init__(self, job: Job, layers: Sequence[nn.Module], kernels: Kernels) -> None:
         self.job, self.kernels, self.ledger = job, kernels, kernels.ledger
         self.watch = Watch(job.model, layers, self.mark)
-        self.sharding = Sharding(job.model, layers, job.fsdp, kernels.ledger) if job.fsdp > 1 else None
+        self.sharding = Sharding(job.model, layers, job.fsdp, self.ledger, kernels.is_cuda) if job.fsdp > 1 else None
         self.weights: list[Any] = self.sharding.shards if self.sharding else list(job.model.parameters())
         self.leaves: dict[Tensor, Tensor | None] = dict.fromkeys(self.weights)  # each with the gradient that it had
         self.optimizer = self._make_optimizer()
