@@ -122,6 +122,12 @@ def fsdp_units(module: nn.Module) -> list[FsdpUnit]:
     return [FsdpUnit(group) for group in groups if group is not None]
 
 
+def start_fsdp(model: nn.Module) -> None:
+    """Do now what the root's first forward would, which includes putting hooks on modules."""
+    if hasattr(type(model), "_get_fsdp_state"):
+        model._get_fsdp_state()._lazy_init()  # type: ignore[operator]
+
+
 def is_moving_fsdp_weights(frame: FrameType | None, until: Any) -> bool:
     while frame is not None and frame.f_code is not until:
         if frame.f_code.co_name in _FSDP_MOVES and frame.f_globals.get("__name__") == _FSDP_GROUP_MODULE:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class Meter:
             with torch.autograd.profiler.record_function(_MARK + name):
                 pass
 
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        with _letting_gloo_finish(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             yield mark
         blocks: dict[int, int] = {}  # by address, so that freeing a block from before the start counts for nothing
         allocated = peak = 0
@@ -74,6 +75,21 @@ class Meter:
                     blocks[address] = nbytes
                     allocated += nbytes
                     peak = max(peak, allocated)
+
+
+@contextlib.contextmanager
+def _letting_gloo_finish() -> Iterator[None]:
+    """The profiler misses a free on one of gloo's threads, so they must let go of a tensor before this thread does.
+
+    On a busy machine they lose that race when this thread, on waking, takes their core. A batch thread does not.
+    """
+    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    with contextlib.ExitStack() as undo:
+        if sys.platform == "linux" and in_group and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def capacity_of(device: torch.device) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
+from ckpt import _torch, _torch_distributed
 from ckpt.engine.ambient import Generators
 from ckpt.engine.snapshot import Snapshot
 from ckpt.engine.storage import geometry_of, is_plain
@@ -44,6 +44,8 @@ class Trial:
             held.append(tensor)
             return tensor
 
+        if not any(p.is_meta for p in model.parameters()):
+            _torch_distributed.start_fsdp(model)  # inside the snapshot, its hooks would be lost
         self._snapshot = Snapshot(model, None, note, Tensor)
         if any(nn.parameter.is_lazy(tensor) for tensor in held) or any(p.is_meta for p in model.parameters()):
             raise ValueError(
