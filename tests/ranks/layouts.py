@@ -1,5 +1,6 @@
 """Ways to spread a model over ranks, and what a rank can observe of its training."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -19,17 +20,20 @@ from torch.distributed.tensor.parallel import (
 
 import ckpt
 from ckpt.attach.planned import weights_digest
+from ckpt.memory.meter import Meter
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import Transformer
 from ckpt.plans import LayerPlan
 from tests import toys
 
-SHAPE = Shape("gpt", 4, 32, 4, 32, 4, dropout=0.1, attention="fused")
+SHAPE = Shape("gpt", 4, 32, 4, 64, 8, dropout=0.1)
+INPUT = 4 * SHAPE.seq * SHAPE.batch * SHAPE.hidden  # a layer's, in bytes
 POLICIES = ("selective", "full", "uniform:2")
 
 
 def device():
-    return torch.device("cuda", dist.get_rank()) if dist.get_backend() == "nccl" else torch.device("cpu")
+    over_nccl = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", dist.get_rank()) if over_nccl else torch.device("cpu")
 
 
 @functools.cache
@@ -61,6 +65,16 @@ class Model(Transformer):
 
 def ddp(model, **options):
     return nn.parallel.DistributedDataParallel(model, **options)
+
+
+def ddp_with_unused_weights(model):
+    model.layers[1].unused = nn.Linear(4, 4, device=device())
+    return ddp(model, find_unused_parameters=True)
+
+
+def ddp_with_shared_layers(model):
+    model.layers[3] = model.layers[0]
+    return ddp(model)
 
 
 def fsdp(model, over="all", inner=lambda layer: (), **options):
@@ -134,7 +148,7 @@ def data_rank(layout):
     """Tensor-parallel ranks share their batch and their dropout."""
     if layout in (fsdp_and_tensor, fsdp_and_sequence):
         return mesh("data").get_local_rank()
-    return 0 if layout in (tensor, sequence, sequence_of_dtensors) else dist.get_rank()
+    return dist.get_rank() if layout.__name__.startswith(("ddp", "fsdp")) else 0
 
 
 def local_part(tensor):
@@ -155,45 +169,48 @@ def collectives():
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
-def plan_for(model, *layers):
+def plan_of(*layers):
     """Each layer is given as the arguments of its LayerPlan."""
     entries = tuple(LayerPlan(f"layers.{index}", **layer) for index, layer in enumerate(layers))
-    return ckpt.Plan(layers=entries, weights=weights_digest(model))
+    return ckpt.Plan(layers=entries, weights=weights_digest(Model()))
 
 
 @dataclass
 class Run:
     gradients: list
     activations: int
-    peak: int
     collectives: int  # in a steady step
 
 
-def train(layout, policy, shape=SHAPE, first=False, make=Model, **options):
-    """Three steps, with the policy applied `first` or after the layout. The last is measured."""
-    model = make(shape)
+def train(layout, policy, shape=SHAPE, first=False, **options):
+    """Three steps, with the policy applied `first` or after the layout."""
+    model = Model(shape)
     model = layout(ckpt.apply(model, policy, **options)) if first else ckpt.apply(layout(model), policy, **options)
     toys.seed(1 + data_rank(layout))
-    found = []
-    for _ in range(2):
-        model(batch(shape)).backward()
+    found, kept = [], []
+    for step in range(3):
+        x, before, meter = batch(shape), collectives(), Meter(device())
+        with meter if step else contextlib.nullcontext(lambda name: None) as mark:
+            loss = model(x)
+            mark("forward")
+        loss.backward()
+        kept += [reading.allocated for reading in meter.readings.values()]
         found += gradients(model)
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     local_part(parameter).sub_(local_part(parameter.grad), alpha=0.1)
         model.zero_grad()
-    x, before = batch(shape), collectives()
-    activations, peak = toys.first_step(model, lambda model: model(x), x.device)
-    return Run(found, activations, peak, collectives() - before)
+    return Run(found, min(kept), collectives() - before)
 
 
 @functools.cache
-def plain(layout, shape=SHAPE, make=Model):
-    return train(layout, "none", shape, make=make)
+def plain(layout, shape):
+    return train(layout, "none", shape)
 
 
-def train_exactly(layout, policy, shape=SHAPE, make=Model, **options):
-    expected, run = plain(layout, shape, make), train(layout, policy, shape, make=make, **options)
+def train_exactly(layout, policy, shape=SHAPE, **options):
+    """The activations, and how many collectives the policy adds."""
+    expected, run = plain(layout, shape), train(layout, policy, shape, **options)
     assert toys.same(expected.gradients, run.gradients)
-    return run
+    return run.activations, run.collectives - expected.collectives
