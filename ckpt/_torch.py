@@ -45,6 +45,7 @@ def set_versions(tensors: Iterable[torch.Tensor], versions: Iterable[int]) -> No
             _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+counter_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # raises for an inference tensor
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 identity_of: Callable[[torch.Generator], int] = operator.attrgetter("_cdata")
 is_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor  # forward-mode AD's zeros, with no memory
@@ -74,6 +75,7 @@ push_function_mode: Callable[[torch.overrides.TorchFunctionMode], None] = _C._pu
 pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 
 

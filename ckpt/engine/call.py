@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from ckpt.engine import randomness, storage, units, wrappers
 from ckpt.engine.choice import Choice, ListedChoice, SelectiveChoice
 from ckpt.engine.graph import Value, reachable
 from ckpt.engine.handover import Handover
+from ckpt.engine.journal import Journal
 from ckpt.engine.keep import Keep
 from ckpt.engine.layer import Layer
 from ckpt.engine.outer_modes import Unwatched
@@ -23,6 +25,7 @@ from ckpt.engine.saved import follow_write, note_returned
 from ckpt.engine.slots import SMALL_BUFFER, Slots
 from ckpt.engine.tape import SUBCLASS, Tape
 from ckpt.kernels.attention import UNFUSED
+from ckpt.kernels.facts import Facts
 
 
 class Call:
@@ -32,8 +35,16 @@ class Call:
     """
 
     def __init__(
-        self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        layer: Layer,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        journaled: bool = False,
+        earlier: Sequence[tuple[str, Facts]] | None = None,
     ) -> None:
+        """With `earlier`, it records only the rest of a call that has run those operators already."""
         self.layer, self.forward, self.args, self.kwargs = layer, forward, args, kwargs
         self.module = module
         stack, known = layer.stack, layer.experience
@@ -45,6 +56,7 @@ class Call:
         checked = (not known.seen or known.always_check or stack.check == "always") and not capturing
         careful = checked or known.stale or known.doubt is not None
         may_rerun = stack.engine == "rerun" or (stack.engine == "auto" and careful and not layer.selective)
+        may_rerun = may_rerun and earlier is None
         if may_rerun and not known.seen:  # a lazy module's first call cannot be repeated
             may_rerun = not any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
         with _torch.no_torch_function(), Unwatched():
@@ -56,20 +68,41 @@ class Call:
             group, handed_over = layer.join(self.inputs)
             self.tape = Tape(slots, group, self._choice(), known.seen)
             self._enter(handed_over)
+        self.journal = Journal(self.tape) if journaled else None
+        if earlier is not None:
+            slots.continues = True
+            self.tape.counts = {key: count - 1 for key, count in collections.Counter(earlier).items()}
 
     def run(self) -> Any:
         outputs, failed = None, True
         try:
-            recorder = Recorder(self.tape, self.layer.experience.paths, self.layer.selective, bool(self.inner_units))
-            outputs = recorder.run(self.forward, self.args, self.kwargs)
+            outputs = self.recorder().run(self.forward, self.args, self.kwargs, self.journal)
             failed = False
             return outputs
         finally:
-            with _torch.no_torch_function(), Unwatched():
-                if failed:
-                    self._abandon()
-                else:
-                    self._finish(list(storage.tensors_in(outputs)))
+            self.end(outputs, failed)
+
+    def recorder(self) -> Recorder:
+        return Recorder(self.tape, self.layer.experience.paths, self.layer.selective, bool(self.inner_units))
+
+    def end(self, outputs: Any, failed: bool) -> None:
+        with _torch.no_torch_function(), Unwatched():
+            if failed:
+                self._abandon()
+                return
+            returned = list(storage.tensors_in(outputs))
+            if self.journal is not None:
+                self.journal.close(returned)
+            self._finish(returned)
+            if self.journal is not None:
+                self.layer.experience.habit.learn(self.tape, self.journal, self._could_be_routine(returned))
+
+    def _could_be_routine(self, returned: Sequence[Tensor]) -> bool:
+        """A saved output has to be followed after the layer ends."""
+        slots = self.tape.slots
+        if slots.careful or slots.wrappers or self.inner_units or self.layer.experience.stale:
+            return False
+        return not any((slot := slots.find(t)) and slot.saved for t in returned if storage.is_plain(t))
 
     def _choice(self) -> Choice:
         layer = self.layer

@@ -9,12 +9,15 @@ import torch
 from torch import nn
 
 from ckpt import _torch
-from ckpt.engine.call import Call, needs_gradient
+from ckpt.engine.call import needs_gradient
 from ckpt.engine.layer import Layer
 from ckpt.engine.lowering import call_lowered
 from ckpt.engine.recorder import Recorder
+from ckpt.engine.repeat import run_call
 from ckpt.engine.rerun import is_recomputing
 from ckpt.kernels import own_checkpointing
+
+_CHECKPOINTS = ("torch.utils.checkpoint", run_call.__module__)  # by where their saved-tensor hooks are defined
 
 
 def run(layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -36,7 +39,7 @@ def _run_eagerly(
         return forward(*args, **kwargs)
     if not needs_gradient(module, args, kwargs):
         return forward(*args, **kwargs)
-    return Call(layer, module, forward, args, kwargs).run()
+    return run_call(layer, module, forward, args, kwargs)
 
 
 def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
@@ -55,6 +58,6 @@ def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
         )
     hooks = _torch.outer_saved_hooks()
     recorded = _torch.count_modes() and any(isinstance(mode, Recorder) for mode in _torch.user_modes())
-    if recorded or (hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"):
+    if recorded or (hooks and getattr(hooks[0], "__module__", "") in _CHECKPOINTS):
         return ("checkpointed-twice", "it runs inside another checkpoint", "Remove one of the two.")
     return None

@@ -26,6 +26,7 @@ from ckpt.kernels.facts import Facts, argument
 Name = tuple[str, Facts, int, int]
 # Any window on a value's storage, and its geometry where that is known.
 Content = tuple[Tensor, Geometry | None]
+Contents = dict[Any, Content] | list[Content]  # by `Read.value`
 
 _ORDER = itertools.count()
 
@@ -60,15 +61,15 @@ class Value:
 
 
 class Read:
-    """A tensor argument: a window on a value."""
+    """A tensor argument: a window on a value. In a routine, the value is a place among the node's inputs."""
 
     __slots__ = ("geometry", "value")
 
-    def __init__(self, value: Value, geometry: Geometry) -> None:
+    def __init__(self, value: Any, geometry: Geometry) -> None:
         self.value = value
         self.geometry = geometry
 
-    def open(self, contents: dict[Value, Content]) -> Tensor:
+    def open(self, contents: Contents) -> Tensor:
         tensor, geometry = contents[self.value]
         return tensor if geometry == self.geometry else storage.reopen(tensor, self.geometry)
 
@@ -82,7 +83,7 @@ class Blank:
         self.geometry = storage.geometry_of(tensor)
         self.device = device
 
-    def open(self, contents: dict[Value, Content]) -> Tensor:
+    def open(self, contents: Contents) -> Tensor:
         dtype, size, stride, offset, _, _ = self.geometry
         span = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
         return torch.empty(offset + span, dtype=dtype, device=self.device).as_strided(size, stride, offset)
@@ -91,14 +92,14 @@ class Blank:
 class Reads(list[Any]):
     """A list argument that holds tensors."""
 
-    def open(self, contents: dict[Value, Content]) -> list[Any]:
+    def open(self, contents: Contents) -> list[Any]:
         return [fill(item, contents) for item in self]
 
 
 _PLACEHOLDERS = frozenset({Read, Reads, Blank})
 
 
-def fill(item: Any, contents: dict[Value, Content]) -> Any:
+def fill(item: Any, contents: Contents) -> Any:
     return item.open(contents) if type(item) in _PLACEHOLDERS else item
 
 
@@ -146,13 +147,13 @@ class OpNode(Node):
         self.settings: Settings | None = None  # only where they differ from the layer's
 
     def run(self, contents: dict[Value, Content], watchers: Sequence[Any]) -> Sequence[Tensor]:
+        return self.run_with(contents, self.draw, watchers)
+
+    def run_with(self, contents: Contents, draw: Draw | None, watchers: Sequence[Any]) -> Sequence[Tensor]:
         with _torch.kernels_only():
             args = [fill(item, contents) for item in self.args]
             kwargs = {key: fill(item, contents) for key, item in self.kwargs.items()} if self.kwargs else self.kwargs
-            if self.draw is None:
-                result = self._call(args, kwargs)
-            else:
-                result = self.draw.again(self._call, args, kwargs, self.layer)
+            result = self._call(args, kwargs) if draw is None else draw.again(self._call, args, kwargs, self.layer)
             if watchers:
                 outer_modes.show(watchers, self.facts, args, kwargs, result)
         return results_of(result, self.writes, args, kwargs)

@@ -18,7 +18,7 @@ from ckpt.errors import RecomputeError
 Stowage = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 # Lets a later forward find what earlier ones hold, and have it copied before a write.
-_SEALED: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Keep]]] = weakref.WeakKeyDictionary()
+_SEALED: storage.Followers[Keep] = storage.Followers()
 
 
 class Keep:
@@ -78,7 +78,7 @@ class Keep:
         self.witnesses = [(tensor.detach(), version) for tensor, version in self.witnesses]
         self.tensor = self.witnesses[0][0]
         self.tensor = self.window()
-        _SEALED[self.held] = [*(ref for ref in _SEALED.get(self.held, ()) if ref() is not None), weakref.ref(self)]
+        _SEALED.add(self.held, [weakref.ref(self)])
 
     def stow(self, stowage: Stowage, checked: bool) -> None:
         if self.stowed is None and self.nbytes % self.tensor.dtype.itemsize == 0:
@@ -141,6 +141,5 @@ def _witness(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:
-    for ref in _SEALED.pop(written, ()):
-        if (keep := ref()) is not None:
-            keep.copy()
+    for keep in _SEALED.pop(written):
+        keep.copy()

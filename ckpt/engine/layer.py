@@ -13,6 +13,7 @@ from torch import Tensor
 from ckpt import _torch_distributed
 from ckpt.engine.agreement import require_agreement
 from ckpt.engine.graph import Name, Value
+from ckpt.engine.habit import Habit
 from ckpt.engine.handover import Handover
 from ckpt.engine.keep import Stowage
 from ckpt.engine.parts import Parts
@@ -54,6 +55,7 @@ class Stack:
     notices: Notices
     split: Stowage | None = None
     compares_handovers: bool = False
+    keeps_to_routines: bool = True  # until one layer leaves its own, which costs that call some memory
     open_group: weakref.ref[Group] | None = None
     agreed: frozenset[str] = frozenset()  # the process groups whose ranks all have this policy
 
@@ -96,11 +98,12 @@ class Stack:
 
 @dataclass
 class Experience:
-    """Bounded by the layer's code: nothing here is keyed by a shape or a step."""
+    """Bounded by the layer's code: nothing here grows with shapes or steps."""
 
     paths: dict[int, str] = field(default_factory=dict)
     seen: set[tuple[str, Facts]] = field(default_factory=set)
     decisions: dict[Name, bool] = field(default_factory=dict)
+    habit: Habit = field(default_factory=Habit)
     stale: bool = True  # the layer has run operators that the decisions do not cover
     doubt: str | None = None
     always_check: bool = False
@@ -123,6 +126,14 @@ class Layer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layer, (self.name, self.stack, self.parts, self.index)  # a copy has other submodules, and learns anew
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a call needs nothing of the tape but its own graph."""
+        stack, known = self.stack, self.experience
+        alone = stack.group_size == 1 and not self.next_drops_input and not (self.plan and self.plan.drops_input)
+        usual = stack.split is None and stack.engine != "rerun" and stack.check != "always"
+        return alone and usual and stack.keeps_to_routines and known.doubt is None and not known.always_check
 
     def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Value]]]:
         """The group for a call with these inputs, and those of them that earlier layers can rebuild."""

@@ -54,16 +54,22 @@ class Draw:
         self.before = self.after = generator
 
     def first(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.facts.generator is None:
+            return self.around(lambda: call(args, kwargs))
+        with _SHARED_GENERATOR:
+            # Drawing from a copy leaves no gap in which another thread could move the generator.
+            self.before = self.generator.clone_state()
+            self.after = self.before.clone_state()
+            result = call(*self._using(self.after, args, kwargs))
+            self.generator.set_state(self.after.get_state())
+        return result
+
+    def around(self, call: Callable[[], Any]) -> Any:
+        """Note the generator on both sides of a call in which the operator draws from it."""
         with _SHARED_GENERATOR:
             self.before = self.generator.clone_state()
-            if self.facts.generator is None:
-                result = call(args, kwargs)
-                self.after = self.generator.clone_state()
-            else:
-                # Drawing from a copy leaves no gap in which another thread could move the generator.
-                self.after = self.before.clone_state()
-                result = call(*self._using(self.after, args, kwargs))
-                self.generator.set_state(self.after.get_state())
+            result = call()
+            self.after = self.generator.clone_state()
         return result
 
     def again(self, call: Call, args: Any, kwargs: dict[str, Any], layer: str) -> Any:

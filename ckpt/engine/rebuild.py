@@ -41,6 +41,7 @@ class Workspace:
         self.pending: set[Node] = set()
         self.rebuilt: dict[Value, Content] = {}
         self.comparing = True
+        self.replay: Any = None  # in place of the rest, for a call that followed a routine
 
     def begin(self, owner: object, readers: Iterable[tuple[int, Value]]) -> None:
         """Autograd has moved on to another group, so whatever is left of the last belongs to branches it skipped."""

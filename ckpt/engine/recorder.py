@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from ckpt import _torch, _torch_distributed
 from ckpt.engine import storage, units, wrappers
 from ckpt.engine.graph import wait_for_all
+from ckpt.engine.journal import QUESTIONS, Journal
 from ckpt.engine.outer_modes import OwnMode, Unwatched
 from ckpt.engine.saved import Saved, unpack
 from ckpt.engine.tape import Tape
@@ -77,9 +78,9 @@ class Recorder(OwnMode):
         self.busy = False  # the tensor methods being called are the tape's own
         self.function: tuple[int, str | None] = -1, None
 
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], journal: Journal | None) -> Any:
         _torch.push_saved_hooks(self.pack, unpack)
-        _torch.push_function_mode(PointerWatch(self))
+        _torch.push_function_mode(PointerWatch(self, journal))
         _torch.push_mode(self)
         try:
             return call_layer(forward, args, kwargs)
@@ -103,6 +104,8 @@ class Recorder(OwnMode):
                 return facts.call(*args, **kwargs)
             if may_copy_unseen(facts):
                 return take_apart(self, op, args, kwargs)
+        if facts.reads_values:
+            self.tape.reads_values = True
         outside = _torch.outside_function()
         if (outside and facts.kind is _VIEW) or self.busy:
             return facts.call(*args, **kwargs)
@@ -217,9 +220,12 @@ class Recorder(OwnMode):
 
     @_torch.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
+        return self.pack_for(tensor, sys._getframe(1))
+
+    def pack_for(self, tensor: Tensor, caller: FrameType) -> Saved:
         with _torch.no_torch_function(), Unwatched():
             # A Function that calls only its own kernel shows itself first by what it saves.
-            if (caller := sys._getframe(1)).f_code is _torch.FUNCTION_APPLY:
+            if caller.f_code is _torch.FUNCTION_APPLY:
                 self._inspect_functions(caller)
             return self.tape.pack(tensor)
 
@@ -227,19 +233,24 @@ class Recorder(OwnMode):
 class PointerWatch(torch.overrides.TorchFunctionMode):
     """Sees the tensor methods that reach no operator. With no recorder it only stands on the stack."""
 
-    def __init__(self, recorder: Recorder | None) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder | None, journal: Journal | None = None) -> None:
+        self.recorder, self.journal = recorder, journal
 
     @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _is_compiling() and (recorder := self.recorder) is not None and not recorder.busy:
             why = _EXPOSES.get(func)
+            journal = self.journal
+            if journal is not None and (why is not None or func == _SET_DATA or not _torch.outside_function()):
+                journal.regular = False
             if why is not None and transformer_engine.only_compares_pointers(sys._getframe(1)):
                 why = None
             if why is not None or not _torch.outside_function():
                 recorder.notice(args[0] if args else None, why)
             if func == _SET_DATA:
                 return recorder.assign_data(*args)
+            if journal is not None and journal.regular and func not in QUESTIONS:
+                return journal.note(func, args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

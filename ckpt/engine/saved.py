@@ -61,6 +61,13 @@ class Saved:
                 self.tensor = storage.hollow(self.tensor.detach() if parameter else self.tensor)
         self.value = value
 
+    def undrop(self, window: Tensor) -> None:
+        """Hold the storage again, which `window` shows."""
+        if self.value is not None and self.geometry is not None:
+            with _torch.kernels_only():
+                self.tensor.data = storage.reopen(window, self.geometry)  # its version counter stays
+            self.value = None
+
     @_torch.never_compiled
     def unpack(self) -> Tensor:
         if _torch.version_of(self.tensor) != self.version:
@@ -116,18 +123,14 @@ class SavedWrapper(Saved):
 unpack = operator.methodcaller("unpack")
 
 # Saved tensors that a layer dropped although it returned their storage, which a later layer may write to.
-_RETURNED: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Saved]]] = weakref.WeakKeyDictionary()
+_RETURNED: storage.Followers[Saved] = storage.Followers()
 
 
 def note_returned(output: Tensor, saved: list[weakref.ref[Saved]]) -> None:
-    held = output.untyped_storage()
-    _RETURNED[held] = [*(ref for ref in _RETURNED.get(held, ()) if ref() is not None), *saved]
+    _RETURNED.add(output.untyped_storage(), saved)
 
 
 def follow_write(tensor: Tensor) -> None:
     """Autograd would see a write through `.data` in what it saved, so that can no longer be rebuilt (rule 4)."""
-    for ref in _RETURNED.pop(tensor.untyped_storage(), ()):
-        if (saved := ref()) is not None and saved.value is not None and saved.geometry is not None:
-            with _torch.kernels_only():
-                saved.tensor.data = storage.reopen(tensor, saved.geometry)  # its version counter stays
-            saved.value = None
+    for saved in _RETURNED.pop(tensor.untyped_storage()):
+        saved.undrop(tensor)

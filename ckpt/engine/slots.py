@@ -59,6 +59,7 @@ class Slots:
         self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
         self.doubt: str | None = None
         self.unseen_write = False
+        self.continues = False  # the start of the call was not on this tape, and may keep what it sees as inputs
         self.first_node = _torch.nodes_created()
         self.compiled_function = -1  # autograd's count of nodes during the last one; all its inputs are arguments
 
@@ -66,6 +67,10 @@ class Slots:
         held = tensor.untyped_storage()
         slot = self.by_storage.get(id(held))
         return slot if slot is not None and slot.ref() is held else None
+
+    def value_in(self, held: torch.UntypedStorage | None) -> Value | None:
+        slot = self.by_storage.get(id(held))
+        return slot.value if slot is not None and held is not None and slot.ref() is held else None
 
     def slot_of(self, tensor: Tensor) -> Slot:
         slot = self.find(tensor)
@@ -187,6 +192,8 @@ class Slots:
         old = slot.value
         if slot.parameter:  # every kernel is handed weights; copying them would cost more than is saved
             return
+        if self.continues and slot.external and not happened:
+            copy_for_earlier_forwards(tensor.untyped_storage())
         if old.doubt is not None and not old.read:
             old.doubt = old.doubt or why
             old.fingerprint = None

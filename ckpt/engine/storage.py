@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import weakref
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +18,26 @@ from ckpt import _torch
 Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
 Fingerprint = Tensor | int  # left on the device until it is compared
 
+_T = TypeVar("_T")
 _STRIDED = torch.strided
 _ROW = 1021  # a prime, so that rows of a fingerprint do not line up with rows of a tensor
 _CRC_LIMIT = 256 * 1024  # above this, a dozen tensor operators beat one pass of zlib
 _NOTHING = {torch.device("cpu"): torch.empty(0, device="cpu")}
+
+
+class Followers(Generic[_T]):
+    """Objects that must hear of a write to a storage. It keeps neither alive."""
+
+    def __init__(self) -> None:
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[_T]]]
+        self._by_storage = weakref.WeakKeyDictionary()
+
+    def add(self, held: torch.UntypedStorage, refs: list[weakref.ref[_T]]) -> None:
+        known = self._by_storage.setdefault(held, [])
+        known[:] = [ref for ref in known if ref() is not None] + refs
+
+    def pop(self, held: torch.UntypedStorage) -> list[_T]:
+        return [item for ref in self._by_storage.pop(held, ()) if (item := ref()) is not None]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -97,6 +114,13 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
         # Sums wrap, so a change in a word's top bit would cancel in pairs. Folding brings it down first.
         sums ^= sums >> 31
         return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
+
+
+def fingerprint_bytes(sizes: list[int], on_cuda: bool) -> int:
+    """A bound for storages of these sizes. Taking a fingerprint needs a few rows of sums. It then stays."""
+    summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
+    rows = 4 * (max(summed) // _ROW + 16 * _ROW) if summed else 0
+    return rows + 4 * len(summed) * (512 if on_cuda else 8)
 
 
 def matches(tensor: Tensor, expected: Fingerprint) -> bool:

@@ -38,6 +38,7 @@ class Tape:
         self.originals: list[tuple[weakref.ref[Tensor], int]] = []  # of each, with autograd's count of nodes then
         self.attention: set[str] = set()
         self.raw_attention = False  # a fused kernel ran with no operator, so a rerun could not be handed its result
+        self.reads_values = False  # what ran may depend on what a tensor holds
         self.altered = False  # an outer dispatch mode changed a result
         self.peers: list[tuple[Any, bool]] = []  # each collective's group, and whether a replay may redo it
         self.draws: list[randomness.Draw] = []

@@ -99,6 +99,7 @@ class Facts:
         self.generator = next((places[a.name] for a in arguments if "Generator" in str(a.type)), None)
         # flash-attn 2 draws its dropout without carrying the tag.
         self.random = torch.Tag.nondeterministic_seeded in tags or self.kind is Kind.ATTENTION
+        self.reads_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
         self.allocates = self.name in _ALLOCATES
         self.reads_shape_only = self.name in _READS_SHAPE_ONLY and not self.writes
         self.fills = self.name in _FILLS or self.generator is not None or any(isinstance(p, str) for p in self.writes)

@@ -67,7 +67,9 @@ def find(evidence: Evidence) -> tuple[Finding, ...]:
 def _warnings(evidence: Evidence) -> Iterator[Finding]:
     report, plain = evidence.report, evidence.baseline
     figures = {
-        "fused-attention": f" The forward keeps {size(report.activations)}, against {size(plain.activations)} with no policy.",
+        "fused-attention": (
+            f" The forward keeps {size(report.activations)}, against {size(plain.activations)} with no policy."
+        ),
         "one-group": f" The peak is {size(report.peak)}, against {size(plain.peak)} with no policy.",
     }
     for code, message in evidence.notices.items():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ckpt import _torch
 from ckpt.engine.graph import Value, reachable
+from ckpt.engine.routine_rebuild import RoutineGroup
 from ckpt.engine.saved import Group, Saved
 from ckpt.engine.storage import is_plain
 
@@ -45,6 +46,7 @@ class Survey:
                     self.saved_for[item.untyped_storage()] = node.name()
         counted: set[Value] = set()
         for group, layer in groups.items():
+            self.spared[layer] += group.routine.spared if isinstance(group, RoutineGroup) else 0
             dropped = {value for _, value in group.dropped() if value.keep is None}
             self.spared[layer] += sum(value.nbytes for value in dropped)
             for value in reachable(dropped) - counted:

@@ -119,7 +119,7 @@ class Planner:
         """A bound on the checksums of a layer's first call, which ghosts do not have."""
         plain = self.tracer.plain
         blocks = [block.nbytes for blocks in plain.kept.values() for block in blocks]
-        return checksum_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
+        return storage.fingerprint_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
 
     def _describe(self, plan: Plan, trace: Trace, peak: int) -> Traced:
         extra_time, extra_flops = trace.extra_over(self.tracer.plain)
@@ -147,10 +147,3 @@ class Planner:
             f"{format_bytes(lowest)} ({lowest} bytes). {report.describe_peak()} {remedy}",
             lowest,
         )
-
-
-def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
-    """Taking a checksum needs a few rows of sums. It then stays on the device as one number."""
-    summed = [size for size in sizes if on_cuda or size > storage._CRC_LIMIT]
-    rows = 4 * (max(summed) // storage._ROW + 16 * storage._ROW) if summed else 0
-    return rows + 4 * len(summed) * (512 if on_cuda else 8)

@@ -294,7 +294,6 @@ def _handler(facts: Facts) -> Any:
             f"{facts.name} cannot be simulated. Estimate the model on one rank, with no collective or higher-order "
             "operator in the step, or run ckpt.measure."
         )
-    tags = facts.op.tags
     if has_rule(facts):
         return Kernels._compute
     if _torch.is_composite(facts.op) or _torch.own_python_kernel(facts.op):
@@ -305,7 +304,7 @@ def _handler(facts: Facts) -> Any:
         return Kernels._resize
     if facts.op is _aten.index.Tensor:
         return Kernels._index
-    if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
+    if facts.reads_values:
         return Kernels._really
     if facts.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
         return Kernels._compute
