@@ -18,10 +18,12 @@ from ckpt.errors import RecomputeError
 PATIENCE = datetime.timedelta(seconds=30)
 
 
-def require_agreement(group: dist.ProcessGroup, layer: str, policy: str, engine: str) -> None:
+def require_agreement(group: dist.ProcessGroup, layer: str, policy: str, addition: str) -> None:
+    if group.size() == 1 or dist.get_backend(group) == "fake":  # torch's stand-in for ranks that are not there
+        return
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # else this host may be far ahead of the others
-    store, ranks, key = _torch_distributed.store_of(group), group.size(), f"ckpt/{policy}/{engine}"
+    store, ranks, key = _torch_distributed.store_of(group), group.size(), f"ckpt/{policy}/{layer}/{addition}"
     meeting, earlier = divmod(store.add(key, 1) - 1, ranks)
     if earlier == ranks - 1:
         store.set(f"{key}/{meeting}", "all")
@@ -31,7 +33,7 @@ def require_agreement(group: dist.ProcessGroup, layer: str, policy: str, engine:
         store.add(key, -1)
         raise RecomputeError(
             f"{layer}: on rank {dist.get_rank()}, {policy} adds collectives to the backward, but not all of the "
-            f"{ranks} ranks that share this layer showed that policy within {PATIENCE.total_seconds():g} s. Going on "
-            "would hang or mix up their tensors. Apply the same policy on each of them before the same step; for a "
-            "plan, save one and load it on all."
+            f"{ranks} ranks that share this layer agreed within {PATIENCE.total_seconds():g} s. Going on would hang "
+            "or mix up their tensors. Apply the same policy on each of them before the same step; for a plan, save "
+            "one and load it on all. If the layer's code differs by rank, pass engine='rerun'."
         ) from None

@@ -133,8 +133,7 @@ class Call:
                 held = [*rerun.inputs, *(saved if self.layer.selective else ())]
                 keeps = list({value.keep: None for value in held if value.keep is not None})
             if tape.peers or self.inner_units:
-                peers = [group for group, replayed in tape.peers if replayed or rerun is not None]
-                self.layer.stack.agree_with([*peers, *(unit.peers for unit in self.inner_units)], self.layer.name)
+                self._agree_with_peers(reran=rerun is not None)
         except BaseException:
             self._abandon()
             raise
@@ -153,6 +152,13 @@ class Call:
         self.layer.learn(tape, doubt, reran=rerun is not None)
         if rerun is None and slots.doubt and all(value.node is None for value in saved):
             self.layer.warn_of_nothing_to_drop(slots.doubt)
+
+    def _agree_with_peers(self, reran: bool) -> None:
+        """A rerun redoes every collective and a replay only those it needs, so ranks must share the engine as well."""
+        stack, name = self.layer.stack, self.layer.name
+        groups = [group for group, replayable in self.tape.peers if replayable or reran]
+        stack.agree_with(groups, name, f"{'rerun' if reran else 'replay'} of {name}")
+        stack.agree_with((unit.peers for unit in self.inner_units), name)
 
     def _doubt_that_costs_memory(self, saved: Iterable[Value]) -> str | None:
         """Why replay must keep something beside the layer's input, if a rerun would not."""

@@ -55,7 +55,7 @@ class Stack:
     split: Stowage | None = None
     compares_handovers: bool = False
     open_group: weakref.ref[Group] | None = None
-    agreed: frozenset[str] = frozenset()  # the process groups whose ranks all have this policy
+    agreed: frozenset[tuple[str, str]] = frozenset()  # process groups, each with what all its ranks will add
 
     def __post_init__(self) -> None:
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
@@ -63,12 +63,12 @@ class Stack:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "open_group": None, "agreed": frozenset()}
 
-    def agree_with(self, peers: Iterable[Any], layer: str) -> None:
+    def agree_with(self, peers: Iterable[Any], layer: str, addition: str = "gathers") -> None:
         """Before the backward first adds a collective on one of these process groups."""
         for group in map(_torch_distributed.process_group, filter(lambda given: given is not None, peers)):
-            if group.group_name not in self.agreed and not is_capturing():
-                require_agreement(group, layer, str(self.policy), self.engine)
-                self.agreed |= {group.group_name}
+            if (group.group_name, addition) not in self.agreed and not is_capturing():
+                require_agreement(group, layer, str(self.policy), addition)
+                self.agreed |= {(group.group_name, addition)}
 
     def offer(self, group: Group, handover: Handover) -> None:
         group.handover = handover

@@ -242,7 +242,7 @@ class _Server(outer_modes.OwnMode):
     @_torch.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = FACTS[op], kwargs or {}
-        if wrappers.any_wrapper(types):  # the forward counted local calls
+        if types and wrappers.any_wrapper(types):  # the forward counted local calls
             self.distributed = True
             return NotImplemented
         if self.distributed and _torch_distributed.is_faking():

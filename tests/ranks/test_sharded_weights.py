@@ -99,6 +99,16 @@ def test_a_rank_that_would_redo_a_collective_alone_is_stopped(two_ranks):
     assert not other
 
 
+def logged_on_rank_0(model):
+    if dist.get_rank() == 0:  # a pointer is taken, so this rank alone would turn to the rerun engine
+        model.layers[0].mlp_norm.register_forward_hook(lambda _, args, output: output.data_ptr() and None)
+    return layouts.tensor(model)
+
+
+def test_ranks_that_would_use_different_engines_are_stopped(two_ranks):
+    assert all("engine='rerun'" in error for error in two_ranks(disagree, logged_on_rank_0, ["full", "full"], 1))
+
+
 def save_and_load(layout, folder):
     model = ckpt.apply(layout(Model()), "uniform:2")
     model(layouts.batch()).backward()
