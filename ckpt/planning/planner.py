@@ -11,6 +11,7 @@ from torch import nn
 from ckpt.engine import storage
 from ckpt.errors import BudgetError
 from ckpt.memory.estimate import job_for, report_on
+from ckpt.memory.findings import CHUNK_THE_LOSS
 from ckpt.memory.optimizers import MakeOptimizer
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
@@ -79,7 +80,7 @@ class Planner:
     def leanest(self) -> Traced:
         problem = self.moves.nested
         found = self._try(self.moves.plan_of(problem.solve(lowest := problem.needs()[0])))
-        if found.trace.course.peak <= 1.001 * lowest:
+        if found.plan.peak <= lowest + self._checking_bytes:
             return found
         return min(found, self._try(self.moves.full()), key=lambda traced: traced.plan.peak)
 
@@ -100,10 +101,18 @@ class Planner:
 
     def _try(self, plan: Plan) -> Traced:
         if plan not in self._tried:
-            trace = self.tracer.trace(plan, first_step=True)
-            first = trace.first_peak + self._checking_bytes * (trace.first_peak > trace.course.floor)
-            self._tried[plan] = self._describe(plan, trace, max(trace.course.peak, first))
+            trace = self.tracer.trace(plan)
+            self._tried[plan] = self._describe(plan, trace, self._peak_of_any_step(trace))
         return self._tried[plan]
+
+    def _peak_of_any_step(self, trace: Trace) -> int:
+        """A layer's first call holds all that it saves until it ends, and is checked."""
+        in_layers = [stretch.peak for stretch in trace.course.stretches if stretch.mark.event == "backward"]
+        first = [
+            *(stretch.peak for stretch in trace.first_forward),
+            *(peak + trace.first_surplus for peak in in_layers),
+        ]
+        return max(trace.course.peak, max(first) + self._checking_bytes)
 
     @functools.cached_property
     def _checking_bytes(self) -> int:
@@ -124,9 +133,11 @@ class Planner:
         codes = {finding.code for finding in report.findings}
         remedy = "Raise the budget, or take a smaller micro-batch."
         if self.leanest.trace.course.floor > budget:
-            remedy = "No recomputing helps there: shard the states, use a leaner optimizer, or raise the budget."
+            remedy = (
+                "No recomputing helps there: shard the states, use a fused or leaner optimizer, or raise the budget."
+            )
         elif "logits-dominate" in codes:
-            remedy = "Compute the loss in chunks with ckpt.chunk_loss(model) or --chunk-loss, or raise the budget."
+            remedy = CHUNK_THE_LOSS
         elif "cache-held" in codes:
             remedy = "Pass use_cache=False, or raise the budget."
         elif not self.moves.plain.order:
