@@ -64,6 +64,22 @@ def test_the_estimate_is_within_5_percent_of_the_measured_peak(two_ranks, make, 
     assert estimated == pytest.approx(measured, rel=0.05)
 
 
+def planned_peak():
+    """The lowest budget that a plan can meet takes nested groups, whose gathers must have been counted."""
+    shape = dataclasses.replace(SHAPE, layers=8, seq=32, batch=32, attention="fused")
+    model, x = Model(shape), layouts.batch(shape)
+    with pytest.raises(ckpt.BudgetError) as refusal:
+        ckpt.plan(model, lambda model: model(x), 1, fsdp=2)
+    plan = ckpt.plan(model, lambda model: model(x), refusal.value.lowest, fsdp=2)
+    assert any(layer.drops_input for layer in plan.layers)
+    return ckpt.measure(ckpt.apply(shard(model), plan), lambda model: model(x)).peak, plan.budget
+
+
+def test_a_plan_for_two_ranks_keeps_its_budget_on_them(two_ranks):
+    measured, budget = min(two_ranks(planned_peak))
+    assert 0.9 * budget <= measured <= budget
+
+
 def measure_first():
     model, step = heavy_weights()
     ckpt.measure(shard(model), step)
