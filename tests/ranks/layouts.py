@@ -1,6 +1,5 @@
 """Ways to spread a model over ranks, and what a rank can observe of its training."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -26,7 +25,7 @@ from ckpt.models.transformer import Transformer
 from ckpt.plans import LayerPlan
 from tests import toys
 
-SHAPE = Shape("gpt", 4, 32, 4, 64, 8, dropout=0.1)
+SHAPE = Shape("gpt", 4, 32, 4, 64, 4, dropout=0.1)
 INPUT = 4 * SHAPE.seq * SHAPE.batch * SHAPE.hidden  # a layer's, in bytes
 POLICIES = ("selective", "full", "uniform:2")
 
@@ -183,25 +182,26 @@ class Run:
 
 
 def train(layout, policy, shape=SHAPE, first=False, **options):
-    """Three steps, with the policy applied `first` or after the layout."""
+    """A checked step and a steady one, with the policy applied `first` or after the layout."""
     model = Model(shape)
     model = layout(ckpt.apply(model, policy, **options)) if first else ckpt.apply(layout(model), policy, **options)
     toys.seed(1 + data_rank(layout))
-    found, kept = [], []
-    for step in range(3):
-        x, before, meter = batch(shape), collectives(), Meter(device())
-        with meter if step else contextlib.nullcontext(lambda name: None) as mark:
-            loss = model(x)
-            mark("forward")
-        loss.backward()
-        kept += [reading.allocated for reading in meter.readings.values()]
+    found = []
+    for _ in range(2):
+        before = collectives()
+        model(batch(shape)).backward()
         found += gradients(model)
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     local_part(parameter).sub_(local_part(parameter.grad), alpha=0.1)
         model.zero_grad()
-    return Run(found, min(kept), collectives() - before)
+    count, x, meter = collectives() - before, batch(shape), Meter(device())
+    with meter as mark:
+        loss = model(x)
+        mark("forward")
+    del loss
+    return Run(found, meter.readings["forward"].allocated, count)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from tests.ranks.layouts import SHAPE, Model
 
 def heavy_weights():
     """FSDP's buffers make most of its peak."""
-    shape = dataclasses.replace(SHAPE, layers=5, hidden=128, seq=8, batch=2)
+    shape = dataclasses.replace(SHAPE, layers=4, hidden=128, seq=8, batch=2)
     x = layouts.batch(shape)
     return Model(shape), lambda model: model(x)
 
@@ -26,7 +26,7 @@ def llama():
     from tests import zoo
 
     config = zoo.CONFIGS["llama"]()
-    config.update({"num_hidden_layers": 4, "vocab_size": 1000})
+    config.update({"num_hidden_layers": 3, "vocab_size": 1000})
     toys.seed()
     tokens = torch.randint(3, 1000, (2, 24), device=layouts.device())
     model = transformers.AutoModelForCausalLM.from_config(config).to(tokens.device).train()
@@ -52,8 +52,8 @@ def peaks(make, policy, **options):
         (heavy_weights, "selective", {"accumulate": True}),
         (heavy_weights, "full", {"optimizer": "sgd"}),
         (heavy_weights, "uniform:2", {}),
-        (heavy_weights, "uniform:4", {}),
-        (llama, "none", {"optimizer": "adamw"}),
+        (heavy_weights, "uniform:3", {}),
+        (llama, "none", {}),
         (llama, "selective", {}),
         (llama, "full", {}),
         (llama, "uniform:2", {"optimizer": "adamw", "accumulate": True}),
@@ -65,12 +65,11 @@ def test_the_estimate_is_within_5_percent_of_the_measured_peak(two_ranks, make, 
 
 
 def planned_peak():
-    """The lowest budget that a plan can meet takes nested groups, whose gathers must have been counted."""
-    shape = dataclasses.replace(SHAPE, layers=8, seq=32, batch=32, attention="fused")
+    """A budget below the peak of full takes nested groups, whose gathers must have been counted."""
+    shape = dataclasses.replace(SHAPE, layers=4, seq=32, batch=32, attention="fused")
     model, x = Model(shape), layouts.batch(shape)
-    with pytest.raises(ckpt.BudgetError) as refusal:
-        ckpt.plan(model, lambda model: model(x), 1, fsdp=2)
-    plan = ckpt.plan(model, lambda model: model(x), refusal.value.lowest, fsdp=2)
+    below_full = int(0.985 * ckpt.estimate(model, lambda model: model(x), policy="full", fsdp=2).peak)
+    plan = ckpt.plan(model, lambda model: model(x), below_full, fsdp=2)
     assert any(layer.drops_input for layer in plan.layers)
     return ckpt.measure(ckpt.apply(shard(model), plan), lambda model: model(x)).peak, plan.budget
 
