@@ -165,12 +165,12 @@ def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
             return nn.ModuleList(RandomLayer(recipe, shared) for recipe in layers)
 
         try:
-            plain = toys.trace(make, train, None, steps=2)
+            plain = toys.trace(make, train, None, steps=3)
         except RuntimeError:  # autograd itself refuses this program
             hypothesis.reject()
         chooser = call.Call._choice if kept is None else lambda self: RandomChoice(kept)
         with warnings.catch_warnings(), mock.patch.object(call.Call, "_choice", chooser):
             warnings.simplefilter("ignore", ckpt.RecomputeWarning)
-            toys.assert_identical(plain, toys.trace(make, train, policy, steps=2, engine=engine))
+            toys.assert_identical(plain, toys.trace(make, train, policy, steps=3, engine=engine))
 
     check()

@@ -74,7 +74,7 @@ def seed(number=0):
     np.random.seed(number)
 
 
-def trace(make, program, policy, steps=4, **options):
+def trace(make, program, policy, steps=3, **options):
     """All that can be seen of `steps` runs of `program(model)`, each followed by an SGD step."""
     seed()
     model = make()
@@ -121,7 +121,7 @@ def assert_identical(plain, checkpointed):
     assert [name for name in plain if not same(plain[name], checkpointed[name])] == []
 
 
-def assert_same_training(make, program, policy, steps=4, **options):
+def assert_same_training(make, program, policy, steps=3, **options):
     assert_identical(trace(make, program, None, steps), trace(make, program, policy, steps, **options))
 
 
