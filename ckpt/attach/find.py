@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ckpt._torch_compile import without_compiled_wrapper
 from ckpt.attach import roles
 from ckpt.errors import PolicyError, suggest
 
@@ -32,7 +33,7 @@ def stack_to_wrap(module: nn.Module) -> Stack | None:
     """The layers of a container of like layers. None for any other module, which is one layer."""
     if not isinstance(module, _CONTAINERS):
         return None
-    children = list(module.children())
+    children = [child for _, child in _children(module)]
     if not children:
         raise PolicyError(f"This {type(module).__name__} is empty. Add its layers first, then wrap it.")
     weighted = [child for child in children if next(child.parameters(), None) is not None]
@@ -47,7 +48,7 @@ def _stacks_in(module: nn.Module, name: str, parent: nn.Module | None) -> Iterat
         return
     layers = _like_layers(module)
     stack: Stack = []
-    for child_name, child in module.named_children():
+    for child_name, child in _children(module):
         if not any(child is layer for layer in layers):
             yield from _stacks_in(child, child_name, module)
         elif _is_stage(child):
@@ -60,10 +61,15 @@ def _stacks_in(module: nn.Module, name: str, parent: nn.Module | None) -> Iterat
         yield stack
 
 
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """A policy must lie inside `torch.compile(layer)` for the compiler to see it."""
+    return [(name, without_compiled_wrapper(child)) for name, child in module.named_children()]
+
+
 def _like_layers(module: nn.Module) -> Stack:
     """The children that form a stack: numbered, made of parts, and alike."""
     listed = isinstance(module, nn.ModuleList | nn.Sequential)
-    children = [child for name, child in module.named_children() if listed or name[-1:].isdigit()]
+    children = [child for name, child in _children(module) if listed or name[-1:].isdigit()]
     composite = [child for child in children if _is_composite(child)]
     counts = collections.Counter(map(type, composite))
     blocks = [child for child in composite if _is_block(child)]
@@ -118,7 +124,8 @@ def _without_repeats(stacks: Iterable[Stack]) -> list[Stack]:
     seen: set[int] = set()
     result = []
     for stack in stacks:
-        unseen = list({id(layer): layer for layer in stack if id(layer) not in seen}.values())
+        layers = map(without_compiled_wrapper, stack)
+        unseen = list({id(layer): layer for layer in layers if id(layer) not in seen}.values())
         seen.update(map(id, unseen))
         if unseen:
             result.append(unseen)

@@ -16,7 +16,8 @@ from typing import Any
 
 from torch import nn
 
-from ckpt.engine import entry
+from ckpt import _torch_compile as compiler
+from ckpt.engine import entry, lowering
 from ckpt.engine.layer import Layer
 from ckpt.plans import Plan
 
@@ -29,21 +30,27 @@ _WRAPPED = "_ckpt_wrapped"
 class Attachment:
     """Refers to its module weakly, so that deleting a model frees it with no help from the collector."""
 
-    __slots__ = ("layer", "module", "previous")
+    __slots__ = ("layer", "module", "previous", "recipe")
     attribute = _ATTACHMENT  # where the module holds it, even after another library has wrapped its forward
 
     def __init__(self, module: nn.Module, layer: Layer | None, previous: Callable[..., Any] | None) -> None:
         self.module = weakref.ref(module)
-        self.layer = layer  # None once removed
+        self.use(layer)
         self.previous = previous  # an attribute `forward` that was there first, such as Accelerate's
 
+    def use(self, layer: Layer | None) -> None:
+        self.layer = layer  # None once removed
+        self.recipe = "" if layer is None else lowering.recipe_of(layer)
+
+    @compiler.only_inlined
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._owner()
         forward = self.previous or functools.partial(type(module).forward, module)  # Dynamo cannot trace __get__
         if self.layer is None:
             return forward(*args, **kwargs)
-        return entry.run(self.layer, module, forward, args, kwargs)
+        return entry.run(self.layer, self.recipe, module, forward, args, kwargs)
 
+    @compiler.only_inlined
     def _owner(self) -> nn.Module:
         module = self.module()
         if module is None:
@@ -100,7 +107,7 @@ def take_away(module: nn.Module, attribute: str) -> Attachment | None:
     attributes.pop(_REPLICATE, None)
     outermost = attributes.get("forward") is attachment
     if not outermost:
-        attachment.layer = None  # another library has wrapped it since, and still calls it
+        attachment.use(None)  # another library has wrapped it since, and still calls it
     elif attachment.previous is None:
         del attributes["forward"]
     else:
@@ -129,11 +136,11 @@ def _with_other_layers(model: nn.Module, others: Callable[[list[Any]], list[Any]
     layers = [attachment.layer for attachment in attachments]
     try:
         for attachment, layer in zip(attachments, others(layers), strict=True):
-            attachment.layer = layer
+            attachment.use(layer)
         yield
     finally:
         for attachment, layer in zip(attachments, layers, strict=True):
-            attachment.layer = layer
+            attachment.use(layer)
 
 
 def note_plan(model: nn.Module, plan: Plan | None) -> None:

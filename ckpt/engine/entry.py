@@ -2,33 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import types
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
 from ckpt import _torch
+from ckpt import _torch_compile as compiler
+from ckpt.engine import lowering, pieces, region
 from ckpt.engine.call import Call, needs_gradient
 from ckpt.engine.layer import Layer
-from ckpt.engine.lowering import call_lowered
+from ckpt.engine.lowering import Forward
 from ckpt.engine.recorder import Recorder
 from ckpt.engine.rerun import is_recomputing
 from ckpt.kernels import own_checkpointing
 
+_FRAMES: weakref.WeakKeyDictionary[type, dict[str, Forward]] = weakref.WeakKeyDictionary()
+_FRAME_NUMBERS = itertools.count()
+_BROKEN: weakref.WeakSet[Layer] = weakref.WeakSet()  # those whose running call Dynamo could not trace whole
 
-def run(layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+
+@compiler.only_inlined
+def run(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`recipe` is `lowering.recipe_of(layer)`, worked out where Dynamo need not trace it."""
+    if torch.compiler.is_dynamo_compiling():
+        return _lower(layer, recipe, module, forward, args, kwargs)
+    if compiler.frame_compiler() is not None:
+        outputs = _frame_for(type(module), recipe)(layer, recipe, module, forward, args, kwargs)
+        _report_lone(layer)
+        return outputs
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    if torch.compiler.is_dynamo_compiling():
-        return call_lowered(layer.stack, forward, args, kwargs)
     return _run_eagerly(layer, module, forward, args, kwargs)
 
 
+def _frame(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    return _lower(layer, recipe, module, forward, args, kwargs)
+
+
 @_torch.never_compiled
-def _run_eagerly(
-    layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+def _frame_for(kind: type, recipe: str) -> Forward:
+    """What Dynamo compiles when it meets the layer alone.
+
+    It holds eight versions of a function at most, so each class and recipe gets a copy, as each class has a forward.
+    """
+    frames = _FRAMES.setdefault(kind, {})
+    if recipe not in frames:
+        code = _frame.__code__.replace(co_name=f"{kind.__name__}_under_policy_{next(_FRAME_NUMBERS)}")
+        frames[recipe] = types.FunctionType(code, globals())
+    return frames[recipe]
+
+
+@_torch.never_compiled
+def _report_lone(layer: Layer) -> None:
+    """Dynamo traces only the first of the layers that share compiled code."""
+    if layer in _BROKEN:
+        _BROKEN.discard(layer)
+    elif torch.is_grad_enabled():
+        lowering.report_lowered(layer)
+        region.warn_of_lone_layer(layer)
+
+
+@compiler.only_inlined
+def _lower(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo has given up on tracing the layer whole
+        return _run_broken(compiler.frame_compiler(), layer, recipe, module, forward, args, kwargs)
+    if torch.compiler.is_exporting():
+        return forward(*args, **kwargs)
+    return lowering.call_lowered(layer, recipe, module, forward, args, kwargs)
+
+
+@_torch.never_compiled
+def _run_broken(
+    dynamo: Any, layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
 ) -> Any:
+    _BROKEN.add(layer)
+    if not dynamo or compiler.is_disabled(type(module).forward):
+        return _run_eagerly(layer, module, forward, args, kwargs)
+    if layer.selective:
+        return pieces.call_lowered(dynamo, layer, recipe, module, forward, args, kwargs)
+    return _run_eagerly(layer, module, pieces.under_engine(dynamo, layer, forward), args, kwargs)
+
+
+@_torch.never_compiled
+def _run_eagerly(layer: Layer, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_recomputing() or _torch.being_traced():
         return forward(*args, **kwargs)
     if obstacle := _obstacle(module):

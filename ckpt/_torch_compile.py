@@ -1,0 +1,193 @@
+"""The private API of torch's compiler, as `_torch.py` holds the rest.
+
+Dynamo takes seconds to import, so it is imported only inside functions that run once it is at work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ckpt import _torch
+
+_FRAMES: Any = torch._C._dynamo.eval_frame
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+Backend = Callable[..., Any]
+
+# --- Dynamo, from outside
+
+# None unless `torch.compile` is at work further up this thread's stack; False if it only runs what it has compiled.
+frame_compiler: Callable[[], Any] = _FRAMES.get_eval_frame_callback
+
+
+def only_inlined(function: _F) -> _F:
+    """Dynamo may trace the function as part of a caller, but else runs it as plain Python. Its callees are compiled."""
+    actions = _FRAMES._FrameAction
+    _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
+def is_disabled(function: Callable[..., Any]) -> bool:
+    """By `torch.compiler.disable`."""
+    return bool(getattr(function, "_torchdynamo_disable", False))
+
+
+def backend_of(compiler: Any) -> Backend:
+    return torch._dynamo.eval_frame.innermost_backend(compiler)
+
+
+def compiled_with(backend: Backend, function: _F) -> _F:
+    """`torch.compile`, for a backend that has its options already."""
+    return torch._dynamo.optimize(backend)(function)  # type: ignore[no-any-return]
+
+
+def without_compiled_wrapper(module: nn.Module) -> nn.Module:
+    """What `torch.compile(module)` was given."""
+    while (inner := module._modules.get("_orig_mod")) is not None:
+        module = inner
+    return module
+
+
+# --- Dynamo, while it traces
+
+
+class Trace(NamedTuple):
+    """What Dynamo has traced, seen from the end of a region."""
+
+    graph: fx.Graph  # of the region
+    frame: object  # the same for all the regions that are compiled together
+    returned: set[fx.Node]
+    subjects: tuple[Any, ...]
+
+
+def trace_as_region(
+    runner: Callable[..., Any], note: Callable[[Trace], None], subjects: tuple[Any, ...], call: Callable[[], Any]
+) -> Any:
+    """Trace `call()` into a graph of its own, which the backend runs as `runner(graph)(*inputs)`.
+
+    `note` is called at compile time. It is shown the `subjects` with no guard on which objects they are, so that like
+    layers share their compiled code. Python's side effects are allowed: Dynamo repeats them once, after the graph.
+    """
+    from torch._dynamo.comptime import comptime
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    def region() -> Any:
+        return noted(note, subjects, with_side_effects(call))
+
+    def noted(note: Callable[[Trace], None], subjects: tuple[Any, ...], result: Any) -> Any:
+        comptime(_show_trace)
+        return result
+
+    return dynamo_bypassing_wrapper(runner, region)
+
+
+def _show_trace(context: Any) -> None:
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    names, returned = translator.symbolic_locals, set()
+
+    def collect(variable: Any) -> None:
+        if isinstance(variable, torch._dynamo.variables.TensorVariable):
+            returned.add(variable.as_proxy().node)
+
+    torch._dynamo.variables.VariableTracker.visit(collect, names["result"], side_effects=translator.output.side_effects)
+    subjects = tuple(item.value for item in names["subjects"].items)
+    names["note"].get_function()(Trace(context.graph(), translator.output.root_tracer.graph, returned, subjects))
+
+
+def calling_modules(node: fx.Node) -> Iterator[int]:
+    """The `id` of each module that was running when Dynamo made the node, from the innermost outwards."""
+    keys = (key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {})))
+    return (int(key) for key in keys if key.isdecimal())
+
+
+def is_parameter(placeholder: fx.Node) -> bool:
+    return isinstance(placeholder.meta.get("example_value"), nn.Parameter)
+
+
+def as_region(graph: fx.GraphModule, runner: Callable[..., Any]) -> fx.GraphModule:
+    """A graph that does what Dynamo's does, as one region of the kind that `trace_as_region` makes."""
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    outer = fx.Graph()
+    inputs = [outer.node_copy(node) for node in graph.graph.find_nodes(op="placeholder")]
+    for copy, original in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True):
+        vars(copy).update({name: item for name, item in vars(original).items() if name == "_dynamo_source"})
+    returned = graph.graph.output_node().args[0]
+    assert isinstance(returned, tuple | list)
+    call = fx.Proxy(outer.call_function(dynamo_bypassing_wrapper, ("runner", outer.get_attr("region"), *inputs)))
+    outputs = [call[index].node for index in range(len(returned))]
+    for output, original in zip(outputs, returned, strict=True):
+        output.meta.update(original.meta if isinstance(original, fx.Node) else {})
+    outer.output(tuple(outputs)).meta.update(graph.graph.output_node().meta)
+    whole = fx.GraphModule({"region": graph}, outer)
+    whole.meta.update(graph.meta)
+    for name in ("compile_subgraph_reason", "_param_name_to_source", "_source_to_user_stacks"):
+        if hasattr(graph, name):
+            setattr(whole, name, getattr(graph, name))
+    graph.meta["runner"] = runner
+    return whole
+
+
+# --- AOTAutograd, while it traces
+
+
+def operator_graph() -> fx.Graph | None:
+    """The graph of operators that is being written, which the partitioner will cut into a forward and a backward."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return None if mode is None else mode.tracer.graph
+
+
+def nodes_of(tensor: Tensor) -> list[fx.Node]:
+    """What stands for a tensor in that graph. A wrapper such as DTensor may have several."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    assert mode is not None
+    parts = (p.from_functional() if isinstance(p, FunctionalTensor) else p for p in _torch.inner_tensors(tensor))
+    slots = (get_proxy_slot(part, mode.tracer, None) for part in parts)
+    return [slot.proxy.node for slot in slots if slot is not None]
+
+
+def saved_since(count: int, outputs: list[Tensor]) -> Iterator[Tensor]:
+    """What the autograd nodes behind the outputs hold, of those made since `_torch.nodes_created()` was `count`."""
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node._sequence_nr() >= count:
+            seen.add(node)
+            yield from (saved for saved in _torch.saved_by(node) if isinstance(saved, Tensor))
+            pending.extend(earlier for earlier, _ in node.next_functions)
+
+
+def result_of(node: fx.Node) -> Any:
+    """A tensor with no data, a tuple of them, or a number."""
+    return node.meta.get("val")
+
+
+def bytes_of(tensor: Tensor) -> int:
+    """With dynamic shapes, for the sizes of the call that is being compiled. A size that data decides counts as 1."""
+    count: Any = tensor.numel()
+    return int(count if isinstance(count, int) else count.node.hint or 1) * tensor.element_size()
+
+
+def operator_of(node: fx.Node) -> _torch.Operator | None:
+    return node.target if isinstance(node.target, torch._ops.OperatorBase) else None
+
+
+def decomposed_from(node: fx.Node) -> _torch.Operator | None:
+    """Inductor takes operators such as softmax apart while they are traced."""
+    original = node.meta.get("original_aten")
+    return original if isinstance(original, torch._ops.OpOverload) else None
+
+
+def set_recomputed(node: fx.Node, recomputed: bool) -> None:
+    """The mark that torch's checkpoint leaves for the partitioner. A result that is not needed is never saved."""
+    node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE if recomputed else CheckpointPolicy.MUST_SAVE

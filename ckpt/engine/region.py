@@ -1,0 +1,200 @@
+"""A layer as a region of Dynamo's graph, and what the region does when a backend runs it."""
+
+from __future__ import annotations
+
+import collections
+import math
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ckpt import _torch
+from ckpt import _torch_compile as compiler
+from ckpt.engine import storage
+from ckpt.engine.call import Call, needs_gradient
+from ckpt.engine.choice import stored_name
+from ckpt.engine.graph import results_of
+from ckpt.engine.layer import Layer, Stack
+from ckpt.engine.marks import TracedLayer
+from ckpt.kernels.facts import FACTS, Facts, Kind, written_places
+from ckpt.plans import ValueName
+from ckpt.policy import Policy
+
+ENGINE = "compiler"  # as reports name it
+# In the `meta` of the region's nodes, which is all that survives a copy of the graph.
+_REGION, _PATH, _RETURNED = "ckpt_region", "ckpt_path", "ckpt_returned"
+_FRAMES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Region:
+    layer: Layer  # the one that was traced; like layers share the compiled code
+    companions: list[str] | None  # the layers in the same graph, or None for a piece of a layer
+    stand_in: Layer | None = None
+
+    def __deepcopy__(self, memo: object) -> Region:
+        return self
+
+
+def paths_in(module: nn.Module) -> dict[int, str]:
+    return {id(submodule): path for path, submodule in module.named_modules()}
+
+
+def note(
+    graph: fx.Graph, layer: Layer, paths: dict[int, str], returned: Collection[fx.Node], frame: object, base: str = ""
+) -> None:
+    """Leave on Dynamo's graph all that `runner` will need. With no `frame`, it is a piece of the layer."""
+    companions = None if frame is None else _FRAMES.setdefault(frame, [])
+    if companions is not None:
+        companions.append(layer.name)
+    region = Region(layer, companions)
+    for node in graph.nodes:
+        path = next((paths[module] for module in compiler.calling_modules(node) if module in paths), base)
+        node.meta.update({_REGION: region, _PATH: path, _RETURNED: node in returned})
+
+
+def runner(graph: fx.GraphModule, recipe: str = "") -> Callable[..., Any]:
+    """`recipe` is here for Dynamo to guard on, so that another policy is compiled anew."""
+    region: Region | None = next((node.meta[_REGION] for node in graph.graph.nodes if _REGION in node.meta), None)
+
+    def run(*inputs: Any) -> Any:
+        if region is None:  # the layer ran no operator
+            return graph(*inputs)
+        if (operators := compiler.operator_graph()) is not None:
+            return _Marking(graph, region, operators).trace(inputs)
+        if _torch.being_traced() or not all(map(_torch.has_data, storage.tensors_in(inputs))):
+            return fx.Interpreter(graph).run(*inputs)  # a pass that only looks at shapes
+        return _record(region, graph, inputs)
+
+    return run
+
+
+def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
+    """Under a backend with no partitioner, such as "eager", the tape serves. It sees a graph with no submodules."""
+    if region.stand_in is None:
+        layer, stack = region.layer, region.layer.stack
+        policy = Policy("selective" if layer.selective and layer.listed is None else "full")
+        if layer.parts is not None or layer.listed is not None or wants_group(layer):
+            warn_of_nearest(layer, str(policy), "this backend has no partitioner", "Use inductor or aot_eager.")
+        region.stand_in = Layer(layer.name, Stack(policy, stack.engine, stack.check, stack.notices, stack.split), None)
+    if not needs_gradient(graph, inputs, {}):
+        return graph(*inputs)
+    return Call(region.stand_in, graph, graph.forward, inputs, {}).run()
+
+
+def wants_group(layer: Layer) -> bool:
+    return layer.stack.group_size > 1 or (layer.plan is not None and layer.plan.grouped)
+
+
+def warn_of_nearest(layer: Layer, nearest: str, cause: str, remedy: str) -> None:
+    layer.stack.notices.warn(
+        "compiled", f"{layer.name}: under torch.compile {layer.stack.policy} runs as {nearest}, as {cause}. {remedy}"
+    )
+
+
+def warn_of_lone_layer(layer: Layer) -> None:
+    if wants_group(layer):
+        warn_of_nearest(
+            layer,
+            "full" if layer.plan is None else "if every layer kept its input",
+            "the layers are compiled one by one, and each graph keeps its input",
+            "Compile the whole model, with no graph break between the layers.",
+        )
+
+
+class _Marking(fx.Interpreter):
+    """Runs a region while AOTAutograd traces it, and then marks the operators that it became."""
+
+    def __init__(self, graph: fx.GraphModule, region: Region, operators: fx.Graph) -> None:
+        super().__init__(graph)
+        self.region, self.operators = region, operators
+        self.watcher = _Watcher()
+        self.paths: dict[fx.Node, str] = {}
+        self.weights: set[fx.Node] = set()
+        self.returned: list[Tensor] = []
+
+    def trace(self, inputs: Any) -> Any:
+        autograd_nodes = _torch.nodes_created()
+        with self.watcher:
+            outputs = self.run(*inputs)
+        saved = _nodes_of(list(compiler.saved_since(autograd_nodes, list(storage.tensors_in(outputs)))))
+        self._mark(saved, _nodes_of(self.returned))
+        return outputs
+
+    def run_node(self, n: fx.Node) -> Any:
+        before = len(self.operators.nodes)
+        self.watcher.path = n.meta.get(_PATH, "")
+        result = super().run_node(n)
+        newest_first: Iterator[fx.Node] = reversed(self.operators.nodes)
+        made = [next(newest_first) for _ in range(len(self.operators.nodes) - before)]
+        self.paths.update(dict.fromkeys(reversed(made), self.watcher.path))
+        if n.op == "placeholder" and compiler.is_parameter(n):
+            self.weights.update(_nodes_of(result))
+        if n.meta.get(_RETURNED):
+            self.returned.append(result)
+        return result
+
+    def _mark(self, saved: list[fx.Node], returned: list[fx.Node]) -> None:
+        layer = self.region.layer
+        traced = TracedLayer(layer.name, self.paths, self.weights, self.watcher.overwritten)
+        if layer.listed is not None:
+            traced.recompute_all_but(node for name in layer.listed for node in self.watcher.named.get(name, ()))
+        elif layer.parts is not None:
+            traced.recompute_parts(layer.parts)
+        elif layer.selective:
+            traced.recompute_cheap(saved)
+        else:
+            traced.recompute_all()
+        grouped = layer.plan is not None and layer.plan.grouped
+        traced.keep_outputs(returned, traced.join_group(math.inf if grouped else layer.stack.group_size))
+        if self.region.companions is not None:
+            self._warn_of_differences(len(self.region.companions))
+
+    def _warn_of_differences(self, companions: int) -> None:
+        layer = self.region.layer
+        if companions == 1:
+            warn_of_lone_layer(layer)
+        if layer.listed is not None and (unknown := sorted(layer.listed - self.watcher.named.keys())):
+            path, label = unknown[0][:2]
+            warn_of_nearest(
+                layer,
+                f"if {len(unknown)} of the {len(layer.listed)} tensors that this layer should keep were not listed",
+                f"the compiler traces other operators in their place (no {label} in {path or 'the layer itself'})",
+                "They are recomputed, which costs time and no memory.",
+            )
+
+
+class _Watcher(_torch.TorchDispatchMode):
+    """Sees operators as a tape would, before the compiler takes them apart and turns writes into copies."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.path = ""
+        self.named: dict[ValueName, list[fx.Node]] = {}
+        self.overwritten: list[fx.Node] = []
+        self._counts: collections.Counter[tuple[str, Facts]] = collections.Counter()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = FACTS[op], kwargs or {}
+        if facts.kind in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
+            return op(*args, **kwargs)
+        writes = written_places(facts, args, kwargs)
+        result = op(*args, **kwargs)
+        for position, tensor in enumerate(results_of(result, writes, args, kwargs)):
+            name = stored_name((self.path, facts, self._counts[self.path, facts], position))
+            self.named.setdefault(name, []).extend(_nodes_of(tensor))
+        self._counts[self.path, facts] += 1
+        return result
+
+
+def _nodes_of(item: Any) -> list[fx.Node]:
+    return [node for tensor in storage.tensors_in(item) for node in compiler.nodes_of(tensor)]
