@@ -110,6 +110,12 @@ def is_parameter(placeholder: fx.Node) -> bool:
     return isinstance(placeholder.meta.get("example_value"), nn.Parameter)
 
 
+def writes_so_far(placeholder: fx.Node) -> int:
+    """How often the code that Dynamo has traced, in any part of the graph, writes to an input."""
+    example = placeholder.meta.get("example_value")
+    return _torch.version_of(example) if isinstance(example, Tensor) else 0
+
+
 def as_region(graph: fx.GraphModule, runner: Callable[..., Any]) -> fx.GraphModule:
     """A graph that does what Dynamo's does, as one region of the kind that `trace_as_region` makes."""
     from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
@@ -143,6 +149,11 @@ def operator_graph() -> fx.Graph | None:
     return None if mode is None else mode.tracer.graph
 
 
+def will_be_partitioned(graph: fx.Graph) -> bool:
+    """Not if none of its outputs needs a gradient."""
+    return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
 def nodes_of(tensor: Tensor) -> list[fx.Node]:
     """What stands for a tensor in that graph. A wrapper such as DTensor may have several."""
     from torch._subclasses.functional_tensor import FunctionalTensor
@@ -153,6 +164,13 @@ def nodes_of(tensor: Tensor) -> list[fx.Node]:
     parts = (p.from_functional() if isinstance(p, FunctionalTensor) else p for p in _torch.inner_tensors(tensor))
     slots = (get_proxy_slot(part, mode.tracer, None) for part in parts)
     return [slot.proxy.node for slot in slots if slot is not None]
+
+
+def was_written(item: Any) -> bool:
+    """So far in this trace, through any alias."""
+    from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+
+    return isinstance(item, Tensor) and bool(has_data_mutation(item))
 
 
 def saved_since(count: int, outputs: list[Tensor]) -> Iterator[Tensor]:

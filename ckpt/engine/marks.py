@@ -40,8 +40,15 @@ class TracedLayer:
         self._picked_from: dict[fx.Node, OpNode] = {}
         for node, path in paths.items():
             self._add(node, path)
-        stale = set(self._values_of(overwritten))
+        self._protect([_base(node) for node in overwritten])
+
+    def _protect(self, overwritten: list[fx.Node]) -> None:
+        """The forward ends by writing to the graph's own inputs, so the backward cannot start from them."""
+        stale = set(self._values_of(node for node in overwritten if node.op == "placeholder"))
         self.unrepeatable.update(op for op in self.operators if stale.intersection(op.inputs))
+        for node in overwritten:
+            if node.op != "placeholder" and _HANDED_OVER not in node.meta:  # such as the compiler's copy of an input
+                compiler.set_recomputed(node, False)
 
     def recompute_all(self) -> None:
         self._mark(recomputed=self.operators)
@@ -134,7 +141,8 @@ class TracedLayer:
         else:
             op.dear = facts.attention is not None or facts.kind is Kind.DEAR
         # Fused another way, the backward's copy of a routing decision could break a tie another way.
-        if facts.decides or facts.never_replayed or facts.name in _EFFECTS:
+        decides = facts.decides or facts.never_replayed or facts.name in _EFFECTS
+        if decides or (facts.random and not compiler.will_be_partitioned(node.graph)):  # nothing else repeats a draw
             self.unrepeatable.add(op)
         self.operators[op] = []
         return op
@@ -155,6 +163,12 @@ def _viewed(node: fx.Node) -> fx.Node | None:
     op = compiler.operator_of(source)
     is_view = op is not None and FACTS[op].kind is Kind.VIEW and _has_tensor(source)
     return node.all_input_nodes[0] if is_view and node.all_input_nodes else None
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while (viewed := _viewed(node)) is not None:
+        node = viewed
+    return node
 
 
 def _has_tensor(node: fx.Node) -> bool:

@@ -11,8 +11,7 @@ import contextvars
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -27,7 +26,8 @@ Forward = Callable[..., Any]
 
 _RUNNING: contextvars.ContextVar[tuple[Layer, nn.Module]] = contextvars.ContextVar("running")
 _HIDDEN: contextvars.ContextVar[PointerWatch | None] = contextvars.ContextVar("hidden", default=None)
-_CALLERS: weakref.WeakKeyDictionary[Any, dict[str | None, Forward]] = weakref.WeakKeyDictionary()
+_CALLING: contextvars.ContextVar[_Backend | None] = contextvars.ContextVar("calling", default=None)
+_BACKENDS: weakref.WeakKeyDictionary[Any, dict[str | None, _Backend]] = weakref.WeakKeyDictionary()
 
 
 def under_engine(dynamo: Any, layer: Layer, forward: Forward) -> Forward:
@@ -36,18 +36,17 @@ def under_engine(dynamo: Any, layer: Layer, forward: Forward) -> Forward:
     Dynamo would trace into the engine's function mode, and break the graph at some tensor methods. A rerun needs the
     mode only inside the compiled graphs. A replay needs it everywhere (rule 9).
     """
-    call, replayed = _caller(dynamo, None), layer.experience.engine == "replay"
+    backend, replayed = _newest_backend(dynamo, None), layer.experience.engine == "replay"
 
     def run(*args: Any, **kwargs: Any) -> Any:
         modes = _torch.function_modes()
         if replayed or not modes or not isinstance(modes[-1], PointerWatch):
-            return call(forward, args, kwargs)
-        token = _HIDDEN.set(_torch.pop_function_mode())
-        try:
-            return call(forward, args, kwargs)
-        finally:
-            _HIDDEN.reset(token)
-            _torch.push_function_mode(modes[-1])
+            return backend.run(forward, args, kwargs)
+        with _holding(_HIDDEN, _torch.pop_function_mode()):
+            try:
+                return backend.run(forward, args, kwargs)
+            finally:
+                _torch.push_function_mode(modes[-1])
 
     return run
 
@@ -61,33 +60,36 @@ def call_lowered(
         f"{layer.name}: the layer has a graph break, so {layer.stack.policy} runs on each compiled piece, and also "
         "keeps the pieces' inputs and what runs uncompiled. Remove the break (fullgraph=True shows it), or use full.",
     )
-    token = _RUNNING.set((layer, module))
-    try:
-        return call_layer(_caller(dynamo, recipe), (forward, args, kwargs), {})
-    finally:
-        _RUNNING.reset(token)
+    with _holding(_RUNNING, (layer, module)):
+        return call_layer(_newest_backend(dynamo, recipe).run, (forward, args, kwargs), {})
 
 
-def _caller(dynamo: Any, recipe: str | None) -> Forward:
-    callers = _CALLERS.setdefault(dynamo, {})
-    if recipe not in callers:
-        callers[recipe] = compiler.compiled_with(_Backend(compiler.backend_of(dynamo), recipe), _call)
-    return callers[recipe]
+def _newest_backend(dynamo: Any, recipe: str | None) -> _Backend:
+    backends = _BACKENDS.setdefault(dynamo, {})
+    if recipe not in backends or backends[recipe].generation != _Backend.compiled:
+        backends[recipe] = _Backend(compiler.backend_of(dynamo), recipe)
+    return backends[recipe]
 
 
-@compiler.only_inlined
-def _call(forward: Forward, args: Any, kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
-
-
-@dataclass(frozen=True)
 class _Backend:
-    """The user's backend, given pieces that are lowered if there is a recipe. Equal backends share compiled code."""
+    """The user's backend, given pieces that are lowered if there is a recipe.
 
-    backend: compiler.Backend = field(hash=False)
-    recipe: str | None
+    Dynamo runs the newest code that fits, among that of equal backends. But a rerun must run what its forward ran, and
+    not code for dynamic shapes that has been compiled since. So to a call, a backend newer than its own is unequal.
+    """
+
+    compiled = 0
+
+    def __init__(self, backend: compiler.Backend, recipe: str | None) -> None:
+        self.backend, self.recipe, self.generation = backend, recipe, _Backend.compiled
+        self._call = compiler.compiled_with(self, _call)
+
+    def run(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        with _holding(_CALLING, self):
+            return self._call(forward, args, kwargs)
 
     def __call__(self, graph: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        _Backend.compiled += 1
         if self.recipe is None:
             return functools.partial(_run_watched, self.backend(graph, inputs, **options))
         layer, module = _RUNNING.get()
@@ -96,7 +98,31 @@ class _Backend:
         region.note(graph.graph, layer, paths, returned, None, module_path(sys._getframe(), paths))
         return self.backend(compiler.as_region(graph, region.runner), inputs, **options)
 
+    @_torch.never_compiled
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Backend) or (self.backend, self.recipe) != (other.backend, other.recipe):
+            return False
+        calling = _CALLING.get()
+        return calling is None or max(self.generation, other.generation) <= calling.generation
+
+    def __hash__(self) -> int:
+        return hash(self.recipe)
+
+
+@compiler.only_inlined
+def _call(forward: Forward, args: Any, kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
 
 def _run_watched(piece: Forward, *inputs: Any) -> Any:
     with _HIDDEN.get() or contextlib.nullcontext():
         return piece(*inputs)
+
+
+@contextlib.contextmanager
+def _holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -25,7 +25,7 @@ from ckpt.policy import Policy
 
 ENGINE = "compiler"  # as reports name it
 # In the `meta` of the region's nodes, which is all that survives a copy of the graph.
-_REGION, _PATH, _RETURNED = "ckpt_region", "ckpt_path", "ckpt_returned"
+_REGION, _PATH, _RETURNED, _WRITES = "ckpt_region", "ckpt_path", "ckpt_returned", "ckpt_writes"
 _FRAMES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
@@ -54,6 +54,8 @@ def note(
     for node in graph.nodes:
         path = next((paths[module] for module in compiler.calling_modules(node) if module in paths), base)
         node.meta.update({_REGION: region, _PATH: path, _RETURNED: node in returned})
+        if node.op == "placeholder":
+            node.meta[_WRITES] = compiler.writes_so_far(node)
 
 
 def runner(graph: fx.GraphModule, recipe: str = "") -> Callable[..., Any]:
@@ -113,7 +115,7 @@ class _Marking(fx.Interpreter):
         self.region, self.operators = region, operators
         self.watcher = _Watcher()
         self.paths: dict[fx.Node, str] = {}
-        self.weights: set[fx.Node] = set()
+        self.inputs: dict[fx.Node, tuple[Any, list[fx.Node]]] = {}  # by Dynamo's placeholder, as they came in
         self.returned: list[Tensor] = []
 
     def trace(self, inputs: Any) -> Any:
@@ -131,15 +133,22 @@ class _Marking(fx.Interpreter):
         newest_first: Iterator[fx.Node] = reversed(self.operators.nodes)
         made = [next(newest_first) for _ in range(len(self.operators.nodes) - before)]
         self.paths.update(dict.fromkeys(reversed(made), self.watcher.path))
-        if n.op == "placeholder" and compiler.is_parameter(n):
-            self.weights.update(_nodes_of(result))
+        if n.op == "placeholder":
+            self.inputs[n] = result, _nodes_of(result)
         if n.meta.get(_RETURNED):
             self.returned.append(result)
         return result
 
     def _mark(self, saved: list[fx.Node], returned: list[fx.Node]) -> None:
         layer = self.region.layer
-        traced = TracedLayer(layer.name, self.paths, self.weights, self.watcher.overwritten)
+        weights, overwritten = set(), set()
+        for placeholder, (item, nodes) in self.inputs.items():
+            if compiler.is_parameter(placeholder):
+                weights.update(nodes)
+            written_later = compiler.writes_so_far(placeholder) != placeholder.meta.get(_WRITES, 0)
+            if written_later or compiler.was_written(item):
+                overwritten.update(nodes)
+        traced = TracedLayer(layer.name, self.paths, weights, overwritten)
         if layer.listed is not None:
             traced.recompute_all_but(node for name in layer.listed for node in self.watcher.named.get(name, ()))
         elif layer.parts is not None:
@@ -176,7 +185,6 @@ class _Watcher(_torch.TorchDispatchMode):
         super().__init__()
         self.path = ""
         self.named: dict[ValueName, list[fx.Node]] = {}
-        self.overwritten: list[fx.Node] = []
         self._counts: collections.Counter[tuple[str, Facts]] = collections.Counter()
 
     @classmethod
