@@ -5,7 +5,7 @@ Dynamo takes seconds to import, so it is imported only inside functions that run
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -116,6 +116,11 @@ def writes_so_far(placeholder: fx.Node) -> int:
     return _torch.version_of(example) if isinstance(example, Tensor) else 0
 
 
+def outputs_of(graph: fx.GraphModule) -> Sequence[Any]:
+    outputs = graph.graph.output_node().args[0]
+    return outputs if isinstance(outputs, tuple | list) else ()
+
+
 def as_region(graph: fx.GraphModule, runner: Callable[..., Any]) -> fx.GraphModule:
     """A graph that does what Dynamo's does, as one region of the kind that `trace_as_region` makes."""
     from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
@@ -124,8 +129,7 @@ def as_region(graph: fx.GraphModule, runner: Callable[..., Any]) -> fx.GraphModu
     inputs = [outer.node_copy(node) for node in graph.graph.find_nodes(op="placeholder")]
     for copy, original in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True):
         vars(copy).update({name: item for name, item in vars(original).items() if name == "_dynamo_source"})
-    returned = graph.graph.output_node().args[0]
-    assert isinstance(returned, tuple | list)
+    returned = outputs_of(graph)
     call = fx.Proxy(outer.call_function(dynamo_bypassing_wrapper, ("runner", outer.get_attr("region"), *inputs)))
     outputs = [call[index].node for index in range(len(returned))]
     for output, original in zip(outputs, returned, strict=True):
@@ -152,6 +156,20 @@ def operator_graph() -> fx.Graph | None:
 def will_be_partitioned(graph: fx.Graph) -> bool:
     """Not if none of its outputs needs a gradient."""
     return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
+def misplaces_generator_state(draw: fx.Node) -> bool:
+    """To repeat a draw on a CPU, `functionalize_rng_ops` saves a state where a saved DeviceMesh belongs, and crashes.
+
+    That is so up to torch 2.14. Inductor takes most draws apart, and repeats those from a seed.
+    """
+    inputs = (node.meta.get("val") for node in draw.graph.find_nodes(op="placeholder"))
+    result = result_of(draw)
+    return (
+        decomposed_from(draw) in (None, draw.target)
+        and (result if isinstance(result, Tensor) else result[0]).is_cpu
+        and any(isinstance(item, torch._library.fake_class_registry.FakeScriptObject) for item in inputs)
+    )
 
 
 def nodes_of(tensor: Tensor) -> list[fx.Node]:

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ckpt import _torch
 from ckpt.attach import forward
 from ckpt.attach.deferred_logits import DeferredLogits
 from ckpt.errors import PolicyError, RecomputeWarning
@@ -89,7 +90,7 @@ class _ChunkedForward(forward.Attachment):
         **kwargs: Any,
     ) -> Tensor:
         if not isinstance(logits, DeferredLogits):
-            self._warn_of_whole_logits()
+            self._warn_once()
             return usual(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
         targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
         targets = targets.flatten().to(logits.hidden.device)
@@ -97,15 +98,22 @@ class _ChunkedForward(forward.Attachment):
         count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 
-    def _warn_of_whole_logits(self) -> None:
-        if not self.warned:
-            self.warned = True
-            warnings.warn(
-                f"{type(self._owner()).__name__}: chunk_loss saves nothing, as the model does more to its logits than "
-                "scale or cap them, and so needs them whole. Use a smaller micro-batch.",
-                RecomputeWarning,
-                stacklevel=2,
-            )
+    def _warn_once(self) -> None:
+        if torch.compiler.is_compiling():  # a change of `warned` would have the model compiled again
+            _warn_of_whole_logits(type(self._owner()).__name__)
+        elif not self.warned:
+            self.warned = _warn_of_whole_logits(type(self._owner()).__name__)
+
+
+@_torch.at_compile_time
+def _warn_of_whole_logits(model: str) -> bool:
+    warnings.warn(
+        f"{model}: chunk_loss saves nothing, as the model does more to its logits than scale or cap them, and so "
+        "needs them whole. Use a smaller micro-batch.",
+        RecomputeWarning,
+        stacklevel=2,
+    )
+    return True
 
 
 class _DeferringHead:

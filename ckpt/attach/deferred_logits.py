@@ -98,7 +98,8 @@ class DeferredLogits:
         """It needs no second matmul, but knows only a bare linear. In 16 bits its memory differs by device."""
         head, hidden = self.head, self.hidden
         return (
-            hasattr(nn, "LinearCrossEntropyOptions")
+            not torch.compiler.is_compiling()  # compiled, it warns and copies the weight's gradient
+            and hasattr(nn, "LinearCrossEntropyOptions")
             and type(head) is nn.Linear
             and _torch.is_called_bare(head)
             and all(step is Tensor.float for step in self.steps)

@@ -10,6 +10,7 @@ import operator
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 
+import torch
 from torch import Tensor, fx
 
 from ckpt import _torch_compile as compiler
@@ -37,6 +38,8 @@ class TracedLayer:
         self.inputs: list[fx.Node] = []
         self.operators: dict[OpNode, list[fx.Node]] = {}  # with the nodes that pick its results or view them
         self.unrepeatable: set[OpNode] = set()
+        self.keeps_draws = False
+        self._recomputed: set[OpNode] = set()
         self._picked_from: dict[fx.Node, OpNode] = {}
         for node, path in paths.items():
             self._add(node, path)
@@ -141,9 +144,14 @@ class TracedLayer:
         else:
             op.dear = facts.attention is not None or facts.kind is Kind.DEAR
         # Fused another way, the backward's copy of a routing decision could break a tie another way.
-        decides = facts.decides or facts.never_replayed or facts.name in _EFFECTS
-        if decides or (facts.random and not compiler.will_be_partitioned(node.graph)):  # nothing else repeats a draw
+        if facts.decides or facts.never_replayed or facts.name in _EFFECTS:
             self.unrepeatable.add(op)
+        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            if not compiler.will_be_partitioned(node.graph):  # nothing else can repeat a draw
+                self.unrepeatable.add(op)
+            elif compiler.misplaces_generator_state(node):
+                self.unrepeatable.add(op)
+                self.keeps_draws = True
         self.operators[op] = []
         return op
 

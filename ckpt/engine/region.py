@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -19,6 +20,7 @@ from ckpt.engine.choice import stored_name
 from ckpt.engine.graph import results_of
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.marks import TracedLayer
+from ckpt.engine.rerun import is_recomputing
 from ckpt.kernels.facts import FACTS, Facts, Kind, written_places
 from ckpt.plans import ValueName
 from ckpt.policy import Policy
@@ -84,7 +86,18 @@ def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
         region.stand_in = Layer(layer.name, Stack(policy, stack.engine, stack.check, stack.notices, stack.split), None)
     if not needs_gradient(graph, inputs, {}):
         return graph(*inputs)
-    return Call(region.stand_in, graph, graph.forward, inputs, {}).run()
+    # Dynamo returns every intermediate too, in case a side effect needs it. The tape would keep them as outputs.
+    returned = [isinstance(node, fx.Node) and node.meta[_RETURNED] for node in compiler.outputs_of(graph)]
+    outputs: list[Any] = []
+
+    def forward(*inputs: Any) -> list[Any]:
+        results = graph.forward(*inputs)
+        if not is_recomputing():
+            outputs.append(results)
+        return list(itertools.compress(results, returned))
+
+    Call(region.stand_in, graph, forward, inputs, {}).run()
+    return outputs.pop()
 
 
 def wants_group(layer: Layer) -> bool:
@@ -159,6 +172,9 @@ class _Marking(fx.Interpreter):
             traced.recompute_all()
         grouped = layer.plan is not None and layer.plan.grouped
         traced.keep_outputs(returned, traced.join_group(math.inf if grouped else layer.stack.group_size))
+        if traced.keeps_draws:
+            cause = "on a CPU it cannot repeat a draw in a graph that has DTensors"
+            warn_of_nearest(layer, "if dropout's results were to be kept", cause, "Use inductor, or no dropout.")
         if self.region.companions is not None:
             self._warn_of_differences(len(self.region.companions))
 
