@@ -5,11 +5,13 @@ Dynamo takes seconds to import, so it is imported only inside functions that run
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ckpt import _torch
@@ -43,7 +45,7 @@ def backend_of(compiler: Any) -> Backend:
 
 def compiled_with(backend: Backend, function: _F) -> _F:
     """`torch.compile`, for a backend that has its options already."""
-    return torch._dynamo.optimize(backend)(function)  # type: ignore[no-any-return]
+    return cast(_F, torch._dynamo.optimize(backend)(function))
 
 
 def without_compiled_wrapper(module: nn.Module) -> nn.Module:
@@ -130,8 +132,8 @@ def as_region(graph: fx.GraphModule, runner: Callable[..., Any]) -> fx.GraphModu
     for copy, original in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True):
         vars(copy).update({name: item for name, item in vars(original).items() if name == "_dynamo_source"})
     returned = outputs_of(graph)
-    call = fx.Proxy(outer.call_function(dynamo_bypassing_wrapper, ("runner", outer.get_attr("region"), *inputs)))
-    outputs = [call[index].node for index in range(len(returned))]
+    call = outer.call_function(dynamo_bypassing_wrapper, ("runner", outer.get_attr("region"), *inputs))
+    outputs = [outer.call_function(operator.getitem, (call, index)) for index in range(len(returned))]
     for output, original in zip(outputs, returned, strict=True):
         output.meta.update(original.meta if isinstance(original, fx.Node) else {})
     outer.output(tuple(outputs)).meta.update(graph.graph.output_node().meta)
@@ -145,6 +147,16 @@ def as_region(graph: fx.GraphModule, runner: Callable[..., Any]) -> fx.GraphModu
 
 
 # --- AOTAutograd, while it traces
+
+
+class TracingMode(TorchDispatchMode):
+    """Entered with `with`, around code that is being traced."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # FlexAttention compiles its score function on the way
 
 
 def operator_graph() -> fx.Graph | None:
@@ -167,7 +179,7 @@ def misplaces_generator_state(draw: fx.Node) -> bool:
     result = result_of(draw)
     return (
         decomposed_from(draw) in (None, draw.target)
-        and (result if isinstance(result, Tensor) else result[0]).is_cpu
+        and (result if isinstance(result, Tensor) else result[0]).device.type == "cpu"
         and any(isinstance(item, torch._library.fake_class_registry.FakeScriptObject) for item in inputs)
     )
 
@@ -220,8 +232,8 @@ def operator_of(node: fx.Node) -> _torch.Operator | None:
 
 def decomposed_from(node: fx.Node) -> _torch.Operator | None:
     """Inductor takes operators such as softmax apart while they are traced."""
-    original = node.meta.get("original_aten")
-    return original if isinstance(original, torch._ops.OpOverload) else None
+    copy = node.meta.get("original_aten")  # which equals no other operator
+    return getattr(copy.overloadpacket, copy._overloadname) if isinstance(copy, torch._ops.OpOverload) else None
 
 
 def set_recomputed(node: fx.Node, recomputed: bool) -> None:

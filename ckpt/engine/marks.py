@@ -38,7 +38,8 @@ class TracedLayer:
         self.inputs: list[fx.Node] = []
         self.operators: dict[OpNode, list[fx.Node]] = {}  # with the nodes that pick its results or view them
         self.unrepeatable: set[OpNode] = set()
-        self.keeps_draws = False
+        self.keeps_draws = False  # against the policy
+        self._stuck_draws: set[OpNode] = set()
         self._recomputed: set[OpNode] = set()
         self._picked_from: dict[fx.Node, OpNode] = {}
         for node, path in paths.items():
@@ -70,16 +71,20 @@ class TracedLayer:
             if not isinstance(maker, OpNode) or maker in barred or maker.facts.sums or value in needed:
                 value.keep = value.keep or Keep(_first_tensor(node), self.name)  # the cut chooses among these
         kept = {value.node for value in minimum_cut(needed, barred, ())}
-        self._mark(recomputed=self.operators.keys() - barred - kept)
+        self._mark(recomputed=(self.operators.keys() - barred - kept) | {op for op in self._stuck_draws if not op.dear})
 
-    def recompute_all_but(self, listed: Iterable[fx.Node]) -> None:
-        """The partitioner keeps all of an operator's results or none, so a norm is not kept for its statistics."""
+    def recompute_all_but(self, listed: Iterable[fx.Node], saved: Iterable[fx.Node]) -> None:
+        """The partitioner keeps all of an operator's results that are needed, or none.
+
+        So one is not kept for a lesser result, such as a norm's statistics, if that would keep its main result too.
+        """
         kept = {op for op in self.operators if op.facts.kind is Kind.COLLECTIVE}
-        for value in self._values_of(listed):
-            if isinstance(op := value.node, OpNode) and (
-                op.facts.masks or value.nbytes == max(result.nbytes for result in op.made())
-            ):
-                kept.add(op)
+        wanted, needed = set(self._values_of(listed)), set(self._values_of(saved))
+        for op in self.operators:
+            if results := wanted.intersection(op.made()):
+                main = op.made()[0]
+                if main in results or (op.facts.masks and main not in needed):
+                    kept.add(op)
         self._mark(recomputed=self.operators.keys() - kept)
 
     def join_group(self, limit: float) -> int:
@@ -102,6 +107,7 @@ class TracedLayer:
                     node.meta[_HANDED_OVER] = self.operators[op], length
 
     def _mark(self, recomputed: Collection[OpNode], among: Iterable[OpNode] | None = None) -> None:
+        self.keeps_draws = not self._stuck_draws.isdisjoint(recomputed)
         self._recomputed = set(recomputed) - self.unrepeatable
         for op in self.operators if among is None else among:
             for node in self.operators[op]:
@@ -151,7 +157,7 @@ class TracedLayer:
                 self.unrepeatable.add(op)
             elif compiler.misplaces_generator_state(node):
                 self.unrepeatable.add(op)
-                self.keeps_draws = True
+                self._stuck_draws.add(op)
         self.operators[op] = []
         return op
 

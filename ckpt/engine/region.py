@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from ckpt import _torch
@@ -126,14 +128,14 @@ class _Marking(fx.Interpreter):
     def __init__(self, graph: fx.GraphModule, region: Region, operators: fx.Graph) -> None:
         super().__init__(graph)
         self.region, self.operators = region, operators
-        self.watcher = _Watcher()
+        self.namer = _Namer()
         self.paths: dict[fx.Node, str] = {}
         self.inputs: dict[fx.Node, tuple[Any, list[fx.Node]]] = {}  # by Dynamo's placeholder, as they came in
         self.returned: list[Tensor] = []
 
     def trace(self, inputs: Any) -> Any:
         autograd_nodes = _torch.nodes_created()
-        with self.watcher:
+        with self.namer if self.region.layer.listed else contextlib.nullcontext():
             outputs = self.run(*inputs)
         saved = _nodes_of(list(compiler.saved_since(autograd_nodes, list(storage.tensors_in(outputs)))))
         self._mark(saved, _nodes_of(self.returned))
@@ -141,11 +143,11 @@ class _Marking(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         before = len(self.operators.nodes)
-        self.watcher.path = n.meta.get(_PATH, "")
+        self.namer.path = n.meta.get(_PATH, "")
         result = super().run_node(n)
         newest_first: Iterator[fx.Node] = reversed(self.operators.nodes)
         made = [next(newest_first) for _ in range(len(self.operators.nodes) - before)]
-        self.paths.update(dict.fromkeys(reversed(made), self.watcher.path))
+        self.paths.update(dict.fromkeys(reversed(made), self.namer.path))
         if n.op == "placeholder":
             self.inputs[n] = result, _nodes_of(result)
         if n.meta.get(_RETURNED):
@@ -163,7 +165,7 @@ class _Marking(fx.Interpreter):
                 overwritten.update(nodes)
         traced = TracedLayer(layer.name, self.paths, weights, overwritten)
         if layer.listed is not None:
-            traced.recompute_all_but(node for name in layer.listed for node in self.watcher.named.get(name, ()))
+            traced.recompute_all_but([node for name in layer.listed for node in self.namer.named.get(name, ())], saved)
         elif layer.parts is not None:
             traced.recompute_parts(layer.parts)
         elif layer.selective:
@@ -173,8 +175,12 @@ class _Marking(fx.Interpreter):
         grouped = layer.plan is not None and layer.plan.grouped
         traced.keep_outputs(returned, traced.join_group(math.inf if grouped else layer.stack.group_size))
         if traced.keeps_draws:
-            cause = "on a CPU it cannot repeat a draw in a graph that has DTensors"
-            warn_of_nearest(layer, "if dropout's results were to be kept", cause, "Use inductor, or no dropout.")
+            warn_of_nearest(
+                layer,
+                "if the results of dropout and of fused attention were to be kept",
+                "on a CPU the compiler cannot repeat a random operator in a graph that has DTensors",
+                "Leave the layers uncompiled to drop them.",
+            )
         if self.region.companions is not None:
             self._warn_of_differences(len(self.region.companions))
 
@@ -182,7 +188,7 @@ class _Marking(fx.Interpreter):
         layer = self.region.layer
         if companions == 1:
             warn_of_lone_layer(layer)
-        if layer.listed is not None and (unknown := sorted(layer.listed - self.watcher.named.keys())):
+        if layer.listed is not None and (unknown := sorted(layer.listed - self.namer.named.keys())):
             path, label = unknown[0][:2]
             warn_of_nearest(
                 layer,
@@ -192,10 +198,8 @@ class _Marking(fx.Interpreter):
             )
 
 
-class _Watcher(_torch.TorchDispatchMode):
-    """Sees operators as a tape would, before the compiler takes them apart and turns writes into copies."""
-
-    supports_higher_order_operators = True
+class _Namer(compiler.TracingMode):
+    """Names results as a tape would, before the compiler takes their operators apart and turns writes into copies."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -203,21 +207,21 @@ class _Watcher(_torch.TorchDispatchMode):
         self.named: dict[ValueName, list[fx.Node]] = {}
         self._counts: collections.Counter[tuple[str, Facts]] = collections.Counter()
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = FACTS[op], kwargs or {}
-        if facts.kind in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
-            return op(*args, **kwargs)
-        writes = written_places(facts, args, kwargs)
         result = op(*args, **kwargs)
-        for position, tensor in enumerate(results_of(result, writes, args, kwargs)):
+        if facts.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
+            self._name(facts, results_of(result, written_places(facts, args, kwargs), args, kwargs))
+        if facts.masks and result[0].device.type == "cpu":  # uncompiled, it scales a mask and multiplies by it
+            self._name(FACTS[torch.ops.aten.div_.Scalar], result[1:])
+            self._name(FACTS[torch.ops.aten.mul.Tensor], result[:1])
+        return result
+
+    def _name(self, facts: Facts, results: Sequence[Tensor]) -> None:
+        for position, tensor in enumerate(results):
             name = stored_name((self.path, facts, self._counts[self.path, facts], position))
             self.named.setdefault(name, []).extend(_nodes_of(tensor))
         self._counts[self.path, facts] += 1
-        return result
 
 
 def _nodes_of(item: Any) -> list[fx.Node]:
