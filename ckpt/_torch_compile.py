@@ -34,9 +34,10 @@ def only_inlined(function: _F) -> _F:
     return function
 
 
-def is_disabled(function: Callable[..., Any]) -> bool:
-    """By `torch.compiler.disable`."""
-    return bool(getattr(function, "_torchdynamo_disable", False))
+def declines(function: Callable[..., Any]) -> bool:
+    """Dynamo compiles nothing that is marked by `torch.compiler.disable`, nor under most dispatch modes."""
+    watched = not all(mode.ignore_compile_internals() for mode in _torch.user_modes())
+    return watched or bool(getattr(function, "_torchdynamo_disable", False))
 
 
 def backend_of(compiler: Any) -> Backend:

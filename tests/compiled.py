@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
-from torch.utils.flop_counter import FlopCounterMode
 
 import ckpt
 from tests import toys
@@ -50,10 +49,11 @@ class Outcome(NamedTuple):
     graphs: int
     step: object
 
-    def flops(self):
-        with FlopCounterMode(display=False) as counter:
-            self.step().backward()
-        return counter.get_total_flops()
+    def backward_flops(self):
+        loss = self.step()
+        with torch.profiler.profile(with_flops=True) as profile:  # FlopCounterMode fails on a repeated draw
+            loss.backward()
+        return sum(event.flops for event in profile.events() if event.name.endswith("mm"))
 
 
 def train(policy, how=compile_in_place, layer=Layer, depth=8, backend=None, fullgraph=True, apply_first=False):

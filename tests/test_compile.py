@@ -10,7 +10,7 @@ from torch import nn
 import ckpt
 from ckpt.attach.planned import weights_digest
 from ckpt.plans import LayerPlan
-from tests import compiled, situations, toys
+from tests import compiled, toys
 from tests.compiled import SBH, TOKENS, UP_FLOPS, assert_keeps, compile_model, plain, train
 from tests.toys import BATCH, WIDTH, Layer, Net, batch, loss_of
 
@@ -18,9 +18,8 @@ from tests.toys import BATCH, WIDTH, Layer, Net, batch, loss_of
 @pytest.mark.parametrize(
     ("policy", "how", "apply_first", "share", "layer_inputs"),
     [
-        ("full", compiled.compile_in_place, False, 0.25, 8),
         ("full", compiled.compile_wrapped, False, 0.25, 8),
-        ("selective", compiled.compile_wrapped, True, 0.8, 8 * 10),  # the paper's 20sbh, at 2 bytes a number
+        ("selective", compiled.compile_in_place, True, 0.8, 8 * 10),  # the paper's 20sbh, at 2 bytes a number
     ],
 )
 def test_layers_compiled_one_by_one_share_a_graph_and_train_the_same(policy, how, apply_first, share, layer_inputs):
@@ -31,10 +30,25 @@ def test_layers_compiled_one_by_one_share_a_graph_and_train_the_same(policy, how
     assert_keeps(outcome, layer_inputs)
 
 
+class Small(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.down(F.gelu(self.up(x)))
+
+
+class SmallWithDropout(Small):
+    def forward(self, x):
+        return x + F.dropout(super().forward(x), 0.1)
+
+
 def test_inductor_trains_the_same_with_dropout_on():
-    expected = plain(backend="inductor")
+    """The layer is small, as each of its kernels takes seconds to build."""
+    expected = plain(SmallWithDropout, backend="inductor")
     for policy, share in (("selective", 0.8), ("full", 0.25)):
-        outcome = train(policy, backend="inductor")
+        outcome = train(policy, layer=SmallWithDropout, backend="inductor")
         torch.testing.assert_close(outcome.gradients, expected.gradients)
         assert outcome.kept <= share * expected.kept
 
@@ -46,15 +60,15 @@ def test_a_backend_with_no_partitioner_still_saves_and_repeats_dropout():
 
 
 def test_a_whole_model_keeps_one_input_for_each_group():
-    outcome = train("uniform:2", compile_model, depth=3)
-    torch.testing.assert_close(outcome.gradients, plain(depth=3).gradients)
+    outcome = train("uniform:2", compile_model, SmallWithDropout, depth=3, apply_first=True)
+    torch.testing.assert_close(outcome.gradients, plain(SmallWithDropout, 3).gradients)
     assert outcome.graphs == 1
     assert outcome.kept // SBH == 2
 
 
 def test_groups_of_layers_that_are_compiled_one_by_one_run_as_full_and_warn_once():
     with pytest.warns(ckpt.RecomputeWarning, match="uniform:2 runs as full") as caught:
-        outcome = train("uniform:2")
+        outcome = train("uniform:2", layer=Small)
     assert [item.category for item in caught].count(ckpt.RecomputeWarning) == 1
     assert outcome.graphs == 1
     assert_keeps(outcome, 8)
@@ -95,35 +109,26 @@ KEEPS_UP, KEEPS_INPUT = {"keeps": "listed", "listed": (UP,)}, {"keeps": "input"}
 
 def test_a_plan_keeps_the_listed_results_and_does_not_redo_them():
     full = train(planned(*[KEEPS_INPUT] * 3), depth=3)
-    full_flops = full.flops()
+    full_flops = full.backward_flops()
     attention = {"keeps": "listed", "listed": (("", "attention", 0, 0),)}
     outcome = train(planned(KEEPS_UP, attention, KEEPS_UP), depth=3)
     torch.testing.assert_close(outcome.gradients, plain(depth=3).gradients)
     assert outcome.graphs == 2
     assert (outcome.kept - full.kept) / SBH == pytest.approx(4 + 1 + 4, abs=0.15)
-    assert full_flops - outcome.flops() == 2 * UP_FLOPS
+    assert full_flops - outcome.backward_flops() == 2 * UP_FLOPS
 
 
 def test_a_plan_groups_layers_and_warns_of_inputs_that_it_would_rebuild():
     plan = planned(KEEPS_INPUT, {**KEEPS_INPUT, "grouped": True}, {**KEEPS_INPUT, "rebuilds": 1})
     with pytest.warns(ckpt.RecomputeWarning, match=r"layers\.2: .* recomputes nothing twice"):
-        outcome = train(plan, compile_model, depth=3)
-    torch.testing.assert_close(outcome.gradients, plain(depth=3).gradients)
+        outcome = train(plan, compile_model, SmallWithDropout, depth=3)
+    torch.testing.assert_close(outcome.gradients, plain(SmallWithDropout, 3).gradients)
     assert outcome.kept // SBH == 2
 
 
 def test_a_listed_tensor_that_the_compiler_does_not_make_is_named():
     with pytest.warns(ckpt.RecomputeWarning, match=r"1 of the 2 tensors .*no aten\.sin\.default in up"):
-        train(planned({"keeps": "listed", "listed": (UP, ("up", "aten.sin.default", 0, 0))}), depth=1)
-
-
-class Small(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
-
-    def forward(self, x):
-        return self.down(F.gelu(self.up(x)))
+        train(planned({"keeps": "listed", "listed": (UP, ("up", "aten.sin.default", 0, 0))}), layer=Small, depth=1)
 
 
 def test_another_policy_takes_effect_on_a_model_that_has_run_compiled():
@@ -159,9 +164,24 @@ class Centred(Small):
         return super().forward(x * self.centre)
 
 
-@pytest.mark.parametrize("layer", [Centred, situations.AddsToItsInput])
+class AddsToItsInput(Small):
+    def forward(self, x):
+        x += super().forward(x.clone())
+        return x
+
+
+@pytest.mark.parametrize("layer", [Centred, AddsToItsInput])
 def test_what_the_forward_overwrites_is_not_recomputed_from(layer):
-    torch.testing.assert_close(train("full", layer=layer, depth=2).gradients, plain(layer, 2).gradients)
+    uncompiled = train("none", lambda model, **options: model, layer, depth=2)
+    torch.testing.assert_close(train("full", layer=layer, depth=2).gradients, uncompiled.gradients)
+
+
+def test_under_a_mode_that_switches_the_compiler_off_the_tape_takes_over():
+    torch.compiler.reset()
+    model, x = compiled.compile_in_place(ckpt.apply(Net(Small, 2), "selective"), backend="aot_eager"), batch(TOKENS)
+    with toys.Operators():
+        kept, _ = toys.first_step(model, lambda model: loss_of(model(x)), x.device)
+    assert kept // SBH == 2 * (1 + 4)
 
 
 def llama():

@@ -82,7 +82,7 @@ def _run_broken(
     dynamo: Any, layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     _BROKEN.add(layer)
-    if not dynamo or compiler.is_disabled(type(module).forward):
+    if not dynamo or compiler.declines(type(module).forward):
         return _run_eagerly(layer, module, forward, args, kwargs)
     if layer.selective:
         return pieces.call_lowered(dynamo, layer, recipe, module, forward, args, kwargs)
