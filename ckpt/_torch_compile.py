@@ -59,6 +59,12 @@ def without_compiled_wrapper(module: nn.Module) -> nn.Module:
 # --- Dynamo, while it traces
 
 
+@_torch.at_compile_time
+def is_exporting() -> bool:
+    """Traced by torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 class Trace(NamedTuple):
     """What Dynamo has traced, seen from the end of a region."""
 
@@ -92,13 +98,17 @@ def trace_as_region(
 
 def _show_trace(context: Any) -> None:
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    names, returned = translator.symbolic_locals, set()
+    variables, names = torch._dynamo.variables, translator.symbolic_locals
+    returned: set[fx.Node] = set()
+    visited: dict[int, Any] = {}
 
     def collect(variable: Any) -> None:
-        if isinstance(variable, torch._dynamo.variables.TensorVariable):
+        if isinstance(variable, variables.TensorVariable):
             returned.add(variable.as_proxy().node)
+        attributes = translator.output.side_effects.store_attr_mutations.get(variable, {})  # of an object made here
+        variables.VariableTracker.visit(collect, list(attributes.values()), visited)
 
-    torch._dynamo.variables.VariableTracker.visit(collect, names["result"], side_effects=translator.output.side_effects)
+    variables.VariableTracker.visit(collect, names["result"], visited)
     subjects = tuple(item.value for item in names["subjects"].items)
     names["note"].get_function()(Trace(context.graph(), translator.output.root_tracer.graph, returned, subjects))
 

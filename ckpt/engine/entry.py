@@ -72,7 +72,7 @@ def _lower(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args:
         return forward(*args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():  # Dynamo has given up on tracing the layer whole
         return _run_broken(compiler.frame_compiler(), layer, recipe, module, forward, args, kwargs)
-    if torch.compiler.is_exporting():
+    if compiler.is_exporting():
         return forward(*args, **kwargs)
     return lowering.call_lowered(layer, recipe, module, forward, args, kwargs)
 

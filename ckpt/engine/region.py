@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,8 +145,7 @@ class _Marking(fx.Interpreter):
         before = len(self.operators.nodes)
         self.namer.path = n.meta.get(_PATH, "")
         result = super().run_node(n)
-        newest_first: Iterator[fx.Node] = reversed(self.operators.nodes)
-        made = [next(newest_first) for _ in range(len(self.operators.nodes) - before)]
+        made = list(itertools.islice(reversed(self.operators.nodes), len(self.operators.nodes) - before))
         self.paths.update(dict.fromkeys(reversed(made), self.namer.path))
         if n.op == "placeholder":
             self.inputs[n] = result, _nodes_of(result)
