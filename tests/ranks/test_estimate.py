@@ -65,11 +65,12 @@ def test_the_estimate_is_within_5_percent_of_the_measured_peak(two_ranks, make, 
 
 
 def planned_peak():
-    """A budget below the peak of full takes nested groups, whose gathers must have been counted."""
-    shape = dataclasses.replace(SHAPE, layers=4, seq=32, batch=32, attention="fused")
+    """The lowest budget that a plan can meet takes nested groups, whose gathers must have been counted."""
+    shape = dataclasses.replace(SHAPE, layers=8, seq=32, batch=32, attention="fused")
     model, x = Model(shape), layouts.batch(shape)
-    below_full = int(0.985 * ckpt.estimate(model, lambda model: model(x), policy="full", fsdp=2).peak)
-    plan = ckpt.plan(model, lambda model: model(x), below_full, fsdp=2)
+    with pytest.raises(ckpt.BudgetError) as refusal:
+        ckpt.plan(model, lambda model: model(x), 1, fsdp=2)
+    plan = ckpt.plan(model, lambda model: model(x), refusal.value.lowest, fsdp=2)
     assert any(layer.drops_input for layer in plan.layers)
     return ckpt.measure(ckpt.apply(shard(model), plan), lambda model: model(x)).peak, plan.budget
 
