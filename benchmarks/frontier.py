@@ -11,6 +11,7 @@ import importlib.util
 import itertools
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -65,10 +66,11 @@ def compiled(model: nn.Module, budget: float = 1.0, plan: ckpt.Plan | None = Non
     """Layer by layer, as torchtitan does. Each copy gets code of its own, so that none reuses another's graph."""
 
     def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return layer(*args, **kwargs)
+        return layer.forward(*args, **kwargs)
 
     def under_budget(function: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch._functorch.config.patch(activation_memory_budget=budget):
+        limit = torch._dynamo.config.patch(recompile_limit=2 * LAYERS)  # each layer of a plan may differ
+        with limit, torch._functorch.config.patch(activation_memory_budget=budget):
             return function(*args, **kwargs)
 
     if plan is not None:
@@ -76,7 +78,7 @@ def compiled(model: nn.Module, budget: float = 1.0, plan: ckpt.Plan | None = Non
     call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
     function = torch.compile(call, fullgraph=True, dynamic=False)
     for layer in stock.layers_of(model):
-        layer._compiled_call_impl = functools.partial(under_budget, function, layer._call_impl)
+        layer._compiled_call_impl = functools.partial(under_budget, function, layer)
 
 
 def gradients(model: nn.Module, step: Step) -> list[torch.Tensor]:
@@ -107,12 +109,13 @@ def compare(name: str, hidden: int, tokens: int, rounds: int, skipped: list[str]
         families[REMAT] = remat.settings(linears, fused=name == "llama")
     else:
         print("torch_remat is not installed, and is left out.")
-    families[COMPILED] = {str(share): functools.partial(compiled, budget=share) for share in (0.0, 0.25, 0.5, 1.0)}
-    families[COMPILED_PLAN] = {share: functools.partial(compiled, plan=plans[share]) for share in ("25%", "40%", "55%")}
+    families[COMPILED] = {str(share): functools.partial(compiled, budget=share) for share in (0.0, 0.3, 0.6)}
+    families[COMPILED_PLAN] = {share: functools.partial(compiled, plan=plans[share]) for share in ("30%", "55%")}
 
     measured: dict[Name, stock.Measured] = {(STOCK, setting): one for setting, one in known.items()}
-    for family, settings in families.items():
+    for family, settings in reversed(families.items()):  # the compiler first, as it is the likeliest to fail
         if family not in skipped:
+            print(f"Measuring {family}", file=sys.stderr)
             # A FLOP counter would send compiled code to eager.
             found = stock.measure_all(model, step, settings, flops=family not in (COMPILED, COMPILED_PLAN))
             measured |= {(family, setting): one for setting, one in found.items()}
