@@ -165,6 +165,9 @@ class TracingMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # torch's has no annotations
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # FlexAttention compiles its score function on the way
