@@ -1,4 +1,4 @@
-"""The one home of torch's private API. When a torch release moves something, it is mended here."""
+"""The home of torch's private API, with the two modules named like it. What a release moves is mended here."""
 
 from __future__ import annotations
 

@@ -142,6 +142,16 @@ def test_another_policy_takes_effect_on_a_model_that_has_run_compiled():
     assert kept == [2 * (1 + 4 + 4), 2 * 1, 2 * (1 + 4), 2 * (1 + 4 + 4)]
 
 
+def test_wrap_measure_and_verify_take_a_compiled_layer():
+    torch.compiler.reset()
+    layer, x = ckpt.wrap(torch.compile(Small(), backend="aot_eager", fullgraph=True), "selective"), batch(TOKENS)
+    report = ckpt.measure(layer, lambda layer: loss_of(layer(x)))
+    assert report.activations // SBH == 4
+    assert [item.engine for item in report.layers] == ["compiler"]
+    assert "not-recorded" not in [finding.code for finding in report.findings]
+    ckpt.verify(layer, lambda layer: loss_of(layer(x)))
+
+
 def test_more_kinds_of_layer_than_dynamo_holds_versions_of_a_function():
     torch.compiler.reset()
     kinds = [type(f"Kind{number}", (nn.Linear,), {}) for number in range(torch._dynamo.config.recompile_limit + 1)]

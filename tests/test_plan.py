@@ -138,6 +138,14 @@ def test_frozen_layers_and_the_optimizer_count():
     assert [layer.keeps for layer in plan.layers[:2]] == ["everything"] * 2
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_plan_takes_the_place_of_transformers_own_checkpointing():
+    model, step = zoo.build("llama")
+    budget = ckpt.measure(model, step).peak * 7 // 10
+    model.gradient_checkpointing_enable()
+    assert_fits_and_trains_the_same(model, step, budget)
+
+
 def test_with_room_to_spare_nothing_is_recomputed_or_attached():
     model, x = Net(), batch()
     plan = assert_fits_and_trains_the_same(model, lambda model: loss_of(model(x)), 2**30)

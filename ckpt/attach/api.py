@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ckpt._torch_compile import without_compiled_wrapper
 from ckpt.attach import chunked_loss, find, forward, named_parts, planned
 from ckpt.engine.distribute import Split
 from ckpt.engine.keep import Stowage
@@ -70,7 +71,7 @@ def wrap(
             f"{policy} counts the layers of a stack, but this {type(module).__name__} is one layer. Use full, wrap a "
             "Sequential or ModuleList of like layers, or call ckpt.apply on the model."
         )
-    install(module, [stack or [module]], policy, engine, check, _split(policy, group))
+    install(module, [stack or [without_compiled_wrapper(module)]], policy, engine, check, _split(policy, group))
     forward.mark_wrapped(module)
     return module
 

@@ -24,6 +24,7 @@ def weights_digest(model: nn.Module) -> str:
 
 def layers_of_plan(model: nn.Module, plan: Plan) -> list[nn.Module]:
     modules = {bare_name(name): module for name, module in model.named_modules()}
+    modules.setdefault(type(model).__name__, model)  # the name of a model that is its own one layer
     missing = [layer.name for layer in plan.layers if layer.name not in modules]
     if missing or weights_digest(model) != plan.weights:
         cause = f"no layer {missing[0]}" if missing else "other parameters, or parameters of other shapes"

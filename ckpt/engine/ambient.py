@@ -60,7 +60,9 @@ def _source_of(item: Any) -> _Source | None:
         return functools.partial(getattr, item.bit_generator, "state"), functools.partial(
             setattr, item.bit_generator, "state"
         )
-    if isinstance(item, np.ndarray) and item.flags.owndata and item.flags.writeable and item.nbytes <= SMALL_BUFFER:
+    # Dynamo moves an array that it writes to onto a tensor of its own.
+    owned = isinstance(item, np.ndarray) and (item.flags.owndata or isinstance(item.base, torch.Tensor))
+    if owned and item.flags.writeable and item.nbytes <= SMALL_BUFFER:
         return item.copy, functools.partial(np.copyto, item)
     return None
 

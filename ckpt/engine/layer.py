@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
@@ -30,13 +30,8 @@ from ckpt.policy import Policy
 class Notices:
     """Warns once per cause for a whole model, and remembers the causes for reports."""
 
-    # Dynamo can pass only constants to a function that it calls while tracing.
-    by_number: ClassVar[weakref.WeakValueDictionary[int, Notices]] = weakref.WeakValueDictionary()
-
     def __init__(self, given: dict[str, str] | None = None) -> None:
         self.given = dict(given or {})
-        self.number = id(self)
-        self.by_number[self.number] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Notices, (self.given,)

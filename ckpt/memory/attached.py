@@ -23,10 +23,10 @@ class Attached(NamedTuple):
         layers = [layer for module in model.modules() if (layer := layer_of(module)) is not None]
         policies = collections.Counter(layer.stack.policy for layer in layers)
         notices = {code: message for layer in layers for code, message in layer.stack.notices.given.items()}
-        if layers and not any(layer.experience.seen for layer in layers) and not notices:
+        if layers and all(layer.experience.engine == "none" for layer in layers) and not notices:
             notices["not-recorded"] = (
                 "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers "
-                "may be frozen, run under no_grad, or compiled; otherwise point at the right ones with layers=."
+                "may be frozen or run under no_grad; otherwise point at the right ones with layers=."
             )
         policy = policies.most_common(1)[0][0] if policies else plan_of(model) or Policy()
         return Attached(policy, notices, tuple(map(_describe, layers)))

@@ -26,7 +26,7 @@ class Finding:
 @dataclass(frozen=True)
 class LayerReport:
     name: str
-    engine: str  # replay, rerun or none
+    engine: str  # replay, rerun, compiler or none
     why: str
     attention: str  # the kernels that ran, or "unfused"; empty if there was no attention to see
 

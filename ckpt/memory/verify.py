@@ -136,7 +136,7 @@ def _run(trial: Trial, layers: Sequence[str]) -> Outcome:
 
     def note_outputs(place: str) -> Callable[..., None]:
         def hook(module: nn.Module, args: Any, outputs: Any) -> None:
-            if not is_recomputing():
+            if not is_recomputing() and not torch.compiler.is_compiling():  # compiled code may predate the hook
                 for index, tensor in enumerate(tensors_in(outputs)):
                     note(place, f"output {index}", tensor)
 

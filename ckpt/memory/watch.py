@@ -34,11 +34,15 @@ def stacks_of(model: nn.Module, layers: Any = None) -> list[find.Stack]:
     return find.select_stacks(model, attached) if attached else []
 
 
+def layer_names(model: nn.Module, layers: Sequence[nn.Module]) -> list[str]:
+    names = {module: name or type(module).__name__ for name, module in model.named_modules()}
+    return [names[layer] for layer in layers]
+
+
 class Watch:
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], mark: Callable[[Mark], None]) -> None:
         self.model, self.layers, self.mark = model, layers, mark
-        names = {module: name or type(module).__name__ for name, module in model.named_modules()}
-        self.names = [names[layer] for layer in layers]
+        self.names = layer_names(model, layers)
         self.inputs: list[weakref.ref[torch.UntypedStorage] | None] = []  # the main one of each call
         self.logits: tuple[torch.Size, torch.dtype] | None = None
         self.cache = 0

@@ -14,7 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckpt.attach.planned import bare_name, weights_digest
+from ckpt.kernels import own_checkpointing
 from ckpt.memory.tracer import Tracer
+from ckpt.memory.watch import layer_names
 from ckpt.planning import nesting
 from ckpt.planning.allocation import Move, Problem
 from ckpt.planning.frontier import frontier, spread
@@ -39,9 +41,11 @@ class Run(NamedTuple):
 class Moves:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
-        self.plain = Profile(tracer.plain)
-        self.names = tracer.plain.course.names
+        self.names = layer_names(tracer.job.model, tracer.layers)
         self._blank = Plan(model=type(tracer.job.model).__name__, weights=weights_digest(tracer.job.model))
+        if any(map(own_checkpointing.is_enabled, tracer.layers)):  # any plan takes its place
+            tracer.plain = tracer.trace(self.plan_with({}))
+        self.plain = Profile(tracer.plain)
 
     @functools.cached_property
     def flat(self) -> Problem:
