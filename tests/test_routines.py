@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckpt
+from ckpt.engine import storage
 from tests import toys, zoo
+from tests.conftest import NEEDS_GPU
 from tests.toys import Layer, Net, batch, loss_of
 
 CHANGES_AT = 4  # the call; by the third, the layer has a routine
@@ -198,3 +200,26 @@ def test_a_weight_changed_before_the_backward_is_refused():
         model.layers[2].up.bias.add_(1)
     with pytest.raises(ckpt.RecomputeError, match="modified in place"):
         loss.backward()
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
+def test_no_step_after_the_first_waits_for_the_gpu(policy, device):
+    model, x = ckpt.apply(Net().to(device), policy), batch(device=device)
+    loss_of(model(x)).backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in ("on the tape", "by the routine"):
+            loss_of(model(x)).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("policy", ["selective", "full"])
+def test_no_step_after_the_first_reads_a_tensors_bytes(policy, monkeypatch):
+    """On a GPU, that is what would wait for the device."""
+    model, read = ckpt.apply(Net(), policy), []
+    fingerprint = storage.fingerprint
+    monkeypatch.setattr(storage, "fingerprint", lambda tensor: read.append(tensor.shape) or fingerprint(tensor))
+    counts = [(toys.one_step(model), len(read))[1] for _ in range(4)]
+    assert 0 < counts[0] == counts[-1]
