@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+_NO_CONTEXT = contextlib.nullcontext()
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # --- Operators
@@ -133,6 +135,18 @@ with _C._PreserveDispatchKeyGuard(), _C._DisableAutocast():
 def kernels_only() -> Any:
     """Operators go straight to their kernels, as they did below the tape: no autograd, autocast or vmap."""
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Tensors that are made here are ordinary ones, even inside `inference_mode` or `torch.func`."""
+    with _C._DisableFuncTorch(), torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT:
+        yield
+
+
+def saved_as_input(tensor: torch.Tensor, nodes: int) -> bool:
+    """Given `nodes_created` when it was saved. Autograd holds an input as itself, and an output as its data."""
+    return node_number(tensor) + 1 != nodes
 
 
 def outside_vmap() -> Any:

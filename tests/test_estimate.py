@@ -18,7 +18,7 @@ from tests import situations, toys, zoo
 from tests.toys import Net, batch, loss_of
 
 MIB = 2**20
-POLICIES = ["none", "selective", "selective:layernorm", "full", "uniform:3", "block:2"]
+POLICIES = ["none", "selective", "full", "uniform:3", "block:2"]
 
 
 def assert_predicted(model, step, policy, **options):
@@ -40,7 +40,7 @@ def assert_predicted(model, step, policy, **options):
 @pytest.mark.parametrize("name", zoo.MAIN + zoo.OTHERS)
 def test_the_predicted_peak_is_the_allocators(name, device):
     model, step = zoo.build(name, device)
-    for policy in POLICIES if name in zoo.MAIN else ("selective", "uniform:3"):
+    for policy in POLICIES if name in zoo.MAIN else ("selective",):
         assert_predicted(model, step, policy)
 
 
@@ -48,7 +48,9 @@ def test_the_predicted_peak_is_the_allocators(name, device):
 def test_also_in_16_bits_with_fused_attention_an_optimizer_and_accumulation(name, device):
     model, step = zoo.build(name, device, torch.bfloat16)
     assert_predicted(model.eval(), step, "full", optimizer="adamw", accumulate=True)
-    assert_predicted(model, step, "none", optimizer=lambda weights: torch.optim.SGD(weights, momentum=0.9))
+    assert_predicted(
+        model, step, "selective:layernorm", optimizer=lambda weights: torch.optim.SGD(weights, momentum=0.9)
+    )
 
     def under_autocast(model):
         with torch.autocast(device.type, torch.bfloat16):

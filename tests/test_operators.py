@@ -67,7 +67,9 @@ def test_the_operator_is_exact(op, device, repeatable):
         except (RuntimeError, AttributeError, TypeError):  # not differentiable here, or not in place
             continue
         layers = [ckpt.wrap(Around(function), policy, engine="replay") for policy in ("selective", "full")]
-        if all(toys.same(plain, gradients(layer, sample)) for layer in layers for _ in ("first", "steady")):
+        if all(
+            toys.same(plain, gradients(layer, sample)) for layer in layers for _ in ("first", "steady", "by routine")
+        ):
             compared += 1
         else:
             repeats = (gradients(Around(function), sample) for _ in range(200))

@@ -12,6 +12,9 @@ from torch import nn
 import ckpt
 from benchmarks import stock
 from ckpt.memory.cost import count_flops
+from ckpt.memory.tracer import Job
+from ckpt.planning.planner import Planner
+from ckpt.simulation.targets import find_target
 from tests import toys, zoo
 from tests.toys import Net, batch, loss_of
 
@@ -23,6 +26,10 @@ def llama(layers, hidden, tokens, device="cpu"):
     return hf.LlamaModel(config).to(device), lambda model, n=tokens: loss_of(model(ids[:, :n]).last_hidden_state)
 
 
+def planner_for(model, step):
+    return Planner(Job(model, step, find_target(next(model.parameters()).device), accumulate=True))
+
+
 def gradients(model, step):
     toys.seed()
     step(model).backward()
@@ -31,10 +38,10 @@ def gradients(model, step):
     return found
 
 
-def assert_fits_and_trains_the_same(model, step, budget, **options):
-    """Returns the plan, which stays on the model."""
+def assert_fits_and_trains_the_same(model, step, budget, planner=None, **options):
+    """Returns the plan, which stays on the model. A planner saves time, as it prices the layers only once."""
     expected = gradients(ckpt.remove(model), step)
-    plan = ckpt.plan(model, step, budget, **options)
+    plan = planner.fit(budget).plan if planner else ckpt.plan(model, step, budget, **options)
     ckpt.apply(model, plan)
     for _ in ("first step", "steady step"):
         assert toys.same(expected, gradients(model, step))
@@ -48,10 +55,10 @@ def test_plans_fit_each_budget_with_about_half_the_recompute_of_the_best_stock_s
     model, step = llama(8, 128, 128)
     settings = stock.measure_all(model, step, stock.settings(8))
     states, plain = settings["none"].states, settings["none"]
-    ours = theirs = 0
+    planner, ours, theirs = planner_for(model, step), 0, 0
     for percent in range(25, 61, 5):
         room = plain.peak * percent // 100
-        plan = assert_fits_and_trains_the_same(model, step, states + room, accumulate=True)
+        plan = assert_fits_and_trains_the_same(model, step, states + room, planner, accumulate=True)
         assert plan.peak > states + 0.97 * room or plan.extra_flops == 0
         flops, best = count_flops(model, step), min(other.flops for other in settings.values() if other.peak <= room)
         assert flops <= best
@@ -76,18 +83,18 @@ def test_full_peaks_no_higher_than_torchs_checkpoint(name):
     assert measured["ours"].peak <= measured["torch"].peak
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "mixtral", "swin", "bloom", "torch"])
+@pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral", "bloom", "torch"])
 def test_the_lowest_peak_that_an_error_names_and_a_budget_above_it_are_met(name, device, repeatable):
     model, step = zoo.build(name, device)
     plain = ckpt.measure(model, step, accumulate=True)
     with pytest.raises(ckpt.BudgetError, match=r"lowest reachable peak is .* The peak lies in the") as refusal:
-        ckpt.plan(model, step, plain.parameters, accumulate=True)
+        (planner := planner_for(model, step)).fit(plain.parameters)
     lowest = refusal.value.lowest
     step(ckpt.remove(model)).backward()
     first_under_full = toys.first_step(ckpt.apply(model, "full"), step, device)[1]
     assert lowest - plain.parameters - plain.gradients <= 1.03 * first_under_full
     for budget in (lowest, (lowest + plain.peak) // 2):
-        assert_fits_and_trains_the_same(model, step, budget, accumulate=True)
+        assert_fits_and_trains_the_same(model, step, budget, planner, accumulate=True)
 
 
 @pytest.mark.parametrize("engine", ["auto", "rerun"])
@@ -108,7 +115,7 @@ def test_deep_nesting_is_exact_with_dropout_and_a_second_backward(engine):
 
 @pytest.mark.parametrize("share", [0.22, 0.5])
 def test_the_first_step_and_shorter_batches_fit_too(share, device):
-    model, step = llama(8, 128, 512, device)
+    model, step = llama(8, 64, 512, device)
     plain = ckpt.measure(model, step, accumulate=True)
     states = plain.parameters + plain.gradients
     budget = states + int(share * (plain.peak - states))

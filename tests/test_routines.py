@@ -100,6 +100,17 @@ def swap_a_weight(layer, h, g):
     return g * 0.5
 
 
+def assign_data(layer, h, g):
+    h.data = h.data.clamp(-0.1, 0.1)
+    return g
+
+
+def log_and_write(layer, h, g):
+    with torch.inference_mode():
+        h.norm()
+    return layer.usual(h, g).mul_(2)
+
+
 def failing_at_first(layer, h, g):
     with contextlib.suppress(RuntimeError):
         return g * h[..., :3]
@@ -116,6 +127,9 @@ CHANGES = {
     "a write": lambda layer, h, g: g.mul_(0.5),
     "a write through data": write_through_data,
     "a write through numpy": write_through_numpy,
+    "other data": assign_data,
+    "inference mode": log_and_write,
+    "a transform": lambda layer, h, g: g + torch.func.jvp(torch.sin, (g.detach(),), (g.detach(),))[1],
     "a raw kernel": lambda layer, h, g: g + RawClamp.apply(h),
     "a function that only saves": lambda layer, h, g: SavesOnly.apply(h, g),
     "a backward": lambda layer, h, g: g + torch.autograd.grad(g.sum(), h, retain_graph=True)[0],
@@ -148,6 +162,27 @@ def changing(change, calls=(CHANGES_AT,)):
 @pytest.mark.filterwarnings("ignore::ckpt.RecomputeWarning")
 def test_a_layer_that_leaves_its_routine_trains_the_same(change, policy):
     toys.assert_same_training(changing(CHANGES[change]), toys.one_step, policy, steps=CHANGES_AT + 2)
+
+
+BOUNDS = [torch.tensor([bound]) for bound in range(9)]
+STEADY = {
+    "a split at other places": lambda layer, h: h * h.tensor_split(layer.bounds, 1)[1].mean(1, True),
+    "a reshape in place": lambda layer, h: F.gelu(h.unsqueeze_(0)).squeeze(0),
+}
+
+
+@pytest.mark.parametrize("policy", ["selective", "full"])
+@pytest.mark.parametrize("case", STEADY)
+def test_what_a_journal_cannot_see_stays_on_the_tape(case, policy):
+    class Steady(Layer):
+        calls = 0
+
+        def act(self, h):
+            self.calls += 1
+            self.bounds = BOUNDS[self.calls]
+            return STEADY[case](self, h)
+
+    toys.assert_same_training(lambda: Net(Steady), toys.one_step, policy, steps=4)
 
 
 def test_leaving_a_routine_costs_one_layer_a_few_tensors_once():

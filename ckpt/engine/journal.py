@@ -28,6 +28,10 @@ _ATOMS = frozenset(
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _counter_of: Callable[[Any], int] = _torch.counter_of
+# These read a tensor of lengths through a pointer, so no operator shows that they depend on its values.
+_READ_LENGTHS = frozenset(
+    ("tensor_split", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu")
+)
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
@@ -37,7 +41,7 @@ class Numbering:
     __slots__ = ("count", "fresh", "known")
 
     def __init__(self) -> None:
-        self.known: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self.known: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}  # its number, and its version then
         self.count = 0
         self.fresh: list[Tensor] = []  # those that `describe` met for the first time
 
@@ -48,7 +52,7 @@ class Numbering:
             if kind in _TENSORS:
                 entry = self.known.get(id(item))
                 if entry is not None and entry[0]() is item:
-                    key += Tensor, entry[1], entry[1] > 0 and _counter_of(item)
+                    key += Tensor, entry[1], entry[1] > 0 and _counter_of(item) - entry[2]
                 elif _is_ordinary(item):
                     self.add(item, outside=True)
                     self.fresh.append(item)
@@ -71,21 +75,23 @@ class Numbering:
     def add(self, tensor: Tensor, outside: bool = False) -> None:
         """One from outside has a negative number. Its version differs from call to call, and its keep checks that."""
         self.count += 1
-        self.known[id(tensor)] = weakref.ref(tensor), -self.count if outside else self.count
+        self.known[id(tensor)] = weakref.ref(tensor), -self.count if outside else self.count, _torch.version_of(tensor)
 
     def note_results(self, result: Any, packs: int) -> tuple[Any, list[Any]]:
         """The tensors in a result, and their kinds. Where any was saved, autograd's node tells kernels apart."""
         tensors = (result,) if type(result) is Tensor else list(storage.tensors_in(result))
-        kinds = []
+        kinds: list[Any] = []
         for tensor in tensors:
             entry = self.known.get(id(tensor))
             if entry is None or entry[0]() is not tensor:
                 self.add(tensor)
             kinds.append((tensor.dtype, type(tensor.grad_fn)) if packs else tensor.dtype)
+        if len(tensors) > 1:  # where a tensor is split may depend on the values of another
+            kinds.extend(map(storage.geometry_of, filter(storage.is_plain, tensors)))
         return tensors, kinds
 
     def alive(self) -> list[Tensor]:
-        return [tensor for ref, _ in self.known.values() if (tensor := ref()) is not None]
+        return [tensor for ref, _, _ in self.known.values() if (tensor := ref()) is not None]
 
 
 class Entry(NamedTuple):
@@ -128,6 +134,7 @@ class Journal:
             self._reached == (len(tape.nodes), len(tape.saved))
             and _torch.count_modes() == 1
             and function != _GET_DATA
+            and getattr(function, "__name__", "") not in _READ_LENGTHS
             and (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
             and not _torch.under_transform()
         )

@@ -25,7 +25,7 @@ _EXPOSES = {
     getattr(Tensor, name): f"a tensor's memory is exposed through {name}"
     for name in ("numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage")
 } | {Tensor.__cuda_array_interface__.__get__: "a tensor's memory is exposed through __cuda_array_interface__"}
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _VIEW = Kind.VIEW
 _SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.DEAR)
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -241,13 +241,13 @@ class PointerWatch(torch.overrides.TorchFunctionMode):
         if not _is_compiling() and (recorder := self.recorder) is not None and not recorder.busy:
             why = _EXPOSES.get(func)
             journal = self.journal
-            if journal is not None and (why is not None or func == _SET_DATA or not _torch.outside_function()):
+            if journal is not None and (why is not None or func == SET_DATA or not _torch.outside_function()):
                 journal.regular = False
             if why is not None and transformer_engine.only_compares_pointers(sys._getframe(1)):
                 why = None
             if why is not None or not _torch.outside_function():
                 recorder.notice(args[0] if args else None, why)
-            if func == _SET_DATA:
+            if func == SET_DATA:
                 return recorder.assign_data(*args)
             if journal is not None and journal.regular and func not in QUESTIONS:
                 return journal.note(func, args, kwargs)

@@ -23,7 +23,7 @@ from ckpt.engine.journal import QUESTIONS, Numbering, describe_call
 from ckpt.engine.keep import Keep
 from ckpt.engine.layer import Layer
 from ckpt.engine.outer_modes import Unwatched
-from ckpt.engine.recorder import PointerWatch, Recorder, call_layer
+from ckpt.engine.recorder import SET_DATA, PointerWatch, Recorder, call_layer
 from ckpt.engine.routine import Routine, Step
 from ckpt.engine.routine_rebuild import RoutineGroup, RoutineSaved
 from ckpt.engine.saved import Saved, follow_write, unpack
@@ -55,6 +55,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
         self.done = 0  # steps
         self.packed: list[RoutineSaved] | None = None  # by the function that is running
         self.dropped: list[tuple[weakref.ref[Saved], weakref.ref[torch.UntypedStorage]]] = []
+        self.originals: list[tuple[weakref.ref[Saved], weakref.ref[Tensor], int]] = []
         self.rest: tuple[Call, Recorder, PointerWatch] | None = None
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -91,12 +92,18 @@ class Repeat(torch.overrides.TorchFunctionMode):
                     return self._follow(step, func, args, kwargs)
             self._hand_to_tape()
         assert self.rest is not None
-        return self.rest[2].__torch_function__(func, types, args, kwargs)
+        with Unwatched():  # leaving `inference_mode` switches off a dispatch mode that was pushed inside it
+            pass
+        result = self.rest[2].__torch_function__(func, types, args, kwargs)
+        if func == SET_DATA:
+            self._follow_data(args[0])
+        return result
 
     @_torch.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         if self.packed is not None:
             self.packed.append(saved := RoutineSaved(tensor, self.group, self.layer.name, self.settings))
+            self.originals.append((weakref.ref(saved), weakref.ref(tensor), _nodes_created()))
             return saved
         if self.rest is None:
             self._hand_to_tape()
@@ -149,6 +156,13 @@ class Repeat(torch.overrides.TorchFunctionMode):
                 saved.drop_for(index, geometry, self.keeps)
         return True
 
+    def _follow_data(self, tensor: Tensor) -> None:
+        """What `Tape.data_assigned` does, for the tensors that were saved before the tape took over."""
+        for ref, original, nodes in self.originals:
+            if original() is tensor and _torch.saved_as_input(tensor, nodes) and (saved := ref()) is not None:
+                with Unwatched():
+                    saved.point_at(tensor)
+
     def _seal(self) -> None:
         keeps, self.keeps = self.keeps, {}
         for index, keep in keeps.items():
@@ -166,7 +180,8 @@ class Repeat(torch.overrides.TorchFunctionMode):
 
     def _hand_to_tape(self) -> None:
         with _torch.no_torch_function(), Unwatched():  # modes that the layer has entered stay above the recorder
-            self._leave_routine()
+            with _torch.outside_transforms():
+                self._leave_routine()
             earlier = [operator for step in self.routine.steps[: self.done] for operator in step.operators]
             alive = [tensor for tensor in self.numbering.alive() if type(tensor) is Tensor]
             call = Call(self.layer, self.module, _not_called, alive, {}, earlier=earlier)

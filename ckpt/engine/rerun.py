@@ -162,7 +162,7 @@ class Rerun(Node):
             with outer_modes.Unwatched():
                 alias = tensor.detach()
             # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
-            saved.append((alias, alias if _torch.node_number(tensor) + 1 == _torch.nodes_created() else tensor))
+            saved.append((alias, tensor if _torch.saved_as_input(tensor, _torch.nodes_created()) else alias))
             return alias
 
         with contextlib.ExitStack() as stack:

@@ -81,7 +81,9 @@ class Routine:
     def of(tape: Tape, journal: Journal) -> Routine | None:
         """None if the layer does anything that only a tape can follow."""
         slots = tape.slots
-        if slots.doubt is not None or tape.reads_values or any(slot.overwritten for slot in slots.entered):
+        if slots.doubt is not None or tape.reads_values or slots.reshaped:
+            return None
+        if any(slot.overwritten for slot in slots.entered):
             return None
         if sum(count + 1 for count in tape.counts.values()) != len(tape.nodes):  # some are never replayed
             return None

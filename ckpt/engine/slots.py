@@ -59,6 +59,7 @@ class Slots:
         self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
         self.doubt: str | None = None
         self.unseen_write = False
+        self.reshaped = False  # some tensor, in place
         self.continues = False  # the start of the call was not on this tape, and may keep what it sees as inputs
         self.first_node = _torch.nodes_created()
         self.compiled_function = -1  # autograd's count of nodes during the last one; all its inputs are arguments
@@ -171,7 +172,7 @@ class Slots:
     def before_reshape(self, tensor: Tensor) -> None:
         """The content stays, but the version counter could no longer vouch for it."""
         slot = self.slot_of(tensor)
-        slot.overwritten = True
+        slot.overwritten = self.reshaped = True
         for keep in (slot.origin, slot.value.keep):
             if keep is not None:
                 keep.copy()

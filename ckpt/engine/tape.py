@@ -87,9 +87,9 @@ class Tape:
 
     def data_assigned(self, tensor: Tensor) -> None:
         """Autograd holds a saved input as itself, so `tensor.data = ...` reaches the backward. Not so an output."""
-        made = _torch.node_number(tensor)
         for index, (original, nodes) in enumerate(self.originals):
-            if original() is tensor and nodes != made + 1 and (saved := self.saved[index][0]()) is not None:
+            held_as_itself = original() is tensor and _torch.saved_as_input(tensor, nodes)
+            if held_as_itself and (saved := self.saved[index][0]()) is not None:
                 saved.point_at(tensor)
                 self.saved[index] = weakref.ref(saved), self._note_saved(saved, tensor)
 
