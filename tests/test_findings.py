@@ -57,6 +57,7 @@ def test_logits_dominate(report_of):
     assert list(found) == ["logits-dominate"]
     assert f"2 x 128 x 8192, are {format_bytes(4 * 2 * 128 * 8192)}" in found["logits-dominate"]
     assert "chunk_loss" in found["logits-dominate"]
+    assert "logits-dominate" not in messages(report_of("full", tokens=2, vocabulary=8192))
 
 
 def test_cache_held(report_of):

@@ -57,7 +57,8 @@ class Evidence:
         if self.logits is None or self.head_bytes < _LOGITS_SHARE * self.report.peak:
             return False
         before_head = self.course.head[0].allocated - self.course.stretches[0].allocated
-        return self.head_bytes > before_head and self.logits[0].numel() * self.logits[1].itemsize > self.head_bytes / 16
+        # A loss holds about three float32 copies. What is far more than that is the head's weight gradient.
+        return self.head_bytes > before_head and 3 * 4 * self.logits[0].numel() > self.head_bytes / 2
 
 
 def find(evidence: Evidence) -> tuple[Finding, ...]:
