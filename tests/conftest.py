@@ -14,7 +14,20 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="sweep all of torch's operator database")
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
     parser.addoption("--examples", type=int, default=500, help="how many random layers to try")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("needs --long")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """`measure` runs the collector, which would otherwise go through all of torch and Transformers each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])

@@ -63,7 +63,7 @@ def test_under_autocast_and_with_an_adapter_on_the_head():
         assert (one - other).norm() < 0.02 * other.norm()
 
 
-@pytest.mark.parametrize("name", ["llama", "capped"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("capped", marks=pytest.mark.long)])
 def test_with_a_128k_vocabulary_it_halves_the_peak_under_full_and_estimates_know_it(name):
     model, inputs = ckpt.apply(build(name, vocab_size=128_000), "full"), batch(192, 128_000)
 

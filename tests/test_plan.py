@@ -18,6 +18,8 @@ from ckpt.simulation.targets import find_target
 from tests import toys, zoo
 from tests.toys import Net, batch, loss_of
 
+long = functools.partial(pytest.param, marks=pytest.mark.long)
+
 
 def llama(layers, hidden, tokens, device="cpu"):
     sizes = {"hidden_size": hidden, "intermediate_size": 7 * hidden // 2, "num_hidden_layers": layers}
@@ -67,6 +69,13 @@ def test_plans_fit_each_budget_with_about_half_the_recompute_of_the_best_stock_s
     assert ours <= 0.55 * theirs
 
 
+def test_with_dropout_on_a_cpu_a_plan_still_does_no_more_flops_than_torchs_selective():
+    model, step = zoo.build("gpt2")
+    torchs = stock.measure_all(model, step, {"all": stock.settings(zoo.LAYERS)["selective, all matmuls"]})["all"]
+    ckpt.apply(model, ckpt.plan(model, step, torchs.states + torchs.peak, accumulate=True))
+    assert count_flops(model, step) <= torchs.flops
+
+
 def test_nested_groups_fit_in_two_thirds_of_torchs_checkpoint_on_every_layer():
     model, step = llama(32, 64, 64)
     torchs = stock.measure_all(model, step, {"all": functools.partial(stock.checkpoint_layers, count=32)})["all"]
@@ -83,7 +92,7 @@ def test_full_peaks_no_higher_than_torchs_checkpoint(name):
     assert measured["ours"].peak <= measured["torch"].peak
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral", "bloom", "torch"])
+@pytest.mark.parametrize("name", ["gpt2", "bloom", *map(long, ("t5", "mixtral", "torch"))])
 def test_the_lowest_peak_that_an_error_names_and_a_budget_above_it_are_met(name, device, repeatable):
     model, step = zoo.build(name, device)
     plain = ckpt.measure(model, step, accumulate=True)
@@ -113,7 +122,7 @@ def test_deep_nesting_is_exact_with_dropout_and_a_second_backward(engine):
     toys.assert_same_training(lambda: Net(depth=12), twice, plan, engine=engine)
 
 
-@pytest.mark.parametrize("share", [0.22, 0.5])
+@pytest.mark.parametrize("share", [0.22, long(0.5)])
 def test_the_first_step_and_shorter_batches_fit_too(share, device):
     model, step = llama(8, 64, 512, device)
     plain = ckpt.measure(model, step, accumulate=True)

@@ -36,7 +36,10 @@ _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class Numbering:
-    """Numbers a call's tensors in the order in which they appear."""
+    """Numbers a call's tensors in the order in which they appear.
+
+    One from outside has a negative number. Its version differs from call to call, and its keep checks that.
+    """
 
     __slots__ = ("count", "fresh", "known")
 
@@ -54,7 +57,8 @@ class Numbering:
                 if entry is not None and entry[0]() is item:
                     key += Tensor, entry[1], entry[1] > 0 and _counter_of(item) - entry[2]
                 elif _is_ordinary(item):
-                    self.add(item, outside=True)
+                    self.count += 1
+                    self.known[id(item)] = weakref.ref(item), -self.count, 0
                     self.fresh.append(item)
                     key += kind, item.device, item.requires_grad, storage.geometry_of(item)
                 else:
@@ -72,11 +76,6 @@ class Numbering:
                 key.append(object())
         return key
 
-    def add(self, tensor: Tensor, outside: bool = False) -> None:
-        """One from outside has a negative number. Its version differs from call to call, and its keep checks that."""
-        self.count += 1
-        self.known[id(tensor)] = weakref.ref(tensor), -self.count if outside else self.count, _torch.version_of(tensor)
-
     def note_results(self, result: Any, packs: int) -> tuple[Any, list[Any]]:
         """The tensors in a result, and their kinds. Where any was saved, autograd's node tells kernels apart."""
         tensors = (result,) if type(result) is Tensor else list(storage.tensors_in(result))
@@ -84,7 +83,8 @@ class Numbering:
         for tensor in tensors:
             entry = self.known.get(id(tensor))
             if entry is None or entry[0]() is not tensor:
-                self.add(tensor)
+                self.count += 1
+                self.known[id(tensor)] = weakref.ref(tensor), self.count, _torch.version_of(tensor)
             kinds.append((tensor.dtype, type(tensor.grad_fn)) if packs else tensor.dtype)
         if len(tensors) > 1:  # where a tensor is split may depend on the values of another
             kinds.extend(map(storage.geometry_of, filter(storage.is_plain, tensors)))

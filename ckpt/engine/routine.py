@@ -15,6 +15,8 @@ from ckpt.engine.storage import Geometry
 from ckpt.engine.tape import Tape
 from ckpt.kernels.facts import Facts, Kind
 
+_MOST_OPERATORS = 1000  # working out what each saved value needs takes their square
+
 
 class Step(NamedTuple):
     """One function call."""
@@ -83,7 +85,7 @@ class Routine:
         slots = tape.slots
         if slots.doubt is not None or tape.reads_values or slots.reshaped:
             return None
-        if any(slot.overwritten for slot in slots.entered):
+        if len(tape.nodes) > _MOST_OPERATORS or any(slot.overwritten for slot in slots.entered):
             return None
         if sum(count + 1 for count in tape.counts.values()) != len(tape.nodes):  # some are never replayed
             return None

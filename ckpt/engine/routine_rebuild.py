@@ -37,7 +37,7 @@ class RoutineSaved(Saved):
     group: RoutineGroup
 
     def __init__(self, tensor: Tensor, group: RoutineGroup, layer: str, settings: Settings) -> None:
-        self.version = _torch.version_of(tensor)
+        self.version = _torch.counter_of(tensor)
         self.group, self.layer, self.settings = group, layer, settings
         self.tensor = tensor.detach() if type(tensor) is Tensor else tensor
         self.geometry = self.value = None
@@ -49,7 +49,7 @@ class RoutineSaved(Saved):
 
     @_torch.never_compiled
     def unpack(self) -> Tensor:
-        if _torch.version_of(self.tensor) != self.version:
+        if _torch.counter_of(self.tensor) != self.version:
             raise self.modified()
         if self.value is None or self.geometry is None:
             return self.tensor
@@ -59,6 +59,8 @@ class RoutineSaved(Saved):
             tensor = self._replay().take(self)
             if self.geometry == self.group.routine.geometries[self.index]:
                 return tensor
+        if not _torch.count_modes():
+            return storage.reopen(tensor, self.geometry)
         with Unwatched():
             return storage.reopen(tensor, self.geometry)
 
@@ -111,8 +113,10 @@ class _Replay:
         else:
             args = node.args.copy()
             for at, index, geometry in reads:
-                tensor = keeps[index].fetch() if index in keeps else tensors[index]
-                args[at] = tensor if geometry is None else storage.reopen(tensor, geometry)
+                if geometry is None:
+                    args[at] = tensors[index]
+                else:
+                    args[at] = storage.reopen(keeps[index].fetch() if index in keeps else tensors[index], geometry)
             result = node.facts.call(*args, **node.kwargs)
             results = (result,) if type(result) is Tensor else list(storage.tensors_in(result))
         for index in inputs:

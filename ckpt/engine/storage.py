@@ -61,7 +61,7 @@ def geometry_of(tensor: Tensor) -> Geometry:
 def reopen(tensor: Tensor, geometry: Geometry) -> Tensor:
     """Another window on the storage of `tensor`."""
     dtype, size, stride, offset, conj, neg = geometry
-    if tensor.dtype is dtype and not (conj or neg or tensor.is_conj() or tensor.is_neg()):
+    if tensor.dtype is dtype and not (conj or neg or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())):
         return tensor.as_strided(size, stride, offset)
     window = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
     _torch.set_conj(window, conj)

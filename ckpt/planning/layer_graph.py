@@ -13,6 +13,7 @@ from ckpt.engine.choice import stored_name
 from ckpt.engine.graph import Blank, OpNode, Read, Value, reachable
 from ckpt.engine.saved import Group, Saved
 from ckpt.memory.survey import nodes_behind
+from ckpt.planning.price import price
 from ckpt.plans import ValueName
 from ckpt.simulation.outcomes import Outcomes
 from ckpt.simulation.roofline import Extent
@@ -80,9 +81,10 @@ def _reduced(saved: list[Value], outcomes: Outcomes, times: dict[Any, float]) ->
         args, kwargs = _described(node.args), {key: _described(item) for key, item in node.kwargs.items()}
         if (key := (node.facts, repr((args, kwargs)))) not in times:
             try:
-                times[key] = outcomes.work_out(node.facts, args, kwargs).seconds
+                outcome = outcomes.work_out(node.facts, args, kwargs)
             except RuntimeError:  # the shape of its result depends on values
-                times[key] = outcomes.price(node.facts, args, kwargs, None).seconds
+                outcome = outcomes.price(node.facts, args, kwargs, None)
+            times[key] = price(outcomes.target, outcome.seconds, outcome.flops)
         return times[key]
 
     operators = (Operator(as_set(node.inputs), as_set(node.made()), seconds(node)) for node in reversed(nodes))

@@ -28,7 +28,7 @@ _CHOICES = 64  # at most, for a class
 _LAYERS_TRACED = 160  # for pricing, unless the model has more
 _MOST_REBUILDS = 4  # of an input, under nesting
 # Recording a layer takes host time. A GPU mostly hides it, but between equal plans fewer recorded layers are better.
-_RECORDING_SHARE = 0.02  # of the layer's forward
+_RECORDING_SHARE = 0.002  # of the layer's forward
 _EVERYTHING, _INPUT, _SELECTIVE = (LayerPlan("", keeps) for keeps in ("everything", "input", "selective"))
 
 
@@ -45,7 +45,7 @@ class Moves:
         self._blank = Plan(model=type(tracer.job.model).__name__, weights=weights_digest(tracer.job.model))
         if any(map(own_checkpointing.is_enabled, tracer.layers)):  # any plan takes its place
             tracer.plain = tracer.trace(self.plan_with({}))
-        self.plain = Profile(tracer.plain)
+        self.plain = Profile(tracer.plain, tracer.job.target)
 
     @functools.cached_property
     def flat(self) -> Problem:
@@ -85,7 +85,7 @@ class Moves:
         costs = {layer: {_EVERYTHING: cost._replace(seconds=0.0)} for layer, cost in plain.costs.items()}
         class_of = {layer: layers for layers in classes.values() for layer in layers}
         for trial in filter(None, trials):
-            tried = Profile(self.tracer.trace(self.plan_with(trial)))
+            tried = Profile(self.tracer.trace(self.plan_with(trial)), self.tracer.job.target)
             for layer, choice in trial.items():
                 recording = Cost(seconds=_RECORDING_SHARE * plain.forward_seconds[layer])
                 change = tried.costs[layer].plus(plain.costs[layer], -1).plus(recording)

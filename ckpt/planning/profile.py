@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ckpt.memory.course import Mark
 from ckpt.memory.trace import Trace
+from ckpt.planning.price import price
+from ckpt.simulation.targets import Target
 
 
 class Cost(NamedTuple):
@@ -27,7 +29,7 @@ class Cost(NamedTuple):
 
 
 class Profile:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, target: Target) -> None:
         calls = collections.Counter(mark.layer for mark, _ in trace.marks if mark.event == "enter")
         self.order = list(calls)  # the layers that ran, by their first call
         place = {layer: index for index, layer in enumerate(self.order)}
@@ -52,7 +54,8 @@ class Profile:
                 reached = place[layer] + (event == "exit")
             if event in ("enter", "backward"):
                 peaks[mark] = max(peaks[mark], peak - total + held[layer])
-                seconds[layer] += (time := sum(trace.ledger.seconds[start:end]))
+                time = price(target, sum(trace.ledger.seconds[start:end]), sum(trace.ledger.flops[start:end]))
+                seconds[layer] += time
                 self.forward_seconds[layer] += time * (event == "enter")
             else:
                 self.between[reached] = max(self.between[reached], peak - total)
