@@ -17,8 +17,6 @@ RUNS = (
     ("405B", "estimate"),
     ("70B", "plan --fsdp 64 --num-layers 8 --budget 26GiB"),
     ("70B", "plan --fsdp 64"),
-    ("70B", "plan --fsdp 64 --budget 29GiB"),
-    ("70B", "plan --fsdp 640 --num-layers 800 --budget 600GiB"),
 )
 
 
