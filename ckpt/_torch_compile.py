@@ -250,6 +250,26 @@ def decomposed_from(node: fx.Node) -> _torch.Operator | None:
     return getattr(copy.overloadpacket, copy._overloadname) if isinstance(copy, torch._ops.OpOverload) else None
 
 
+def pin_dtype(node: fx.Node) -> bool:
+    """Free the node from the default dtype, which may differ in the backward. False if its operator has no way."""
+    op, result = node.target, result_of(node)
+    sources = [source for source in map(result_of, node.all_input_nodes) if isinstance(source, Tensor)]
+    if not isinstance(op, torch._ops.OpOverload) or not isinstance(result, Tensor) or not _is_inexact(result):
+        return True
+    if any(map(_is_inexact, sources)):
+        return True
+    option = next((argument for argument in op._schema.arguments if argument.name == "dtype"), None)
+    if option is None:
+        return torch.Tag.pointwise not in op.tags  # such as a quotient of integers
+    if option.kwarg_only:
+        node.update_kwarg("dtype", result.dtype)
+    return True
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def set_recomputed(node: fx.Node, recomputed: bool) -> None:
     """The mark that torch's checkpoint leaves for the partitioner. A result that is not needed is never saved."""
     node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE if recomputed else CheckpointPolicy.MUST_SAVE

@@ -186,6 +186,27 @@ def test_what_the_forward_overwrites_is_not_recomputed_from(layer):
     torch.testing.assert_close(train("full", layer=layer, depth=2).gradients, uncompiled.gradients)
 
 
+class UsesTheDefaultDtype(Small):
+    def forward(self, x):
+        return super().forward(x * torch.rand(WIDTH) * torch.linspace(0, 1.1, WIDTH) + torch.arange(WIDTH) / 7)
+
+
+def test_the_default_dtype_may_change_before_the_backward():
+    torch.compiler.reset()
+    layer = torch.compile(ckpt.wrap(UsesTheDefaultDtype(), "full"), backend="aot_eager", fullgraph=True)
+
+    def gradients(dtype):
+        toys.seed()
+        loss = loss_of(layer(batch()))
+        torch.set_default_dtype(dtype)
+        try:
+            return list(torch.autograd.grad(loss, list(layer.parameters())))
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert toys.same(gradients(torch.float32), gradients(torch.bfloat16))
+
+
 def test_under_a_mode_that_switches_the_compiler_off_the_tape_takes_over():
     torch.compiler.reset()
     model, x = compiled.compile_in_place(ckpt.apply(Net(Small, 2), "selective"), backend="aot_eager"), batch(TOKENS)

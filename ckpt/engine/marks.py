@@ -150,7 +150,7 @@ class TracedLayer:
         else:
             op.dear = facts.attention is not None or facts.kind is Kind.DEAR
         # Fused another way, the backward's copy of a routing decision could break a tie another way.
-        if facts.decides or facts.never_replayed or facts.name in _EFFECTS:
+        if facts.decides or facts.never_replayed or facts.name in _EFFECTS or not compiler.pin_dtype(node):
             self.unrepeatable.add(op)
         elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             if not compiler.will_be_partitioned(node.graph):  # nothing else can repeat a draw
