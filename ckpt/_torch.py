@@ -156,7 +156,7 @@ def outside_vmap() -> Any:
 
 # --- Autograd
 
-FUNCTION_APPLY: CodeType = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code__", None)  # C++ from torch 2.14
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 
 # Forward-mode AD is switched off inside a custom Function's forward, and not by `no_grad`.
@@ -171,6 +171,11 @@ def node_number(tensor: torch.Tensor) -> int:
     """When autograd made the tensor that this is a view of, on the count of `nodes_created`. -1 for a leaf."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
     return -1 if node is None else node._sequence_nr()
+
+
+def function_of(context: object) -> type | None:
+    """The custom Function that an autograd node belongs to."""
+    return getattr(type(context), "_forward_cls", None)
 
 
 def is_compiled(function: type) -> bool:

@@ -141,6 +141,28 @@ class NumpyTanh(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
+class ClampWithNoContext(torch.autograd.Function):
+    """Its forward has a decorator, returns another tensor than it overwrites, and bites from the third call."""
+
+    @staticmethod
+    @torch.no_grad()
+    def forward(x, limit):
+        np.clip(through_extension(x), -limit, limit, out=through_extension(x))
+        return torch.ones(())
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_non_differentiable(output)
+
+
+class ClampingOnTheSide(Layer):
+    calls = 0
+
+    def act(self, h):
+        self.calls += 1
+        return ClampWithNoContext.apply(h, 99 if self.calls < 3 else 0.3) * F.gelu(h)
+
+
 class AllocatingUnseen(Layer):
     def act(self, h):
         self.made = weakref.ref((out := NumpyTanh.apply(h)).untyped_storage())
@@ -206,6 +228,7 @@ LAYERS = {
     **{f"bare clamp by {v}": clamping(view, [0.3]) for v, view in (VIEWS | WITH_EXTENSION).items()},
     **{f"bare clamp by {v} that bites later": clamping(view, [99, 99, 0.3]) for v, view in VIEWS.items()},
     "clamp in a Function that bites later": clamping(through_extension, [99, 99, 0.3], in_function=True),
+    "clamp in a Function with no context": ClampingOnTheSide,
     "holds the pointer": HoldingThePointer,
     "raw statistics": RawStatistics,
     "raw weight decay": RawWeightDecay,

@@ -18,7 +18,7 @@ from ckpt.engine.journal import QUESTIONS, Journal
 from ckpt.engine.outer_modes import OwnMode, Unwatched
 from ckpt.engine.saved import Saved, unpack
 from ckpt.engine.tape import Tape
-from ckpt.kernels import attention, functions, transformer_engine
+from ckpt.kernels import attention, function_frames, functions, transformer_engine
 from ckpt.kernels.facts import FACTS, Facts, Kind, argument
 
 _EXPOSES = {
@@ -26,10 +26,11 @@ _EXPOSES = {
     for name in ("numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage")
 } | {Tensor.__cuda_array_interface__.__get__: "a tensor's memory is exposed through __cuda_array_interface__"}
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_VIEW = Kind.VIEW
+_VIEW, _VIEW_AS = Kind.VIEW, Tensor.view_as
 _SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.DEAR)
 _NO_KEYWORDS: dict[str, Any] = {}
 _COMMUNICATES = "the layer exchanges tensors with other ranks"
+_UNKNOWN_FUNCTION = "a custom autograd Function runs"
 
 
 def call_layer(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -77,6 +78,7 @@ class Recorder(OwnMode):
         self.watched = bool(_torch.count_modes() and _torch.user_modes())
         self.busy = False  # the tensor methods being called are the tape's own
         self.function: tuple[int, str | None] = -1, None
+        self.returned: Tensor | None = None  # see `view_as`
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], journal: Journal | None) -> Any:
         _torch.push_saved_hooks(self.pack, unpack)
@@ -88,10 +90,17 @@ class Recorder(OwnMode):
             _torch.pop_mode()
             _torch.pop_function_mode()
             _torch.pop_saved_hooks()
-            del self.tape  # autograd holds `pack` for as long as any tensor that it saved
+            self.close()
+
+    def close(self) -> None:
+        if self.returned is not None:
+            self._meet_maker_of_returned()
+        del self.tape  # autograd holds `pack` for as long as any tensor that it saved
 
     @_torch.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.returned is not None:
+            self._meet_maker_of_returned()
         facts = FACTS[op]
         kwargs = kwargs or _NO_KEYWORDS
         if types and wrappers.any_wrapper(types):
@@ -168,23 +177,48 @@ class Recorder(OwnMode):
     def _inspect_functions(self, frame: FrameType | None) -> str | None:
         doubt, found = None, False
         while frame is not None and frame.f_code is not _LAYER_ENTRY:
-            if frame.f_code is _torch.FUNCTION_APPLY:
-                found, function = True, frame.f_locals["cls"]
-                if kernel := functions.fused_attention(function):
-                    self.tape.attention.add(kernel)
-                    self.tape.raw_attention = True
-                handed = [frame.f_locals["args"], frame.f_locals["kwargs"]]
-                self.tape.slots.meet_wrappers(storage.tensors_in(handed))
-                if not functions.is_transparent(function):
-                    doubt = f"{function.__name__} is a custom autograd Function"
-                    self._distrust(handed, doubt)
-                if _torch.is_compiled(function):
-                    self.tape.slots.compiled_function = _torch.nodes_created()
-            elif frame.f_code.co_name == "flex_attention":  # compiled, it runs no operator of that name
+            for function, handed in function_frames.calls_in(frame):
+                found, doubt = True, self._meet_function(function, handed) or doubt
+            if frame.f_code.co_name == "flex_attention":  # compiled, it runs no operator of that name
                 self.tape.attention.add(attention.FLEX)
                 self.tape.raw_attention = True
             frame = frame.f_back
-        return doubt if found else "a custom autograd Function runs"
+        return doubt if found else _UNKNOWN_FUNCTION
+
+    def _meet_function(self, function: type, handed: Any) -> str | None:
+        if kernel := functions.fused_attention(function):
+            self.tape.attention.add(kernel)
+            self.tape.raw_attention = True
+        self.tape.slots.meet_wrappers(storage.tensors_in(handed))
+        doubt = None if functions.is_transparent(function) else f"{function.__name__} is a custom autograd Function"
+        if doubt:
+            self._distrust(handed, doubt)
+        if _torch.is_compiled(function):
+            self.tape.slots.compiled_function = _torch.nodes_created()
+        return doubt
+
+    def view_as(self, *args: Any) -> Tensor:
+        """A Function that runs only its own kernel may first show itself here, as autograd views a returned argument.
+
+        Its frames are gone by then, so it is known only once the view has a node.
+        """
+        view = Tensor.view_as(*args)
+        if self.function[1] is _UNKNOWN_FUNCTION:
+            self.returned = view
+        return view
+
+    @_torch.never_compiled
+    def _meet_maker_of_returned(self) -> None:
+        view, self.returned, self.busy = self.returned, None, True
+        assert view is not None
+        try:
+            with _torch.no_torch_function(), Unwatched():
+                if (function := _torch.function_of(view.grad_fn)) is None:
+                    self._distrust(view, _UNKNOWN_FUNCTION)
+                else:
+                    self._meet_function(function, view)
+        finally:
+            self.busy = False
 
     def _distrust(self, item: Any, why: str) -> None:
         slots = self.tape.slots
@@ -223,6 +257,8 @@ class Recorder(OwnMode):
         return self.pack_for(tensor, sys._getframe(1))
 
     def pack_for(self, tensor: Tensor, caller: FrameType) -> Saved:
+        if self.returned is not None:
+            self._meet_maker_of_returned()
         with _torch.no_torch_function(), Unwatched():
             # A Function that calls only its own kernel shows itself first by what it saves.
             if caller.f_code is _torch.FUNCTION_APPLY:
@@ -249,6 +285,8 @@ class PointerWatch(torch.overrides.TorchFunctionMode):
                 recorder.notice(args[0] if args else None, why)
             if func == SET_DATA:
                 return recorder.assign_data(*args)
+            if func is _VIEW_AS and not kwargs and not _torch.outside_function():
+                return recorder.view_as(*args)
             if journal is not None and journal.regular and func not in QUESTIONS:
                 return journal.note(func, args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)

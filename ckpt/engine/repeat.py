@@ -192,7 +192,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
     def _end(self, outputs: Any, failed: bool) -> None:
         if self.rest is not None:
             _torch.pop_mode()
-            del self.rest[1].tape
+            self.rest[1].close()
             self.rest[0].end(outputs, failed)
             return
         returned = list(storage.tensors_in(outputs))
