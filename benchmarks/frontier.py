@@ -21,7 +21,7 @@ import transformers as hf
 from torch import nn
 
 import ckpt
-from benchmarks import frontier_plot, stock
+from benchmarks import compiled, frontier_plot, stock
 from ckpt.memory.trial import Step
 
 LAYERS, VOCABULARY = 8, 256
@@ -62,25 +62,6 @@ def best_mixes(known: dict[str, stock.Measured]) -> dict[str, stock.Setting]:
     }
 
 
-def compiled(model: nn.Module, budget: float = 1.0, plan: ckpt.Plan | None = None) -> None:
-    """Layer by layer, as torchtitan does. Each copy gets code of its own, so that none reuses another's graph."""
-
-    def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return layer.forward(*args, **kwargs)
-
-    def under_budget(function: Any, *args: Any, **kwargs: Any) -> Any:
-        limit = torch._dynamo.config.patch(recompile_limit=2 * LAYERS)  # each layer of a plan may differ
-        with limit, torch._functorch.config.patch(activation_memory_budget=budget):
-            return function(*args, **kwargs)
-
-    if plan is not None:
-        ckpt.apply(model, plan)
-    call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
-    function = torch.compile(call, fullgraph=True, dynamic=False)
-    for layer in stock.layers_of(model):
-        layer._compiled_call_impl = functools.partial(under_budget, function, layer)
-
-
 def gradients(model: nn.Module, step: Step) -> list[torch.Tensor]:
     torch.manual_seed(1)
     return list(torch.autograd.grad(step(model), list(model.parameters())))
@@ -109,16 +90,21 @@ def compare(name: str, hidden: int, tokens: int, rounds: int, skipped: list[str]
         families[REMAT] = remat.settings(linears, fused=name == "llama")
     else:
         print("torch_remat is not installed, and is left out.")
-    families[COMPILED] = {str(share): functools.partial(compiled, budget=share) for share in (0.0, 0.3, 0.6)}
-    families[COMPILED_PLAN] = {share: functools.partial(compiled, plan=plans[share]) for share in ("30%", "55%")}
 
     measured: dict[Name, stock.Measured] = {(STOCK, setting): one for setting, one in known.items()}
-    for family, settings in reversed(families.items()):  # the compiler first, as it is the likeliest to fail
+
+    def measure(family: str, settings: dict[str, stock.Setting], flops: bool = True) -> dict[str, stock.Measured]:
+        print(f"Measuring {family}", file=sys.stderr)
+        found = stock.measure_all(model, step, settings, flops)
+        measured.update({(family, setting): one for setting, one in found.items()})
+        return found
+
+    if COMPILED not in skipped:  # first, as it is the likeliest to fail; a FLOP counter would send it to eager
+        peers = measure(COMPILED, compiled.budgets(), flops=False)
+        measure(COMPILED_PLAN, compiled.plans_beside(peers, model, step), flops=False)
+    for family, settings in families.items():
         if family not in skipped:
-            print(f"Measuring {family}", file=sys.stderr)
-            # A FLOP counter would send compiled code to eager.
-            found = stock.measure_all(model, step, settings, flops=family not in (COMPILED, COMPILED_PLAN))
-            measured |= {(family, setting): one for setting, one in found.items()}
+            measure(family, settings)
     expected = gradients(model, step)
     same = {
         key: all(map(torch.equal, expected, gradients(one.model, step)))
@@ -165,7 +151,7 @@ def main() -> None:
     parser.add_argument("--hidden-size", type=int, default=512)
     parser.add_argument("--seq-length", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5, help="the quickest counts")
-    parser.add_argument("--skip", action="append", default=[], choices=(MIX, REMAT, COMPILED, COMPILED_PLAN))
+    parser.add_argument("--skip", action="append", default=[], choices=(MIX, REMAT, COMPILED))
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--output", type=Path, help="the rows, as JSON")
     args = parser.parse_args()
