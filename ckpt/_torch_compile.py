@@ -198,6 +198,22 @@ def misplaces_generator_state(draw: fx.Node) -> bool:
     )
 
 
+def shield_seeds(graph: fx.Graph) -> fx.Node | None:
+    """Keep Inductor's seeds from being drawn again. Returns a draw that has to be kept to that end.
+
+    One node draws all the seeds of a graph. From torch 2.14 it takes the first draw's mark, and if it is recomputed it
+    gives other seeds than with no policy. The partitioner keeps a node that a later checkpoint reads, so each draw is
+    numbered as a checkpoint of its own. That takes two draws.
+    """
+    if torch.__version__ < "2.14":
+        return None
+    seeded = (torch.ops.aten.rand, torch.ops.aten.randn, torch.ops.aten.randint)
+    draws = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in seeded]
+    for number, draw in enumerate(draws):
+        draw.meta.setdefault("ac_graph_id", number)
+    return draws[0] if len(draws) == 1 else None
+
+
 def nodes_of(tensor: Tensor) -> list[fx.Node]:
     """What stands for a tensor in that graph. A wrapper such as DTensor may have several."""
     from torch._subclasses.functional_tensor import FunctionalTensor

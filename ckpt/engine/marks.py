@@ -45,6 +45,13 @@ class TracedLayer:
         for node, path in paths.items():
             self._add(node, path)
         self._protect([_base(node) for node in overwritten])
+        if paths and (draw := compiler.shield_seeds(next(iter(paths)).graph)) is not None:
+            self._keep_draw(draw)
+
+    def _keep_draw(self, draw: fx.Node) -> None:
+        """Of a dropout, only the mask is then needed."""
+        masks = [user for user in draw.users if getattr(compiler.result_of(user), "dtype", None) is torch.bool]
+        self.unrepeatable.update(op for op, nodes in self.operators.items() if nodes[0] in (draw, *masks))
 
     def _protect(self, overwritten: list[fx.Node]) -> None:
         """The forward ends by writing to the graph's own inputs, so the backward cannot start from them."""
