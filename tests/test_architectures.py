@@ -35,8 +35,14 @@ def train(name, device, precision, policy, **options):
 plain_training = functools.lru_cache(1)(functools.partial(train, policy=None))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", zoo.MAIN)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        (name, precision) if precision == "fp32" or name in ("llama", "gpt2") else toys.long(name, precision)
+        for name in zoo.MAIN
+        for precision in PRECISIONS
+    ],
+)
 def test_training_is_bit_identical(name, precision, device, repeatable):
     plain = plain_training(name, device, precision)
     for policy in POLICIES:

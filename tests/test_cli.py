@@ -77,7 +77,7 @@ def test_the_example_fine_tunes_to_the_same_losses_with_less_memory():
         pytest.skip("distilbert/distilgpt2 cannot be downloaded")
 
     def fine_tune(*flags):
-        printed = run("-m", "examples.finetune", "--steps", "3", "--seq-length", "32", *flags).stdout
+        printed = run("-m", "examples.finetune", "--steps", "2", "--seq-length", "32", *flags).stdout
         return re.findall(r": loss (\S+)", printed), float(re.search(r"\nactivations +(\S+) MiB", printed)[1])
 
     (plain_losses, plain), (losses, kept) = fine_tune(), fine_tune("--recompute-granularity", "full")

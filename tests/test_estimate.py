@@ -18,7 +18,6 @@ from tests import situations, toys, zoo
 from tests.toys import Net, batch, loss_of
 
 MIB = 2**20
-POLICIES = ["none", "selective", "full", "uniform:3", "block:2"]
 
 
 def assert_predicted(model, step, policy, **options):
@@ -40,7 +39,13 @@ def assert_predicted(model, step, policy, **options):
 @pytest.mark.parametrize("name", zoo.MAIN + zoo.OTHERS)
 def test_the_predicted_peak_is_the_allocators(name, device):
     model, step = zoo.build(name, device)
-    for policy in POLICIES if name in zoo.MAIN else ("selective",):
+    assert_predicted(model, step, "selective")
+
+
+@pytest.mark.parametrize("name", [name if name in ("llama", "gpt2", "torch") else toys.long(name) for name in zoo.MAIN])
+def test_also_under_the_other_policies(name, device):
+    model, step = zoo.build(name, device)
+    for policy in ("none", "full", "uniform:3", "block:2"):
         assert_predicted(model, step, policy)
 
 

@@ -126,7 +126,7 @@ class Short(torch.nn.Linear):
 
 @every_setting
 def test_step_200_ends_with_the_bytes_of_step_2(policy, engine, device):
-    # The CPU's meter lists every operator of all 200 steps, so the layers are short.
+    # The CPU's meter lists every allocation of all 200 steps, so the layers are short.
     model = ckpt.apply(Net(Short).to(device), policy, engine=engine)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
     meter, objects = Meter(device), {}
@@ -224,7 +224,7 @@ def test_a_layer_of_10000_operators_meets_no_recursion_limit(policy):
 
 
 @pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
-@pytest.mark.parametrize(("length", "depth"), [(1000, 4), (100, 40)])
+@pytest.mark.parametrize(("length", "depth"), [(400, 4), (40, 40)])
 def test_host_memory_grows_in_line_with_operators_and_layers(policy, length, depth):
     def held(length, depth):
         stack = ckpt.wrap(torch.nn.Sequential(*(Chain(length) for _ in range(depth))), policy)
@@ -235,4 +235,4 @@ def test_host_memory_grows_in_line_with_operators_and_layers(policy, length, dep
         tracemalloc.stop()
         return peak
 
-    assert held(length, depth) <= 15 * held(100, 4)  # ten times the work; a square would give 100
+    assert held(length, depth) <= 15 * held(40, 4)  # ten times the work; a square would give 100

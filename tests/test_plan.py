@@ -16,9 +16,7 @@ from ckpt.memory.tracer import Job
 from ckpt.planning.planner import Planner
 from ckpt.simulation.targets import find_target
 from tests import toys, zoo
-from tests.toys import Net, batch, loss_of
-
-long = functools.partial(pytest.param, marks=pytest.mark.long)
+from tests.toys import Net, batch, long, loss_of
 
 
 def llama(layers, hidden, tokens, device="cpu"):

@@ -1,8 +1,10 @@
 """A small transformer to vary, and the means to compare a program with and without a policy."""
 
+import functools
 import random
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,6 +14,7 @@ import ckpt
 from ckpt.memory.meter import Meter
 
 WIDTH, TOKENS, BATCH = 32, 24, 4
+long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 class Layer(nn.Module):

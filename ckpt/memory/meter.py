@@ -61,7 +61,7 @@ class Meter:
             with torch.autograd.profiler.record_function(_MARK + name):
                 pass
 
-        with _letting_gloo_finish(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        with _letting_gloo_finish(), _torch.AllocationProfile() as profile:
             yield mark
         blocks: dict[int, int] = {}  # by address, so that freeing a block from before the start counts for nothing
         allocated = peak = 0
