@@ -269,7 +269,8 @@ class AllocationProfile(torch.autograd.profiler.profile):
     def _start_trace(self) -> None:
         start: Any = _C._autograd._enable_profiler
         torch.autograd.profiler._run_on_profiler_start()
-        start(self.config(), self.kineto_activities, {_C._profiler.RecordScope.USER_SCOPE})
+        scopes = {_C._profiler.RecordScope.USER_SCOPE}
+        start(self.config(), self.kineto_activities, scopes)  # type: ignore[no-untyped-call]
 
 
 def profiled_events(profile: Any) -> Iterator[tuple[int, str, int, int]]:
