@@ -222,7 +222,8 @@ def llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(**size, vocab_size=4000)).train()
 
 
-def test_llama_compiles_whole_with_its_side_effects_and_a_chunked_loss():
+@pytest.mark.parametrize("chunked", [False, True])
+def test_llama_compiles_whole_with_its_side_effects_and_a_chunked_loss(chunked):
     """Writing to the cache is a side effect that torch's checkpoint refuses, as it does the `kernels` package's."""
     ids = torch.randint(4000, (2, 64))
 
@@ -232,10 +233,12 @@ def test_llama_compiles_whole_with_its_side_effects_and_a_chunked_loss():
         return [output.loss, output.past_key_values.layers[1].keys, *(p.grad for p in model.parameters())]
 
     expected, settings = outcome(llama()), torch._dynamo.config.get_config_copy()
-    backend = compiled.Backend()
-    model = torch.compile(ckpt.chunk_loss(ckpt.apply(llama(), "full")), backend=backend, fullgraph=True)
+    backend, model = compiled.Backend(), ckpt.apply(llama(), "full")
+    whole = not chunked or torch.__version__ >= "2.13"  # before, Dynamo cannot delete from an object's dictionary
+    model = torch.compile(ckpt.chunk_loss(model) if chunked else model, backend=backend, fullgraph=whole)
     torch.testing.assert_close(outcome(model), expected)
     kept, _ = toys.first_step(model, lambda model: model(ids, labels=ids, use_cache=True).loss, ids.device)
-    assert kept < 8 * ids.numel() * 32 * 4  # a layer alone would keep 25 hidden states, and the logits are 125
-    assert backend.graphs == 1
+    logits = 0 if chunked else 125
+    assert kept < (8 + logits) * ids.numel() * 32 * 4  # in hidden states, of which a layer alone would keep 25
+    assert backend.graphs == 1 or not whole
     assert torch._dynamo.config.get_config_copy() == settings

@@ -38,7 +38,7 @@ def draw(title: str, rows: Sequence[Mapping[str, Any]], file: str) -> None:
         bars.set_label(f"{key}, measured")
         memory.bar_label(bars, fmt="%.1f", padding=8, fontsize=8)
     expected = {i + 0.2: nbytes / size for i, row in enumerate(rows) if (nbytes := row["expected_activations"])}
-    memory.scatter(list(expected.values()), list(expected), 200, "#d9541e", "|", label="activations, by formula")
+    memory.scatter(list(expected.values()), list(expected), 200, "#d9541e", marker="|", label="activations, by formula")
     memory.set_yticks(range(len(rows)), [row["policy"] for row in rows])
     memory.invert_yaxis()
     memory.set_xlabel(unit)
