@@ -1,6 +1,6 @@
 """Time and FLOPs against peak: plans beside every peer, interleaved in one run on one CPU thread.
 
-python -m benchmarks.frontier [--model llama|gpt2] [--rounds N] [--skip FAMILY] [--plot FILE] [--output FILE]
+python -m benchmarks.frontier [--model llama|gpt2] [--rounds N] [--only eager|compiled] [--plot FILE]
 
 Ratios are to no checkpointing. The peak is what lies above weights and gradients, which are allocated throughout.
 """
@@ -73,9 +73,14 @@ def seconds(model: nn.Module, step: Step) -> float:
     return time.process_time() - start
 
 
-def compare(name: str, hidden: int, tokens: int, rounds: int, skipped: list[str]) -> list[dict[str, Any]]:
-    torch.manual_seed(0)
-    model, step = build(name, hidden, tokens)
+def measure_compiled(model: nn.Module, step: Step) -> dict[Name, stock.Measured]:
+    """With no FLOPs, as their counter would send compiled code to eager."""
+    peers = stock.measure_all(model, step, compiled.budgets(), flops=False)
+    ours = stock.measure_all(model, step, compiled.plans_beside(peers, model, step), flops=False)
+    return named(COMPILED, peers) | named(COMPILED_PLAN, ours)
+
+
+def measure_eager(name: str, model: nn.Module, step: Step) -> dict[Name, stock.Measured]:
     known = stock.measure_all(model, step, stock.settings(LAYERS))
     plain = known["none"]
     plans = {
@@ -90,40 +95,45 @@ def compare(name: str, hidden: int, tokens: int, rounds: int, skipped: list[str]
         families[REMAT] = remat.settings(linears, fused=name == "llama")
     else:
         print("torch_remat is not installed, and is left out.")
-
-    measured: dict[Name, stock.Measured] = {(STOCK, setting): one for setting, one in known.items()}
-
-    def measure(family: str, settings: dict[str, stock.Setting], flops: bool = True) -> dict[str, stock.Measured]:
-        print(f"Measuring {family}", file=sys.stderr)
-        found = stock.measure_all(model, step, settings, flops)
-        measured.update({(family, setting): one for setting, one in found.items()})
-        return found
-
-    if COMPILED not in skipped:  # first, as it is the likeliest to fail; a FLOP counter would send it to eager
-        peers = measure(COMPILED, compiled.budgets(), flops=False)
-        measure(COMPILED_PLAN, compiled.plans_beside(peers, model, step), flops=False)
+    measured = named(STOCK, known)
     for family, settings in families.items():
-        if family not in skipped:
-            measure(family, settings)
-    expected = gradients(model, step)
+        print(f"Measuring {family}", file=sys.stderr)
+        measured |= named(family, stock.measure_all(model, step, settings))
+    return measured
+
+
+def named(family: str, found: dict[str, stock.Measured]) -> dict[Name, stock.Measured]:
+    return {(family, setting): one for setting, one in found.items()}
+
+
+def compare(name: str, hidden: int, tokens: int, rounds: int, only: str | None) -> list[dict[str, Any]]:
+    torch.manual_seed(0)
+    model, step = build(name, hidden, tokens)
+    measured = named(STOCK, stock.measure_all(model, step, {"none": stock.under("none")}))
+    if only != "eager":  # first, as it is the likeliest to fail
+        measured |= measure_compiled(model, step)
+    if only != "compiled":
+        measured |= measure_eager(name, model, step)
+    plain, expected = measured[STOCK, "none"], gradients(model, step)
     same = {
         key: all(map(torch.equal, expected, gradients(one.model, step)))
         for key, one in measured.items()
         if key[0] == PLAN
     }
     times = [{key: seconds(one.model, step) for key, one in measured.items()} for _ in range(rounds)]
-    quickest = {key: min(times_of[key] for times_of in times) for key in measured}
+    # A shared machine has quick spells as well as slow ones, so the quickest round would mislead.
+    median = {key: statistics.median(times_of[key] for times_of in times) for key in measured}
     return [
         {
             "family": key[0],
             "setting": key[1],
             "peak": one.peak / plain.peak,
             "flops": one.flops / plain.flops if one.flops else None,
-            "time": quickest[key] / quickest[STOCK, "none"],
-            "spread": statistics.median(times_of[key] for times_of in times) / quickest[key] - 1,
+            "time": median[key] / median[STOCK, "none"],
+            "spread": median[key] / min(times_of[key] for times_of in times) - 1,
             "identical": same.get(key),
         }
-        for key, one in measured.items()
+        for key, one in sorted(measured.items(), key=lambda item: item[0][0])
     ]
 
 
@@ -150,13 +160,13 @@ def main() -> None:
     parser.add_argument("--model", choices=("llama", "gpt2"), default="llama")
     parser.add_argument("--hidden-size", type=int, default=512)
     parser.add_argument("--seq-length", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=5, help="the quickest counts")
-    parser.add_argument("--skip", action="append", default=[], choices=(MIX, REMAT, COMPILED))
+    parser.add_argument("--rounds", type=int, default=5, help="the median counts")
+    parser.add_argument("--only", choices=("eager", "compiled"))
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--output", type=Path, help="the rows, as JSON")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    rows = compare(args.model, args.hidden_size, args.seq_length, args.rounds, args.skip)
+    rows = compare(args.model, args.hidden_size, args.seq_length, args.rounds, args.only)
     title = f"{args.model}, {LAYERS} layers, hidden {args.hidden_size}, batch 2 x {args.seq_length}, float32"
     print(f"{title}; measured on one CPU thread, torch {torch.__version__}\n{'':<66}  peak  FLOPs   time spread")
     for row in rows:
@@ -164,7 +174,8 @@ def main() -> None:
         print(
             f"{row['family']:<26}{row['setting']:<40}{row['peak']:6.3f}{flops:>7}{row['time']:7.3f}{row['spread']:7.3f}"
         )
-    print(*summary(rows), sep="\n")
+    if args.only != "compiled":
+        print(*summary(rows), sep="\n")
     if args.output:
         args.output.write_text(json.dumps({"setting": title, "rows": rows}, indent=2))
     if args.plot:
