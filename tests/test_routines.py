@@ -55,6 +55,22 @@ def test_from_its_third_call_a_layer_needs_no_tape_and_keeps_and_redoes_the_same
     assert routine.count(*matmuls) == taped.count(*matmuls)
 
 
+def test_a_dropout_whose_result_and_mask_are_both_needed_is_drawn_again_only_once():
+    class Dropping(Layer):
+        def act(self, h):
+            return torch.native_dropout(h, 0.1, True)[0]  # what CUDA runs
+
+    model = ckpt.apply(Net(Dropping), "full")
+    calls = Counting(model)
+    for _ in range(2):
+        toys.one_step(model)
+    loss = loss_of(model(batch()))
+    with toys.Operators() as backward:
+        loss.backward()
+    assert calls.taped == [True, True, False]
+    assert backward.count("native_dropout") == len(model.layers)
+
+
 class RawClamp(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
