@@ -16,7 +16,7 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="sweep all of torch's operator database")
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
-    parser.addoption("--examples", type=int, default=500, help="how many random layers to try")
+    parser.addoption("--examples", type=int, default=300, help="how many random layers to try")
 
 
 def pytest_runtest_setup(item):

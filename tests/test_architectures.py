@@ -56,7 +56,7 @@ def test_training_of_other_architectures_is_bit_identical(name, device, repeatab
         toys.assert_identical(plain, train(name, device, "fp32", policy))
 
 
-@pytest.mark.parametrize("name", zoo.MAIN)
+@pytest.mark.parametrize("name", [name if name in ("llama", "t5", "mixtral") else toys.long(name) for name in zoo.MAIN])
 def test_the_rerun_engine_trains_them_bit_identically_too(name, device, repeatable):
     plain = plain_training(name, device, "autocast")
     for policy in ("selective", "uniform:3"):

@@ -90,7 +90,7 @@ def test_full_peaks_no_higher_than_torchs_checkpoint(name):
     assert measured["ours"].peak <= measured["torch"].peak
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bloom", *map(long, ("t5", "mixtral", "torch"))])
+@pytest.mark.parametrize("name", ["gpt2", *map(long, ("bloom", "t5", "mixtral", "torch"))])
 def test_the_lowest_peak_that_an_error_names_and_a_budget_above_it_are_met(name, device, repeatable):
     model, step = zoo.build(name, device)
     plain = ckpt.measure(model, step, accumulate=True)

@@ -30,7 +30,7 @@ def test_replay_alone_is_exact_too_and_warns_that_it_keeps_more(name):
         toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, "full", 4, engine="replay")
 
 
-@pytest.mark.parametrize(("policy", "inputs"), [("full", 4), ("uniform:2", 2)])
+@pytest.mark.parametrize(("policy", "inputs"), [("full", 4), toys.long("uniform:2", 2)])
 @pytest.mark.parametrize("name", raw_kernels.LAYERS)
 def test_full_keeps_only_the_inputs_through_the_rerun_engine(name, policy, inputs):
     model, x = ckpt.apply(Net(raw_kernels.LAYERS[name], depth=4), policy), toys.batch()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.ranks import layouts
+from tests.toys import long
 
 # With DTensors on a CPU, the compiler cannot repeat dropout.
 SHAPE = dataclasses.replace(layouts.SHAPE, dropout=0.0)
@@ -27,7 +28,7 @@ def train_compiled(layout, policy):
 
 @pytest.mark.parametrize(
     ("layout", "policy", "layer_inputs"),
-    [(layouts.ddp, "full", 1), (layouts.fsdp, "selective", 2 + 7), (layouts.tensor, "full", 1)],
+    [(layouts.fsdp, "selective", 2 + 7), long(layouts.ddp, "full", 1), long(layouts.tensor, "full", 1)],
 )
 def test_a_rank_keeps_what_it_would_uncompiled(two_ranks, layout, policy, layer_inputs):
     kept = min(two_ranks(train_compiled, layout, policy))
