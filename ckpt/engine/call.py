@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ckpt import _torch
 from ckpt.engine import randomness, storage, units, wrappers
 from ckpt.engine.choice import Choice, ListedChoice, SelectiveChoice
-from ckpt.engine.graph import OpNode, Value, reachable
+from ckpt.engine.graph import Value, reachable
 from ckpt.engine.handover import Handover
 from ckpt.engine.journal import Journal
 from ckpt.engine.keep import Keep
@@ -153,8 +153,6 @@ class Call:
             if isinstance(tape.choice, SelectiveChoice) and tape.choice.solving:
                 tape.choice.solve(tape.nodes, slots.values, saved)
             _settle(slots.values, slots.careful)
-            if any(node.facts.masks for node in tape.nodes):
-                _draw_masks_with_their_results(slots.values, saved)
             doubt = self._doubt_that_costs_memory(saved)
             rerun = self._rerun_if_better(doubt)
             if rerun is None:
@@ -331,19 +329,6 @@ def _settle(values: Sequence[Value], careful: bool) -> None:
             value.keep = None
             if not value.defined:
                 value.fingerprint = None
-
-
-def _draw_masks_with_their_results(values: Sequence[Value], saved: Iterable[Value]) -> None:
-    """A dropout mask has a node of its own, which a routine would run even where the result is rebuilt as well."""
-    needed, drawn = set(saved), []
-    for value in reversed(values):  # not `reachable`, which would go through the group's earlier layers too
-        if value in needed and (node := value.node) is not None:
-            needed.update(node.inputs)
-            if isinstance(node, OpNode) and node.facts.masks and node.draw is not None:
-                drawn.append((value, node))
-    whole = {node.draw: node for _, node in drawn if node.inputs}
-    for value, node in drawn:
-        value.node = whole.get(node.draw, node)
 
 
 def needs_gradient(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:

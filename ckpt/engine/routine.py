@@ -48,6 +48,7 @@ class Routine:
         """Call it once the tape is settled."""
         dropped = [saved.value for ref, _ in tape.saved if (saved := ref()) is not None and saved.value is not None]
         needed = reachable(dropped)
+        _draw_masks_with_their_results(needed)
         values = [value for value in tape.slots.values if value in needed]
         place = {value: index for index, value in enumerate(values)}
         nodes = sorted({value.node for value in values if isinstance(value.node, OpNode)}, key=lambda node: node.order)
@@ -93,6 +94,14 @@ class Routine:
             return Routine(tape, journal)
         except _Irregular:
             return None
+
+
+def _draw_masks_with_their_results(needed: set[Value]) -> None:
+    """A dropout mask has a node of its own, which would draw once more where the result is rebuilt as well."""
+    drawn = [(value, node) for value in needed if isinstance(node := value.node, OpNode) and node.facts.masks]
+    whole: dict[Draw | None, OpNode] = {node.draw: node for _, node in drawn if node.inputs and node.draw is not None}
+    for value, node in drawn:
+        value.node = whole.get(node.draw, node)
 
 
 def _needs(value: Value, nodes: Sequence[OpNode], place: dict[Value, int]) -> tuple[int, list[int]]:
