@@ -224,7 +224,7 @@ def test_a_layer_of_10000_operators_meets_no_recursion_limit(policy):
 
 
 @pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
-@pytest.mark.parametrize(("length", "depth"), [(400, 4), (40, 40)])
+@pytest.mark.parametrize(("length", "depth"), [(1000, 4), (100, 40)])
 def test_host_memory_grows_in_line_with_operators_and_layers(policy, length, depth):
     def held(length, depth):
         stack = ckpt.wrap(torch.nn.Sequential(*(Chain(length) for _ in range(depth))), policy)
@@ -235,4 +235,4 @@ def test_host_memory_grows_in_line_with_operators_and_layers(policy, length, dep
         tracemalloc.stop()
         return peak
 
-    assert held(length, depth) <= 15 * held(40, 4)  # ten times the work; a square would give 100
+    assert held(length, depth) <= 15 * held(100, 4)  # ten times the work; a square would give 100
