@@ -386,3 +386,36 @@ def uncompile(module: Any) -> None:
 
 _CPU = torch.device("cpu")
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+@functools.cache
+def _onednn_has(feature: str) -> bool:
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{feature}_supported")())
+
+
+def uses_onednn(dtype: torch.dtype) -> bool:
+    """Whether this processor may send a matmul of this type to oneDNN."""
+    if not (torch.backends.mkldnn.is_available() and _C._get_mkldnn_enabled()):
+        return False
+    if _onednn_has("acl"):  # Arm's Compute Library
+        return dtype in (torch.float32, torch.bfloat16, torch.float16)
+    if dtype is torch.float32:
+        return _C._get_fp32_precision_getter("mkldnn", "matmul") in ("bf16", "tf32") and _onednn_has("bf16")
+    return (dtype is torch.bfloat16 and _onednn_has("bf16")) or (dtype is torch.float16 and _onednn_has("fp16"))
+
+
+stop_recording_operators: Callable[[], None] = functools.partial(_C._autograd._enable_record_function, False)
+
+
+def allocations_of(function: Callable[[], None]) -> list[int]:
+    """Bytes, negative for a free. The legacy profiler belongs to one thread, so it can run beside any other's."""
+    kinds = _C._profiler
+    config = kinds.ProfilerConfig(
+        kinds.ProfilerState.CPU, False, True, False, False, False, kinds._ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        function()
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]

@@ -104,7 +104,8 @@ def test_the_peak_is_what_is_kept_and_what_is_rebuilt_at_once(paper):
     # Gradients in flight: two of the widest tensor, the residual stream's, and one weight's.
     in_flight = 2 * max(8, 0.4 * paper.scores) + 4 + 8 * paper.h / (paper.s * paper.b)
     if paper.device.type == "cpu":
-        in_flight += 0.8 * paper.scores + 2  # its dropout casts the mask, and its matmuls take scratch
+        # Its dropout casts the mask, and its matmuls take scratch: how much depends on the processor.
+        in_flight += 0.8 * paper.scores + max(2, toys.largest_scratch(paper.model, paper.step) / paper.sbh)
     for policy, least in [
         ("none", LAYERS * layer),
         ("block:3", 6 + 2 * layer),

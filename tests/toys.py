@@ -148,6 +148,26 @@ def first_step(model, step, device):
     return meter.readings["forward"].allocated, max(reading.peak for reading in meter.readings.values())
 
 
+def largest_scratch(model, step):
+    """The most that one matmul or attention of a step allocates for itself on this CPU."""
+    meter, calls = Meter(torch.device("cpu")), []
+
+    class Marking(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not (op.name().endswith("mm") or "attention" in op.name()):
+                return op(*args, **kwargs or {})
+            calls.append(str(len(calls)))
+            mark("before")
+            result = op(*args, **kwargs or {})
+            mark(calls[-1])
+            return result
+
+    with meter as mark, Marking():
+        step(model).backward()
+    model.zero_grad()
+    return max(meter.readings[call].peak - meter.readings[call].allocated for call in calls)
+
+
 class Operators(TorchDispatchMode):
     """Lists the operators that run, as a user's own watcher would."""
 

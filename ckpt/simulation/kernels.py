@@ -206,6 +206,8 @@ class Kernels(_torch.Mode):
         result = self._build(outcome.result, facts.name, ghosts, made)
         if outcome.scratch:
             ledger.free(ledger.allocate(outcome.scratch, facts.name))
+        if outcome.assumption:
+            self.assumptions.add(outcome.assumption)
         if len(ledger.blocks) > first:
             path, replayed = self._origin(sys._getframe(3))
             if replayed and facts.random and facts.generator is None and not self.is_cuda:

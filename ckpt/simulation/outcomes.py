@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ckpt import _torch
 from ckpt.kernels.facts import Facts, argument
-from ckpt.simulation import roofline, scratch
+from ckpt.simulation import roofline, scratch, trials
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     scratch: int
     flops: int
     seconds: float
+    assumption: str = ""
 
 
 class Outcomes:
@@ -42,8 +43,18 @@ class Outcomes:
         key = facts, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None
         outcome = self.known.get(key)
         if outcome is None:
-            outcome = self.known[key] = self.work_out(facts, describe(args), describe(kwargs))
+            call = facts, describe(args), describe(kwargs)
+            outcome = self.known[key] = self._with_trial(*call, self.work_out(*call))
         return outcome
+
+    def _with_trial(self, facts: Facts, args: Any, kwargs: dict[str, Any], outcome: Outcome) -> Outcome:
+        if self.target.is_cuda or not trials.applies(facts, args):
+            return outcome
+        found = trials.scratch_of(facts, args, kwargs, outcome.result, outcome.flops)
+        if found is None:
+            most = outcome.scratch + trials.bound(facts, args, outcome.result)
+            return outcome._replace(scratch=most, assumption=trials.ASSUMPTION)
+        return outcome._replace(scratch=found + scratch.SUNDRIES)
 
     def work_out(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
         """For a call with an Extent in place of each tensor."""

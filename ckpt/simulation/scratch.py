@@ -1,6 +1,7 @@
 """What a kernel allocates for itself beside its results, by formula. No mode can see it, yet it may set the peak.
 
 The CPU's figures follow ATen's kernels and are tested against the profiler. CUDA's follow the source.
+Where a matmul or attention goes through oneDNN, `trials` takes over.
 """
 
 from __future__ import annotations
@@ -12,13 +13,14 @@ from typing import Any
 
 import torch
 
+from ckpt import _torch
 from ckpt.kernels.facts import Facts
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
 _HALVES = (torch.float16, torch.bfloat16)
 # For scalars, shapes and the like.
-_SUNDRIES = 128
+SUNDRIES = 128
 # These make their tensor arguments contiguous, on any device.
 _COPY_STRIDED = frozenset(
     f"aten::{name}"
@@ -43,7 +45,7 @@ def inside(target: Target, facts: Facts, args: Any, kwargs: dict[str, Any], resu
         return nbytes
     if torch.Tag.pointwise in facts.op.tags and results:
         nbytes += _promotion(name, inputs, results[0], bool(facts.writes))
-    return nbytes + _SUNDRIES * bool(inputs and not facts.allocates)
+    return nbytes + SUNDRIES * bool(inputs and not facts.allocates)
 
 
 def _is_contiguous(x: Extent) -> bool:
@@ -79,8 +81,9 @@ def _matmul(results: Sequence[Extent], *args: Any, **kwargs: Any) -> int:
 
 
 def _matmul_by_batch(results: Sequence[Extent], *args: Any, **kwargs: Any) -> int:
-    """In float32, one matrix at a time."""
-    return _matmul(results, *args) // (1 if results[0].dtype in _HALVES else max(results[0].shape[0], 1))
+    """One matrix at a time, unless oneDNN takes the whole batch."""
+    at_once = _torch.uses_onednn(results[0].dtype)
+    return _matmul(results, *args) // (1 if at_once else max(results[0].shape[0], 1))
 
 
 def _temporaries(count: int) -> Rule:
