@@ -54,8 +54,18 @@ def annotate(model: nn.Module, linears: int, attention: bool) -> None:
         ]
         for name, part in [*parts[:-1][:linears], parts[-1]]:
             part.forward = _saved(part.forward, name)
-        hooks = (_Generator(),) if any(isinstance(part, nn.Dropout) for part in layer.modules()) else ()
-        layer.forward = torch_remat.checkpoint(recompute_state_hooks=hooks)(functools.partial(_inside, layer.forward))
+        _checkpoint(layer, functools.partial(_inside, layer.forward))
+
+
+def checkpoint_layers(model: nn.Module) -> None:
+    """Every layer is recomputed whole, as under torch's checkpoint."""
+    for layer in stock.layers_of(model):
+        _checkpoint(layer, layer.forward)
+
+
+def _checkpoint(layer: nn.Module, forward: Any) -> None:
+    hooks = (_Generator(),) if any(isinstance(part, nn.Dropout) for part in layer.modules()) else ()
+    layer.forward = torch_remat.checkpoint(recompute_state_hooks=hooks)(forward)
 
 
 def settings(linears: int, fused: bool) -> dict[str, stock.Setting]:
