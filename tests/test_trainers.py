@@ -7,11 +7,13 @@ import sys
 
 import peft
 import pytest
+import tokenizers
 import torch
+import transformers
 from accelerate.state import AcceleratorState
 
 import ckpt
-from examples import tiny
+from examples import finetune_lora, tiny
 
 UNITS = {"KiB": 2**10, "MiB": 2**20}
 
@@ -38,6 +40,26 @@ def test_an_example_trains_to_the_same_losses_with_less_memory(name, policy, sha
     assert losses == plain_losses
     assert float(losses[-1]) < float(losses[0])
     assert kept < share * plain
+
+
+def test_the_lora_example_keeps_every_layer_on_the_steady_path_as_lengths_change(tmp_path, capsys):
+    characters = {character: number for number, character in enumerate(["<end>", *sorted(set(finetune_lora.TEXT))])}
+    by_character = tokenizers.Tokenizer(tokenizers.models.BPE(characters, merges=[]))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=by_character, eos_token="<end>").save_pretrained(tmp_path)
+    tiny.llama().save_pretrained(tmp_path)
+
+    def train(policy):
+        model = finetune_lora.main(["--model", str(tmp_path), "--steps", "5", "--recompute", policy])
+        printed = capsys.readouterr().out
+        return model, printed, re.findall(r"loss (\S+) on 2 x (\d+) tokens", printed)
+
+    *_, plain_steps = train("none")
+    model, printed, steps = train("selective")
+    assert steps == plain_steps
+    assert len({length for _, length in steps}) == 4
+    assert float(steps[4][0]) < float(steps[0][0])  # the fifth batch is the first again
+    assert [layer.path for layer in ckpt.status(model).layers] == ["steady"] * 4
+    assert "steady" in printed
 
 
 @pytest.mark.parametrize("policy", ["selective", "uniform:2"])
