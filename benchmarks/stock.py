@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ckpt
 from ckpt.attach.find import find_stacks
-from ckpt.kernels.attention import FUSED_OPERATORS
+from ckpt.integrations.attention import FUSED_OPERATORS
 from ckpt.memory.cost import count_flops
 from ckpt.memory.trial import Step
 

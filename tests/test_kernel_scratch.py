@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckpt
-from ckpt import _torch
+from ckpt.compat import internals
 from ckpt.memory.meter import Meter
 from ckpt.simulation import trials
 

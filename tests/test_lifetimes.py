@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import ckpt
-from ckpt.engine import choice, storage
+from ckpt.engine.graph import storage
+from ckpt.engine.partition import partitioners
 from ckpt.memory.meter import Meter
 from tests import raw_kernels, situations, toys
 from tests.toys import Net, batch, loss_of
@@ -191,7 +192,7 @@ def test_changing_shapes_cause_no_fresh_solve_or_check_and_no_growth(policy, mon
     model = ckpt.apply(Net(situations.TiedRouterScores), policy)
     for _ in range(3):
         toys.one_step(model)
-    monkeypatch.setattr(choice, "minimum_cut", lambda *args: pytest.fail("solved again"))
+    monkeypatch.setattr(partitioners, "minimum_cut", lambda *args: pytest.fail("solved again"))
     monkeypatch.setattr(storage, "fingerprint", lambda *args: pytest.fail("checked again"))
     sizes = []
     for tokens in range(3, 43):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ckpt
-from ckpt.engine import call, choice
+from ckpt.engine import call
+from ckpt.engine.partition import partitioners
 from tests import toys
 
 SEEDS = 10  # so that a long run can use several processes
@@ -121,7 +122,7 @@ class RandomLayer(nn.Module):
         return made[-1], made[len(made) // 2]
 
 
-class RandomChoice(choice.Choice):
+class RandomChoice(partitioners.Choice):
     def __init__(self, seed):
         self.random = random.Random(seed)
 

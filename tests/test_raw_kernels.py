@@ -20,7 +20,7 @@ def test_gradients_are_exact_from_the_first_step(name, policy):
 
 @pytest.mark.parametrize("name", [name for name in raw_kernels.LAYERS if "Function" in name])
 def test_functions_are_known_by_their_own_frames_as_from_torch_2_14(name, monkeypatch):
-    monkeypatch.setattr(ckpt._torch, "FUNCTION_APPLY", None)
+    monkeypatch.setattr(ckpt.compat.internals, "FUNCTION_APPLY", None)
     toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, "selective", steps=4)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckpt
-from ckpt.engine import storage
+from ckpt.engine.graph import storage
 from tests import toys, zoo
 from tests.conftest import NEEDS_GPU
 from tests.toys import Layer, Net, batch, loss_of

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ckpt._torch_compile import without_compiled_wrapper
 from ckpt.attach import chunked_loss, find, forward, named_parts, planned
-from ckpt.engine.distribute import Split
-from ckpt.engine.keep import Stowage
+from ckpt.compat.compiler import without_compiled_wrapper
 from ckpt.engine.layer import Layer, Notices, Stack
+from ckpt.engine.parallel.split import Split
 from ckpt.engine.parts import Parts
+from ckpt.engine.runtime.residual import Stowage
 from ckpt.errors import PolicyError, suggest
-from ckpt.kernels import megatron, own_checkpointing
+from ckpt.integrations import megatron, own_checkpointing
 from ckpt.plans import Plan
 from ckpt.policy import Policy
 

@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpt import _torch
 from ckpt.attach import forward
 from ckpt.attach.deferred_logits import DeferredLogits
+from ckpt.compat import internals
 from ckpt.errors import PolicyError, RecomputeWarning
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -105,7 +105,7 @@ class _ChunkedForward(forward.Attachment):
             self.warned = _warn_of_whole_logits(type(self._owner()).__name__)
 
 
-@_torch.at_compile_time
+@internals.at_compile_time
 def _warn_of_whole_logits(model: str) -> bool:
     warnings.warn(
         f"{model}: chunk_loss saves nothing, as the model does more to its logits than scale or cap them, and so "

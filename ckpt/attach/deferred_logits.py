@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ckpt import _torch
+from ckpt.compat import internals
 
 _CHUNKS = 8  # at least
 _CHUNK_ELEMENTS = 2**26  # at most; in float32, 256 MiB
@@ -101,11 +101,11 @@ class DeferredLogits:
             not torch.compiler.is_compiling()  # compiled, it warns and copies the weight's gradient
             and hasattr(nn, "LinearCrossEntropyOptions")
             and type(head) is nn.Linear
-            and _torch.is_called_bare(head)
+            and internals.is_called_bare(head)
             and all(step is Tensor.float for step in self.steps)
             and hidden.dtype is head.weight.dtype is torch.float32
-            and _torch.holds_own_data(type(hidden))
-            and _torch.holds_own_data(type(head.weight))
+            and internals.holds_own_data(type(hidden))
+            and internals.holds_own_data(type(head.weight))
             and not torch.is_autocast_enabled(hidden.device.type)
         )
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from ckpt._torch_compile import without_compiled_wrapper
 from ckpt.attach import roles
+from ckpt.compat.compiler import without_compiled_wrapper
 from ckpt.errors import PolicyError, suggest
 
 Stack = list[nn.Module]

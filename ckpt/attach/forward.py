@@ -16,8 +16,9 @@ from typing import Any
 
 from torch import nn
 
-from ckpt import _torch_compile as compiler
-from ckpt.engine import entry, lowering
+from ckpt.compat import compiler
+from ckpt.engine import entry
+from ckpt.engine.compile import lowering
 from ckpt.engine.layer import Layer
 from ckpt.plans import Plan
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import ckpt
 from ckpt.cli import estimate_table, plot, timeline_plot, workload
-from ckpt.kernels.attention import UNFUSED
+from ckpt.integrations.attention import UNFUSED
 from ckpt.memory.estimate import report_on
 from ckpt.memory.report import Estimate, Finding, reports_as_json
 from ckpt.memory.tracer import Tracer

@@ -9,23 +9,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine import randomness, storage, units, wrappers
-from ckpt.engine.choice import Choice, ListedChoice, SelectiveChoice
-from ckpt.engine.graph import Value, reachable
-from ckpt.engine.handover import Handover
+from ckpt.compat import internals
+from ckpt.engine.capture.recorder import Recorder
+from ckpt.engine.capture.slots import SMALL_BUFFER, Slots
+from ckpt.engine.capture.tape import SUBCLASS, Tape
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.values import Value, reachable
 from ckpt.engine.journal import Journal
-from ckpt.engine.keep import Keep
 from ckpt.engine.layer import Layer
-from ckpt.engine.outer_modes import Unwatched
+from ckpt.engine.parallel import units, wrappers
+from ckpt.engine.partition.partitioners import Choice, ListedChoice, SelectiveChoice
 from ckpt.engine.parts import attention_cores
-from ckpt.engine.recorder import Recorder
-from ckpt.engine.rerun import Rerun
-from ckpt.engine.saved import follow_write, note_returned
-from ckpt.engine.slots import SMALL_BUFFER, Slots
-from ckpt.engine.tape import SUBCLASS, Tape
-from ckpt.kernels.attention import UNFUSED
-from ckpt.kernels.facts import Facts
+from ckpt.engine.rerun.layer_node import Rerun
+from ckpt.engine.runtime import randomness
+from ckpt.engine.runtime.handover import Handover
+from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.saved import follow_write, note_returned
+from ckpt.integrations.attention import UNFUSED
 
 
 class Call:
@@ -59,7 +61,7 @@ class Call:
         may_rerun = may_rerun and earlier is None
         if may_rerun and not known.seen:  # a lazy module's first call cannot be repeated
             may_rerun = not any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
-        with _torch.no_torch_function(), Unwatched():
+        with internals.no_torch_function(), Unwatched():
             self.rerun = Rerun(layer.name, module, forward, args, kwargs) if may_rerun and not capturing else None
             slots = Slots(layer.name, careful, checked, rerunnable=self.rerun is not None)
             given = _inputs(args, kwargs)
@@ -86,7 +88,7 @@ class Call:
         return Recorder(self.tape, self.layer.experience.paths, self.layer.selective, bool(self.inner_units))
 
     def end(self, outputs: Any, failed: bool) -> None:
-        with _torch.no_torch_function(), Unwatched():
+        with internals.no_torch_function(), Unwatched():
             if failed:
                 self._abandon()
                 return
@@ -241,7 +243,7 @@ class Call:
 
     def _stow(self, values: Iterable[Value]) -> None:
         """Hand kept activations to the saved-tensor hooks around the layer, or split the input across ranks."""
-        outer, split = _torch.outer_saved_hooks(), self.layer.stack.split
+        outer, split = internals.outer_saved_hooks(), self.layer.stack.split
         if outer is None and split is None:
             return
         slots = self.tape.slots
@@ -265,7 +267,7 @@ class Call:
     def _follow_outputs(self, outputs: Sequence[Tensor]) -> None:
         """An output that was also saved may yet be written to. Where a group ends, the next layer holds it anyway."""
         tape = self.tape
-        held = tape.group.handover is None and self.layer.stack.split is None and not _torch.outer_saved_hooks()
+        held = tape.group.handover is None and self.layer.stack.split is None and not internals.outer_saved_hooks()
         for output in filter(storage.is_plain, outputs):
             if (returned := tape.slots.find(output)) is not None and returned.saved and not returned.parameter:
                 note_returned(output, [ref for ref, slot in tape.saved if slot is returned])

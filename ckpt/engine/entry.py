@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt import _torch
-from ckpt import _torch_compile as compiler
-from ckpt.engine import lowering, pieces, region
+from ckpt.compat import compiler, internals
 from ckpt.engine.call import needs_gradient
+from ckpt.engine.capture.recorder import Recorder
+from ckpt.engine.compile import lowering, pieces, region
+from ckpt.engine.compile.lowering import Forward
 from ckpt.engine.layer import Layer
-from ckpt.engine.lowering import Forward
-from ckpt.engine.recorder import Recorder
 from ckpt.engine.repeat import run_call
-from ckpt.engine.rerun import is_recomputing
-from ckpt.kernels import own_checkpointing
+from ckpt.engine.rerun.layer_node import is_recomputing
+from ckpt.integrations import own_checkpointing
 
 _CHECKPOINTS = ("torch.utils.checkpoint", run_call.__module__)  # by where their saved-tensor hooks are defined
 _FRAMES: weakref.WeakKeyDictionary[type, dict[str, Forward]] = weakref.WeakKeyDictionary()
@@ -45,7 +44,7 @@ def _frame(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args:
     return _lower(layer, recipe, module, forward, args, kwargs)
 
 
-@_torch.never_compiled
+@internals.never_compiled
 def _frame_for(kind: type, recipe: str) -> Forward:
     """What Dynamo compiles when it meets the layer alone.
 
@@ -58,7 +57,7 @@ def _frame_for(kind: type, recipe: str) -> Forward:
     return frames[recipe]
 
 
-@_torch.never_compiled
+@internals.never_compiled
 def _report_lone(layer: Layer) -> None:
     """Dynamo traces only the first of the layers that share compiled code."""
     if layer in _BROKEN:
@@ -79,7 +78,7 @@ def _lower(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args:
     return lowering.call_lowered(layer, recipe, module, forward, args, kwargs)
 
 
-@_torch.never_compiled
+@internals.never_compiled
 def _run_broken(
     dynamo: Any, layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
 ) -> Any:
@@ -91,9 +90,9 @@ def _run_broken(
     return _run_eagerly(layer, module, pieces.under_engine(dynamo, layer, forward), args, kwargs)
 
 
-@_torch.never_compiled
+@internals.never_compiled
 def _run_eagerly(layer: Layer, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-    if is_recomputing() or _torch.being_traced():
+    if is_recomputing() or internals.being_traced():
         return forward(*args, **kwargs)
     if obstacle := _obstacle(module):
         layer.stand_aside(*obstacle)
@@ -105,7 +104,7 @@ def _run_eagerly(layer: Layer, module: nn.Module, forward: Forward, args: Any, k
 
 def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
     """A code, a cause and a remedy, if recording this call would be wrong or would checkpoint it twice."""
-    if _torch.under_transform():
+    if internals.under_transform():
         return (
             "transform",
             "torch.func and forward-mode AD do not allow saved tensors to be dropped",
@@ -117,8 +116,8 @@ def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
             "Transformers' own gradient checkpointing was switched on after ckpt.apply, and runs in its place",
             "Leave gradient_checkpointing off, or call ckpt.apply after enabling it.",
         )
-    hooks = _torch.outer_saved_hooks()
-    recorded = _torch.count_modes() and any(isinstance(mode, Recorder) for mode in _torch.user_modes())
+    hooks = internals.outer_saved_hooks()
+    recorded = internals.count_modes() and any(isinstance(mode, Recorder) for mode in internals.user_modes())
     if recorded or (hooks and getattr(hooks[0], "__module__", "") in _CHECKPOINTS):
         return ("checkpointed-twice", "it runs inside another checkpoint", "Remove one of the two.")
     return None

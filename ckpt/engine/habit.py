@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine import randomness, storage
+from ckpt.compat import internals
+from ckpt.engine.capture.tape import Tape
+from ckpt.engine.graph import storage
 from ckpt.engine.journal import Journal
 from ckpt.engine.routine import Routine
-from ckpt.engine.settings import Settings
-from ckpt.engine.tape import Tape
+from ckpt.engine.runtime import randomness
+from ckpt.engine.runtime.settings import Settings
 
 _ATTEMPTS = 3  # in a row
 
@@ -44,9 +45,14 @@ class Habit:
 
 def situation_of(module: nn.Module, args: Any, kwargs: dict[str, Any], settings: Settings) -> list[Any] | None:
     """What is known to change a call before it runs. None where only a tape will do."""
-    if _torch.count_modes() or _torch.count_function_modes() or _torch.outer_saved_hooks() or randomness.is_capturing():
+    if (
+        internals.count_modes()
+        or internals.count_function_modes()
+        or internals.outer_saved_hooks()
+        or randomness.is_capturing()
+    ):
         return None
-    situation = [module.training, settings.values, Settings(_torch.ATTENTION_SETTINGS).values]
+    situation = [module.training, settings.values, Settings(internals.ATTENTION_SETTINGS).values]
     for tensor in storage.tensors_in([args, kwargs]):
         if type(tensor) is not Tensor or not storage.is_plain(tensor):
             return None

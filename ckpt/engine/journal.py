@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt import _torch
-from ckpt.engine import storage
-from ckpt.engine.graph import Value
-from ckpt.engine.tape import Tape
+from ckpt.compat import internals
+from ckpt.engine.capture.tape import Tape
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.values import Value
 
 # These only describe a tensor, so a call may run more or fewer of them and still be the same.
 QUESTIONS = frozenset(
@@ -27,7 +27,7 @@ _ATOMS = frozenset(
 )
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_counter_of: Callable[[Any], int] = _torch.counter_of
+_counter_of: Callable[[Any], int] = internals.counter_of
 # These read a tensor of lengths through a pointer, so no operator shows that they depend on its values.
 _READ_LENGTHS = frozenset(
     ("tensor_split", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -84,7 +84,7 @@ class Numbering:
             entry = self.known.get(id(tensor))
             if entry is None or entry[0]() is not tensor:
                 self.count += 1
-                self.known[id(tensor)] = weakref.ref(tensor), self.count, _torch.version_of(tensor)
+                self.known[id(tensor)] = weakref.ref(tensor), self.count, internals.version_of(tensor)
             kinds.append((tensor.dtype, type(tensor.grad_fn)) if packs else tensor.dtype)
         if len(tensors) > 1:  # where a tensor is split may depend on the values of another
             kinds.extend(map(storage.geometry_of, filter(storage.is_plain, tensors)))
@@ -123,20 +123,20 @@ class Journal:
         self.touched: list[Touched] = []
         self.outputs: list[Any] = []
         self.regular = True  # every operator ran inside one of the entries, and nothing else can have happened
-        self._first_node = _torch.nodes_created()
+        self._first_node = internals.nodes_created()
         self._reached = 0, 0
 
     def note(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
         """Run a function, and write it down."""
         tape, numbering = self.tape, self.numbering
-        (operators, packs), before = self._reached, _torch.nodes_created() - self._first_node
+        (operators, packs), before = self._reached, internals.nodes_created() - self._first_node
         self.regular = (
             self._reached == (len(tape.nodes), len(tape.saved))
-            and _torch.count_modes() == 1
+            and internals.count_modes() == 1
             and function != _GET_DATA
             and getattr(function, "__name__", "") not in _READ_LENGTHS
             and (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
-            and not _torch.under_transform()
+            and not internals.under_transform()
         )
         if not self.regular:
             return function(*args, **(kwargs or {}))
@@ -147,7 +147,7 @@ class Journal:
         tensors, kinds = numbering.note_results(result, len(tape.saved) - packs)
         if all(map(_is_ordinary, tensors)):
             self.regular = True
-            after, self._reached = _torch.nodes_created() - self._first_node, (len(tape.nodes), len(tape.saved))
+            after, self._reached = internals.nodes_created() - self._first_node, (len(tape.nodes), len(tape.saved))
             slots = [*(slot for _, slot in tape.saved[packs:]), *map(tape.slots.find, tensors)]
             given = [weakref.ref(tensor.untyped_storage()) for tensor in fresh]
             made = [None if slot is None else slot.value for slot in slots]
@@ -157,7 +157,7 @@ class Journal:
 
     def close(self, outputs: list[Tensor]) -> None:
         self.regular = self.regular and self._reached == (len(self.tape.nodes), len(self.tape.saved))
-        self.outputs = self.numbering.describe(outputs, [_torch.nodes_created() - self._first_node])
+        self.outputs = self.numbering.describe(outputs, [internals.nodes_created() - self._first_node])
 
 
 def describe_call(numbering: Numbering, args: Any, kwargs: dict[str, Any] | None) -> list[Any]:

@@ -10,19 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt import _torch_distributed
-from ckpt.engine.agreement import require_agreement
-from ckpt.engine.graph import Name, Value
+from ckpt.compat import distributed
+from ckpt.engine.capture.tape import Tape
+from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.values import Name, Value
 from ckpt.engine.habit import Habit
-from ckpt.engine.handover import Handover
-from ckpt.engine.keep import Stowage
+from ckpt.engine.parallel.agreement import require_agreement
 from ckpt.engine.parts import Parts
-from ckpt.engine.randomness import is_capturing
-from ckpt.engine.saved import Group
-from ckpt.engine.tape import Tape
+from ckpt.engine.runtime.handover import Handover
+from ckpt.engine.runtime.randomness import is_capturing
+from ckpt.engine.runtime.residual import Stowage
+from ckpt.engine.runtime.saved import Group
 from ckpt.errors import RecomputeWarning
-from ckpt.kernels.attention import UNFUSED
-from ckpt.kernels.facts import Facts
+from ckpt.integrations.attention import UNFUSED
 from ckpt.plans import Plan
 from ckpt.policy import Policy
 
@@ -62,7 +62,7 @@ class Stack:
 
     def agree_with(self, peers: Iterable[Any], layer: str, addition: str = "gathers") -> None:
         """Before the backward first adds a collective on one of these process groups."""
-        for group in map(_torch_distributed.process_group, filter(lambda given: given is not None, peers)):
+        for group in map(distributed.process_group, filter(lambda given: given is not None, peers)):
             if (group.group_name, addition) not in self.agreed and not is_capturing():
                 require_agreement(group, layer, str(self.policy), addition)
                 self.agreed |= {(group.group_name, addition)}

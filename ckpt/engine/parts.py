@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpt.engine.graph import OpNode, Value
-from ckpt.kernels.facts import Kind
+from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.values import OpNode, Value
 
 
 @dataclass(frozen=True)

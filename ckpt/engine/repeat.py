@@ -15,22 +15,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine import storage
+from ckpt.compat import internals
 from ckpt.engine.call import Call
+from ckpt.engine.capture.recorder import SET_DATA, PointerWatch, Recorder, call_layer
+from ckpt.engine.graph import storage
 from ckpt.engine.habit import situation_of
 from ckpt.engine.journal import QUESTIONS, Numbering, describe_call
-from ckpt.engine.keep import Keep
 from ckpt.engine.layer import Layer
-from ckpt.engine.outer_modes import Unwatched
-from ckpt.engine.recorder import SET_DATA, PointerWatch, Recorder, call_layer
 from ckpt.engine.routine import Routine, Step
 from ckpt.engine.routine_rebuild import RoutineGroup, RoutineSaved
-from ckpt.engine.saved import Saved, follow_write, unpack
-from ckpt.engine.settings import Settings
+from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.saved import Saved, follow_write, unpack
+from ckpt.engine.runtime.settings import Settings
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_nodes_created, _count_modes = _torch.nodes_created, _torch.count_modes
+_nodes_created, _count_modes = internals.nodes_created, internals.count_modes
 
 
 def run_call(layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -51,7 +51,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
         self.group = RoutineGroup(routine)
         self.keeps: dict[int, Keep] = {}
         self.numbering = Numbering()
-        self.first_node = _torch.nodes_created()
+        self.first_node = internals.nodes_created()
         self.done = 0  # steps
         self.packed: list[RoutineSaved] | None = None  # by the function that is running
         self.dropped: list[tuple[weakref.ref[Saved], weakref.ref[torch.UntypedStorage]]] = []
@@ -60,21 +60,21 @@ class Repeat(torch.overrides.TorchFunctionMode):
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         outputs, failed = None, True
-        _torch.push_saved_hooks(self.pack, unpack)
-        _torch.push_function_mode(self)
+        internals.push_saved_hooks(self.pack, unpack)
+        internals.push_function_mode(self)
         try:
             outputs = call_layer(forward, args, kwargs)
             failed = False
             return outputs
         finally:
-            _torch.pop_function_mode()
-            _torch.pop_saved_hooks()
+            internals.pop_function_mode()
+            internals.pop_saved_hooks()
             try:
                 self._end(outputs, failed)
             finally:
                 vars(self).clear()  # autograd holds `pack` for as long as any tensor that it saved
 
-    @_torch.never_compiled
+    @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in QUESTIONS or _is_compiling():
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -99,7 +99,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
             self._follow_data(args[0])
         return result
 
-    @_torch.never_compiled
+    @internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         if self.packed is not None:
             self.packed.append(saved := RoutineSaved(tensor, self.group, self.layer.name, self.settings))
@@ -159,7 +159,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
     def _follow_data(self, tensor: Tensor) -> None:
         """What `Tape.data_assigned` does, for the tensors that were saved before the tape took over."""
         for ref, original, nodes in self.originals:
-            if original() is tensor and _torch.saved_as_input(tensor, nodes) and (saved := ref()) is not None:
+            if original() is tensor and internals.saved_as_input(tensor, nodes) and (saved := ref()) is not None:
                 with Unwatched():
                     saved.point_at(tensor)
 
@@ -179,24 +179,24 @@ class Repeat(torch.overrides.TorchFunctionMode):
                 saved.undrop(storage.window_on(held, saved.tensor))
 
     def _hand_to_tape(self) -> None:
-        with _torch.no_torch_function(), Unwatched():  # modes that the layer has entered stay above the recorder
-            with _torch.outside_transforms():
+        with internals.no_torch_function(), Unwatched():  # modes that the layer has entered stay above the recorder
+            with internals.outside_transforms():
                 self._leave_routine()
             earlier = [operator for step in self.routine.steps[: self.done] for operator in step.operators]
             alive = [tensor for tensor in self.numbering.alive() if type(tensor) is Tensor]
             call = Call(self.layer, self.module, _not_called, alive, {}, earlier=earlier)
             recorder = call.recorder()
             self.rest = call, recorder, PointerWatch(recorder)
-            _torch.push_mode(recorder)
+            internals.push_mode(recorder)
 
     def _end(self, outputs: Any, failed: bool) -> None:
         if self.rest is not None:
-            _torch.pop_mode()
+            internals.pop_mode()
             self.rest[1].close()
             self.rest[0].end(outputs, failed)
             return
         returned = list(storage.tensors_in(outputs))
-        described = self.numbering.describe(returned, [_torch.nodes_created() - self.first_node])
+        described = self.numbering.describe(returned, [internals.nodes_created() - self.first_node])
         if failed or (self.done == len(self.routine.steps) and described == self.routine.outputs):
             self._seal()
         else:

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ckpt.engine.graph import Blank, OpNode, Read, Reads, Value, reachable
+from ckpt.engine.capture.tape import Tape
+from ckpt.engine.graph.op_info import Facts, Kind
+from ckpt.engine.graph.storage import Geometry
+from ckpt.engine.graph.values import Blank, OpNode, Read, Reads, Value, reachable
 from ckpt.engine.journal import Entry, Journal
-from ckpt.engine.randomness import Draw
-from ckpt.engine.storage import Geometry
-from ckpt.engine.tape import Tape
-from ckpt.kernels.facts import Facts, Kind
+from ckpt.engine.runtime.randomness import Draw
 
 _MOST_OPERATORS = 1000  # working out what each saved value needs takes their square
 

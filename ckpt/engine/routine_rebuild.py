@@ -7,16 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt import _torch
-from ckpt.engine import rebuild, storage
-from ckpt.engine.graph import Value
-from ckpt.engine.keep import Keep
-from ckpt.engine.outer_modes import OwnMode, Unwatched
-from ckpt.engine.randomness import Draw
+from ckpt.compat import internals
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.storage import Geometry
+from ckpt.engine.graph.values import Value
 from ckpt.engine.routine import Operator, Routine
-from ckpt.engine.saved import Group, Saved
-from ckpt.engine.settings import Settings
-from ckpt.engine.storage import Geometry
+from ckpt.engine.runtime import executor
+from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
+from ckpt.engine.runtime.randomness import Draw
+from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.saved import Group, Saved
+from ckpt.engine.runtime.settings import Settings
 
 _IN_ROUTINE = Value(0)
 
@@ -37,7 +38,7 @@ class RoutineSaved(Saved):
     group: RoutineGroup
 
     def __init__(self, tensor: Tensor, group: RoutineGroup, layer: str, settings: Settings) -> None:
-        self.version = _torch.counter_of(tensor)
+        self.version = internals.counter_of(tensor)
         self.group, self.layer, self.settings = group, layer, settings
         self.tensor = tensor.detach() if type(tensor) is Tensor else tensor
         self.geometry = self.value = None
@@ -47,9 +48,9 @@ class RoutineSaved(Saved):
         self.keeps = {kept: keeps[kept] for kept in self.group.routine.needs[index][1]}
         self.tensor, self.value = storage.hollow(self.tensor), _IN_ROUTINE
 
-    @_torch.never_compiled
+    @internals.never_compiled
     def unpack(self) -> Tensor:
-        if _torch.counter_of(self.tensor) != self.version:
+        if internals.counter_of(self.tensor) != self.version:
             raise self.modified()
         if self.value is None or self.geometry is None:
             return self.tensor
@@ -59,13 +60,13 @@ class RoutineSaved(Saved):
             tensor = self._replay().take(self)
             if self.geometry == self.group.routine.geometries[self.index]:
                 return tensor
-        if not _torch.count_modes():
+        if not internals.count_modes():
             return storage.reopen(tensor, self.geometry)
         with Unwatched():
             return storage.reopen(tensor, self.geometry)
 
     def _replay(self) -> _Replay:
-        workspace = rebuild.current_workspace(_torch.current_stream(self.device))
+        workspace = executor.current_workspace(internals.current_stream(self.device))
         if workspace is not None and workspace.owner is not self.group:
             workspace.begin(self.group, ())
             workspace.replay = _Replay(self.group)
@@ -88,7 +89,7 @@ class _Replay:
         index = saved.index
         self.readers.add(id(saved))
         if missing := self.routine.needs[index][0] & ~self.done:
-            if _torch.count_modes() or saved.settings.values != Settings().values:
+            if internals.count_modes() or saved.settings.values != Settings().values:
                 with Unwatched() as modes, saved.settings.restored():
                     self._run_all(missing, saved.keeps, [mode for mode in modes if not isinstance(mode, OwnMode)])
             else:
@@ -98,7 +99,7 @@ class _Replay:
 
     def _run_all(self, missing: int, keeps: dict[int, Keep], watchers: Sequence[Any]) -> None:
         operators = self.routine.operators
-        with _torch.kernels_only():
+        with internals.kernels_only():
             while missing:
                 lowest = missing & -missing
                 self._run(operators[lowest.bit_length() - 1], keeps, watchers)

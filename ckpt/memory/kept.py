@@ -6,8 +6,8 @@ import collections
 
 import numpy as np
 
-from ckpt.kernels.attention import FUSED_OPERATORS
-from ckpt.kernels.facts import DECIDES, MATMULS
+from ckpt.engine.graph.op_info import DECIDES, MATMULS
+from ckpt.integrations.attention import FUSED_OPERATORS
 from ckpt.memory.report import Kept
 from ckpt.memory.trace import Trace
 from ckpt.simulation.ledger import Block

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
+from ckpt.compat import internals
 from ckpt.memory import findings
 from ckpt.memory.attached import Attached
 from ckpt.memory.course import Course, Mark, Stretch
@@ -104,7 +104,7 @@ def _baseline(course: Course, spared: Mapping[str, int]) -> findings.Baseline:
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     """Each storage counts once, however many tensors share it."""
-    parts = (inner for tensor in tensors for inner in _torch.inner_tensors(tensor) if inner.device == device)
+    parts = (inner for tensor in tensors for inner in internals.inner_tensors(tensor) if inner.device == device)
     storages = {part.untyped_storage() for part in parts if part.layout is torch.strided}
     return sum(storage.nbytes() for storage in storages)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from ckpt.engine.storage import tensors_in
+from ckpt.engine.graph.storage import tensors_in
 from ckpt.errors import suggest
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]

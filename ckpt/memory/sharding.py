@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine.storage import tensors_in
-from ckpt.engine.units import SIMULATED
+from ckpt.compat import internals
+from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.parallel.units import SIMULATED
 from ckpt.memory.course import Mark
 from ckpt.simulation.ghost import block_of
 from ckpt.simulation.ledger import Block, Ledger
@@ -140,7 +140,7 @@ class Sharding:
     def _shard(self, weight: Tensor) -> Tensor:
         rows = -(-len(weight) // self.ranks) if weight.dim() else 1
         shard = weight.new_empty(rows, *weight.shape[1:]).requires_grad_(weight.requires_grad)
-        _torch.mark_as_parameter(shard)
+        internals.mark_as_parameter(shard)
         block_of(shard).role, block_of(weight).nbytes = "parameters", 0
         return shard
 
@@ -155,7 +155,7 @@ class Sharding:
     def _after_model(self, model: nn.Module, args: Any, outputs: Any) -> None:
         """The root's passes end and begin here, so a loss that is computed outside the model meets neither buffer."""
         self._end_forward()
-        with _torch.no_torch_function():
+        with internals.no_torch_function():
             for tensor in tensors_in(outputs):
                 if tensor.grad_fn is not None and self.root.weights:
                     tensor.register_hook(self._before_model_backward)

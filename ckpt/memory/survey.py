@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt import _torch
-from ckpt.engine.graph import Value, reachable
+from ckpt.compat import internals
+from ckpt.engine.graph.storage import is_plain
+from ckpt.engine.graph.values import Value, reachable
 from ckpt.engine.routine_rebuild import RoutineGroup
-from ckpt.engine.saved import Group, Saved
-from ckpt.engine.storage import is_plain
+from ckpt.engine.runtime.saved import Group, Saved
 
 
 def nodes_behind(losses: Sequence[Tensor]) -> Iterator[Any]:
@@ -37,7 +37,7 @@ class Survey:
         self.spared: dict[str, int] = collections.defaultdict(int)
         groups: dict[Group, str] = {}
         for node in nodes_behind(losses):
-            for item in _torch.saved_by(node):
+            for item in internals.saved_by(node):
                 if isinstance(item, Saved):
                     groups.setdefault(item.group, item.layer)
                     keep = item.value and item.value.keep

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
 from ckpt.attach import api, forward
-from ckpt.engine.distribute import Split
+from ckpt.compat import internals
+from ckpt.engine.parallel.split import Split
 from ckpt.errors import PolicyError
 from ckpt.memory.attached import Attached
 from ckpt.memory.course import Mark
@@ -89,12 +89,12 @@ class Tracer:
         with self._simulating(policy, engine) as kernels:
             losses = [require_loss(self.job.step(self.job.model)) for _ in range(self.job.in_flight)]
             loss = functools.reduce(torch.add, losses)
-            _torch.pop_mode()
+            internals.pop_mode()
             try:
-                with _torch.no_torch_function():
+                with internals.no_torch_function():
                     yield loss
             finally:
-                _torch.push_mode(kernels)
+                internals.push_mode(kernels)
 
     def trace(self, policy: Policy | None) -> Trace:
         """A steady step, after a first forward from which the engine learns."""
@@ -139,7 +139,7 @@ class _Run:
         if whole:
             self._survey(losses)
             while losses:
-                _torch.run_backward(losses.pop(0))
+                internals.run_backward(losses.pop(0))
         else:
             losses.clear()
             self._make_up_gradients(reached)
@@ -169,7 +169,7 @@ class _Run:
         try:
             yield
         finally:
-            with _torch.no_torch_function():
+            with internals.no_torch_function():
                 for leaf, gradient in self.leaves.items():
                     leaf.grad = gradient
 
@@ -185,7 +185,7 @@ class _Run:
     def _prepare_backward(self, losses: Sequence[Tensor]) -> list[Tensor]:
         """Returns the leaves that will get a gradient."""
         reached, producers = [], collections.defaultdict(list)
-        with _torch.no_torch_function():
+        with internals.no_torch_function():
             for node in nodes_behind(losses):
                 for edge in node.next_functions:
                     producers[edge].append(node)
@@ -199,7 +199,7 @@ class _Run:
         return reached
 
     def _after_node(self, *gradients: Any) -> None:
-        self.kernels.finished_node = _torch.current_node()
+        self.kernels.finished_node = internals.current_node()
 
     def _make_up_gradients(self, leaves: Sequence[Tensor]) -> None:
         for leaf in leaves:
@@ -209,7 +209,7 @@ class _Run:
                     self.sharding.settle(leaf)
 
     def _survey(self, losses: Sequence[Tensor]) -> None:
-        with _torch.no_torch_function():
+        with internals.no_torch_function():
             survey = Survey(losses)
         self.reasons = {_block_in(held): "" for held in survey.kept}
         self.reasons |= {_block_in(held): node for held, node in survey.saved_for.items()}

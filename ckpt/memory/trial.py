@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch, _torch_distributed
-from ckpt.engine.ambient import Generators
-from ckpt.engine.snapshot import Snapshot
-from ckpt.engine.storage import geometry_of, is_plain
+from ckpt.compat import distributed, internals
+from ckpt.engine.graph.storage import geometry_of, is_plain
+from ckpt.engine.rerun.ambient import Generators
+from ckpt.engine.rerun.snapshot import Snapshot
 from ckpt.memory.survey import nodes_behind
 
 Step = Callable[[Any], Tensor]
@@ -45,7 +45,7 @@ class Trial:
             return tensor
 
         if not any(p.is_meta for p in model.parameters()):
-            _torch_distributed.start_fsdp(model)  # inside the snapshot, its hooks would be lost
+            distributed.start_fsdp(model)  # inside the snapshot, its hooks would be lost
         self._snapshot = Snapshot(model, None, note, Tensor)
         if any(nn.parameter.is_lazy(tensor) for tensor in held) or any(p.is_meta for p in model.parameters()):
             raise ValueError(
@@ -55,7 +55,7 @@ class Trial:
             inner.detach()
             for tensor in held
             if tensor.grad_fn is None and not tensor.is_inference() and tensor.layout is torch.strided
-            for inner in _torch.inner_tensors(tensor)
+            for inner in internals.inner_tensors(tensor)
             if inner.untyped_storage().nbytes() and not inner.is_meta
         ]
         plain = (tensor for tensor in held if tensor.grad_fn is None and is_plain(tensor) and not tensor.is_inference())
@@ -72,7 +72,7 @@ class Trial:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        versions = [_torch.version_of(tensor) for tensor in self._tensors]
+        versions = [internals.version_of(tensor) for tensor in self._tensors]
         try:
             for parameter in self.model.parameters():
                 self._set_gradient_aside(parameter)
@@ -86,7 +86,7 @@ class Trial:
             for tensor, content in zip(self._tensors, self._contents, strict=True):
                 if 0 not in tensor.stride() or tensor.numel() < 2:  # an expanded tensor cannot be written to
                     tensor.copy_(content)
-            _torch.set_versions(self._tensors, versions)
+            internals.set_versions(self._tensors, versions)
             for leaf, gradient in self._gradients.items():
                 leaf.grad = gradient
             self._gradients = {}

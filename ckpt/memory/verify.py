@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
 from ckpt.attach.forward import layer_of, suspended
-from ckpt.engine.rerun import is_recomputing
-from ckpt.engine.storage import tensors_in
+from ckpt.compat import internals
+from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.rerun.layer_node import is_recomputing
 from ckpt.errors import RecomputeError
 from ckpt.memory.trial import Step, Trial, require_step
 
@@ -125,7 +125,7 @@ def _run(trial: Trial, layers: Sequence[str]) -> Outcome:
     model = trial.model
 
     def note(place: str, what: str, tensor: Tensor) -> None:
-        local = _torch.inner_tensors(tensor.detach())[0]
+        local = internals.inner_tensors(tensor.detach())[0]
         dense = local.to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
         while (place, what) in outcome:
             what += ", again"

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
 from ckpt.attach import find
 from ckpt.attach.chunked_loss import is_chunked
 from ckpt.attach.forward import layer_of
-from ckpt.engine.storage import is_plain, tensors_in
+from ckpt.compat import internals
+from ckpt.engine.graph.storage import is_plain, tensors_in
 from ckpt.errors import PolicyError
 from ckpt.memory.course import Mark
 
@@ -68,7 +68,7 @@ class Watch:
 
     def _enter(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if _is_first_forward():
-            with _torch.no_torch_function():
+            with internals.no_torch_function():
                 main = _main(args, kwargs)
                 self.inputs.append(weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None)
                 if main is not None and main.grad_fn is not None and (self._output and self._output()) is not main:
@@ -80,7 +80,7 @@ class Watch:
     def _exit(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
         if _is_first_forward():
             self.mark(Mark("exit", index))
-            with _torch.no_torch_function():
+            with internals.no_torch_function():
                 main = _main(outputs, {})
                 if main is not None and main.grad_fn is not None:
                     main.register_hook(functools.partial(self._passed, Mark("backward", index)))
@@ -105,7 +105,7 @@ class Watch:
 
 def _is_first_forward() -> bool:
     """Not a compiler's trace, nor another checkpoint's second forward."""
-    return not torch.compiler.is_compiling() and _torch.current_backward() < 0
+    return not torch.compiler.is_compiling() and internals.current_backward() < 0
 
 
 def _main(args: Any, kwargs: dict[str, Any]) -> Tensor | None:

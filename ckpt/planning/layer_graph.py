@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ckpt import _torch
-from ckpt.engine.choice import stored_name
-from ckpt.engine.graph import Blank, OpNode, Read, Value, reachable
-from ckpt.engine.saved import Group, Saved
+from ckpt.compat import internals
+from ckpt.engine.graph.values import Blank, OpNode, Read, Value, reachable
+from ckpt.engine.partition.partitioners import stored_name
+from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.memory.survey import nodes_behind
 from ckpt.planning.price import price
 from ckpt.plans import ValueName
@@ -61,7 +61,7 @@ def graphs_behind(loss: Tensor, outcomes: Outcomes) -> dict[str, LayerGraph]:
     """By the layer's name, after a forward under `full` on the replay engine."""
     groups: dict[str, Group] = {}
     for node in nodes_behind([loss]):
-        groups.update((item.layer, item.group) for item in _torch.saved_by(node) if isinstance(item, Saved))
+        groups.update((item.layer, item.group) for item in internals.saved_by(node) if isinstance(item, Saved))
     times: dict[Any, float] = {}
     return {name: _reduced([value for _, value in group.dropped()], outcomes, times) for name, group in groups.items()}
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckpt.attach.planned import bare_name, weights_digest
-from ckpt.kernels import own_checkpointing
+from ckpt.integrations import own_checkpointing
 from ckpt.memory.tracer import Tracer
 from ckpt.memory.watch import layer_names
 from ckpt.planning import nesting

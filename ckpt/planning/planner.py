@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckpt.engine import storage
+from ckpt.engine.graph import storage
 from ckpt.errors import BudgetError
 from ckpt.memory.estimate import job_for, report_on
 from ckpt.memory.findings import CHUNK_THE_LOSS

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.engine import storage
-from ckpt.kernels.facts import Facts
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import Facts
 from ckpt.simulation.ghost import Ghost, lease_of
 
 # No tensor above this size is really computed.

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckpt import _torch
+from ckpt.compat import internals
 from ckpt.simulation import attention, autocast
 from ckpt.simulation.ghost import Ghost
 from ckpt.simulation.kernels import Kernels
@@ -43,7 +43,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             self.replaced |= {F.dropout: _dropout, torch.dropout: _dropout, F.cross_entropy: _cross_entropy}
             self.replaced |= {F.rms_norm: _rms_norm, torch.rms_norm: _rms_norm}
 
-    @_torch.never_compiled
+    @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernels = self.kernels
         if not _UNCHANGED.issuperset(map(type, args)):
@@ -125,7 +125,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
-        with _torch.kernels_only():
+        with internals.kernels_only():
             output, rstd = _aten._fused_rms_norm.default(x, shape, weight, eps)
         ctx.save_for_backward(x, rstd, weight)
         ctx.shape = shape
@@ -135,6 +135,6 @@ class _FusedRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, rstd, weight = ctx.saved_tensors
         wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
-        with _torch.kernels_only():
+        with internals.kernels_only():
             for_x, for_weight = _aten._fused_rms_norm_backward.default(grad, x, ctx.shape, rstd, weight, wanted)
         return for_x, None, for_weight, None

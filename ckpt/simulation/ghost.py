@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ckpt import _torch
+from ckpt.compat import internals
 from ckpt.simulation.ledger import Block, Ledger
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Lease:
         self.ledger.free(self.block)
 
 
-class Ghost(_torch.Dataless):
+class Ghost(internals.Dataless):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(_ESCAPED)
@@ -49,7 +49,7 @@ class Ghost(_torch.Dataless):
         return self._read("numpy")
 
     def _read(self, method: str) -> Any:
-        with _torch.no_torch_function(), _torch.no_dispatch(), _torch.kernels_only():
+        with internals.no_torch_function(), internals.no_dispatch(), internals.kernels_only():
             return getattr(lease_of(self).read(self), method)()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -65,5 +65,5 @@ def block_of(ghost: Tensor) -> Block:
 
 
 def window(held: torch.UntypedStorage, dtype: torch.dtype, size: Any, stride: Any, offset: int) -> Ghost:
-    with _torch.no_dispatch():
-        return _torch.as_subclass(Ghost, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride))
+    with internals.no_dispatch():
+        return internals.as_subclass(Ghost, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride))

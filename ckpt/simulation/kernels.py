@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine import storage
-from ckpt.engine.saved import Saved
-from ckpt.kernels.facts import FACTS, Facts, Kind, argument
+from ckpt.compat import internals
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import FACTS, Facts, Kind, argument
+from ckpt.engine.runtime.saved import Saved
 from ckpt.simulation import contents
 from ckpt.simulation.ghost import Ghost, Lease, block_of, lease_of, window
 from ckpt.simulation.ledger import Block, Ledger
@@ -24,7 +24,7 @@ from ckpt.simulation.roofline import Extent
 _aten = torch.ops.aten
 _ITEM, _META = _aten._local_scalar_dense.default, torch.device("meta")
 _REBUILDING = Saved.unpack.__code__
-_BACKWARD = _torch.run_backward.__code__
+_BACKWARD = internals.run_backward.__code__
 # Under any dispatch mode, autograd calls these where it would otherwise write into fresh zeros.
 _WRITES_INTO_ZEROS = frozenset(f"aten::{name}" for name in ("index_put", "scatter", "scatter_add", "index_add"))
 # A Python number becomes a tensor on the CPU, unseen by modes. Autograd may save it.
@@ -36,7 +36,7 @@ _CUDA_ROUNDING = 512
 _ONLY_GHOSTS = frozenset({Ghost})
 
 
-class Kernels(_torch.Mode):
+class Kernels(internals.Mode):
     replaces_kernels = True
 
     def __init__(self, outcomes: Outcomes) -> None:
@@ -63,19 +63,19 @@ class Kernels(_torch.Mode):
                 "quantized. Estimate the plain model, with fsdp= for sharding, or run ckpt.measure."
             )
         is_parameter = isinstance(tensor, nn.Parameter)
-        with _torch.no_torch_function():
+        with internals.no_torch_function():
             held = tensor.untyped_storage()
             if held not in self._storages:
                 lease = lease_of(row := self._new(Extent(torch.uint8, (held.nbytes(),), (1,)), "input"))
                 lease.block.role, lease.block.nbytes = role, lease.block.nbytes if role else 0
-                if _torch.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
+                if internals.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
                     lease.content = contents.Given(tensor)
                 elif not tensor.is_floating_point():
                     lease.content = contents.Ones(held.nbytes())
                 self._storages[held] = row.untyped_storage()
             ghost = window(self._storages[held], *storage.geometry_of(tensor)[:4]).requires_grad_(tensor.requires_grad)
         if is_parameter:
-            _torch.mark_as_parameter(ghost)
+            internals.mark_as_parameter(ghost)
         self._ghosts[id(tensor)] = tensor, ghost
         return ghost
 
@@ -89,25 +89,25 @@ class Kernels(_torch.Mode):
             return dict(zip(item, ghosts, strict=True)) if kind is dict else kind(ghosts)
         return self.ghost_of(item) if kind is not Ghost and isinstance(item, Tensor) else item
 
-    @_torch.never_compiled
+    @internals.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch.no_torch_function():
+        with internals.no_torch_function():
             return _HANDLERS[op](self, FACTS[op], args, kwargs or {})
 
     def _view(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(args[0]) is not Ghost:
             args = self.ghosts_in(args)
-        with _torch.no_dispatch():
+        with internals.no_dispatch():
             result = facts.call(*args, **kwargs)
             if type(result) is list:
-                return [_torch.as_subclass(Ghost, item) for item in result]
-            return result if result is args[0] else _torch.as_subclass(Ghost, result)
+                return [internals.as_subclass(Ghost, item) for item in result]
+            return result if result is args[0] else internals.as_subclass(Ghost, result)
 
     def _literal(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.tensor([...])` has made a real tensor."""
         self.ledger.advance()
         ghost = self._new(describe(args[0]), facts.name)
-        if _torch.has_data(args[0]):
+        if internals.has_data(args[0]):
             lease_of(ghost).content = contents.Given(args[0])
         return ghost
 
@@ -118,20 +118,20 @@ class Kernels(_torch.Mode):
     def _give_shape(self, ghost: Tensor, extent: Extent) -> Tensor:
         fits = ghost.storage_offset() * ghost.itemsize + extent.nbytes <= ghost.untyped_storage().nbytes()
         source = ghost if fits else self._new(extent, "aten::resize_")
-        with _torch.no_dispatch(), _torch.kernels_only():
+        with internals.no_dispatch(), internals.kernels_only():
             return ghost.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
 
     def _take_apart(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
-        _torch.push_mode(self)
+        internals.push_mode(self)
         try:
-            kernel = _torch.own_python_kernel(facts.op)
-            return kernel(*args, **kwargs) if kernel else _torch.call_composite(facts.op, args, kwargs)
+            kernel = internals.own_python_kernel(facts.op)
+            return kernel(*args, **kwargs) if kernel else internals.call_composite(facts.op, args, kwargs)
         finally:
-            _torch.pop_mode()
+            internals.pop_mode()
 
     def _ask(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         """A question about tensors' sizes, or about none."""
-        with _torch.no_dispatch():
+        with internals.no_dispatch():
             return facts.op(*args, **kwargs)
 
     def _ignore(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
@@ -148,7 +148,7 @@ class Kernels(_torch.Mode):
                 f"{facts.name} needs the values of a tensor of over {contents.LIMIT >> 20} MiB, which a simulation "
                 "does not compute. Use a smaller batch, or ckpt.measure."
             )
-        with _torch.kernels_only():
+        with internals.kernels_only():
             real = facts.op(*self._values(args), **{key: self._values(item) for key, item in kwargs.items()})
         if not (tensors := list(storage.tensors_in(real))):
             return real
@@ -183,7 +183,7 @@ class Kernels(_torch.Mode):
             return self._compute(facts, *self.ghosts_in((args, kwargs)))
         try:
             outcome = self.outcomes.of(facts, args, kwargs)
-        except (NotImplementedError, _torch.UnsupportedOperator):
+        except (NotImplementedError, internals.UnsupportedOperator):
             if facts.writes:
                 raise
             return self._really(facts, args, kwargs)  # torch has no rule for its shapes
@@ -227,7 +227,7 @@ class Kernels(_torch.Mode):
 
     def _new(self, extent: Extent, op: str) -> Tensor:
         dtype, shape, stride = extent
-        ghost = _torch.make_dataless(Ghost, dtype, shape, stride)
+        ghost = internals.make_dataless(Ghost, dtype, shape, stride)
         held = ghost.untyped_storage()
         held.lease = Lease(self.ledger, self.ledger.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
         return ghost
@@ -237,7 +237,7 @@ class Kernels(_torch.Mode):
         while frame is not None and (code := frame.f_code) is not _BACKWARD:
             if code is _REBUILDING:
                 return "", True
-            in_module = code is _torch.MODULE_CALL and not self.in_backward
+            in_module = code is internals.MODULE_CALL and not self.in_backward
             if in_module and (path := self.paths.get(id(frame.f_locals["self"]))) is not None:
                 return path, False
             frame = frame.f_back
@@ -265,8 +265,8 @@ class Kernels(_torch.Mode):
 
     def _note_reuse(self, facts: Facts, args: Any, made: list[Tensor]) -> None:
         """With no mode active, autograd would have done this in place, if nothing else holds the first argument."""
-        if facts.sums and self.finished_node is not None and self.finished_node is _torch.current_node():
-            reuses = _torch.base_of(args[0]) is None
+        if facts.sums and self.finished_node is not None and self.finished_node is internals.current_node():
+            reuses = internals.base_of(args[0]) is None
         else:
             reuses = facts.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
         if reuses and block_of(args[0]).nbytes == block_of(made[0]).nbytes:
@@ -290,7 +290,7 @@ class _Handlers(dict[Any, Any]):
 
 
 def _handler(facts: Facts) -> Any:
-    schema = _torch.schema_of(facts.op)
+    schema = internals.schema_of(facts.op)
     if schema is None or facts.kind is Kind.COLLECTIVE:
         raise ValueError(
             f"{facts.name} cannot be simulated. Estimate the model on one rank, with no collective or higher-order "
@@ -298,7 +298,7 @@ def _handler(facts: Facts) -> Any:
         )
     if has_rule(facts):
         return Kernels._compute
-    if _torch.is_composite(facts.op) or _torch.own_python_kernel(facts.op):
+    if internals.is_composite(facts.op) or internals.own_python_kernel(facts.op):
         return Kernels._take_apart
     if facts.wraps_array:
         return Kernels._literal

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt import _torch
-from ckpt.kernels.facts import Facts, argument
+from ckpt.compat import internals
+from ckpt.engine.graph.op_info import Facts, argument
 from ckpt.simulation import roofline, scratch, trials
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
@@ -37,7 +37,7 @@ class Outcomes:
         self.known: dict[Any, Outcome] = {}
         # Meta kernels follow CUDA where devices differ. Fake CPU tensors follow the CPU.
         self.device = torch.device("meta" if target.is_cuda else "cpu")
-        self.mode = contextlib.nullcontext() if target.is_cuda else _torch.fake_mode()
+        self.mode = contextlib.nullcontext() if target.is_cuda else internals.fake_mode()
 
     def of(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
         key = facts, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None
@@ -88,7 +88,7 @@ class Outcomes:
                 return Same(same[0]) if same else describe(item)
             return type(item)(map(unmake, item)) if type(item) in (list, tuple) else item
 
-        with self.mode, _torch.kernels_only():
+        with self.mode, internals.kernels_only():
             made, options = make(args), {key: make(value) for key, value in kwargs.items()}
             if facts.takes_device:
                 options.update(device=self.device, **({"pin_memory": False} if "pin_memory" in options else {}))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from ckpt.kernels.facts import Facts, Kind
+from ckpt.engine.graph.op_info import Facts, Kind
 from ckpt.simulation.targets import Target
 
 # The shares of the makers' figures that large matmuls and pointwise kernels usually reach.

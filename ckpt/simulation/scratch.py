@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ckpt import _torch
-from ckpt.kernels.facts import Facts
+from ckpt.compat import internals
+from ckpt.engine.graph.op_info import Facts
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -82,7 +82,7 @@ def _matmul(results: Sequence[Extent], *args: Any, **kwargs: Any) -> int:
 
 def _matmul_by_batch(results: Sequence[Extent], *args: Any, **kwargs: Any) -> int:
     """One matrix at a time, unless oneDNN takes the whole batch."""
-    at_once = _torch.uses_onednn(results[0].dtype)
+    at_once = internals.uses_onednn(results[0].dtype)
     return _matmul(results, *args) // (1 if at_once else max(results[0].shape[0], 1))
 
 

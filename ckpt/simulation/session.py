@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ckpt import _torch
-from ckpt.engine.ambient import Generators
-from ckpt.engine.outer_modes import Unwatched
-from ckpt.engine.snapshot import Snapshot
+from ckpt.compat import internals
+from ckpt.engine.rerun.ambient import Generators
+from ckpt.engine.rerun.snapshot import Snapshot
+from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.errors import RecomputeWarning
 from ckpt.simulation import autocast
 from ckpt.simulation.functions import Functions
@@ -30,7 +30,7 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None) -> I
     kernels.paths = {id(module): name for name, module in model.named_modules()}
     roles = {id(tensor): "buffers" for tensor in model.buffers()} | {id(p): "parameters" for p in model.parameters()}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_torch.without_fake_mode())
+        stack.enter_context(internals.without_fake_mode())
         stack.enter_context(Unwatched())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -43,12 +43,12 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None) -> I
         for tensor in (*model.parameters(), *model.buffers()):
             kernels.ghost_of(tensor, roles[id(tensor)])
         stack.enter_context(snapshot.restored(kernels.ghost_of))
-        for module in filter(_torch.is_compiled_module, model.modules()):
-            _torch.uncompile(module)
+        for module in filter(internals.is_compiled_module, model.modules()):
+            internals.uncompile(module)
             kernels.assumptions.add("The model is compiled, but is traced as it runs uncompiled.")
         if outcomes.target.is_cuda:
             stack.enter_context(autocast.cuda_means_cpu())
         stack.enter_context(Functions(kernels, attention))
-        _torch.push_mode(kernels)
-        stack.callback(_torch.pop_mode)
+        internals.push_mode(kernels)
+        stack.callback(internals.pop_mode)
         yield kernels

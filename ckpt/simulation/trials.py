@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ckpt import _torch
-from ckpt.kernels.facts import Facts
+from ckpt.compat import internals
+from ckpt.engine.graph.op_info import Facts
 from ckpt.simulation.roofline import Extent, extents_in
 
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -32,14 +32,14 @@ ASSUMPTION = (
 
 
 def applies(facts: Facts, args: Any) -> bool:
-    return facts.name in _TRIED and _torch.uses_onednn(args[0].dtype)
+    return facts.name in _TRIED and internals.uses_onednn(args[0].dtype)
 
 
 def scratch_of(facts: Facts, args: Any, kwargs: dict[str, Any], result: Any, flops: int) -> int | None:
     """For a call with an Extent in place of each tensor. None if it cannot be tried."""
     if flops > MOST_FLOPS or sum(max(x.nbytes, _span(x)) for x in extents_in([args, kwargs, result])) > MOST_BYTES:
         return None
-    settings = tuple(get() for get, _ in _torch.KERNEL_SETTINGS)
+    settings = tuple(get() for get, _ in internals.KERNEL_SETTINGS)
     return _try(facts.op, tuple(args), tuple(kwargs.items()), torch.get_num_threads(), settings)
 
 
@@ -59,16 +59,16 @@ def _span(x: Extent) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _try(op: _torch.Operator, args: Any, kwargs: Any, threads: int, settings: Any) -> int | None:
+def _try(op: internals.Operator, args: Any, kwargs: Any, threads: int, settings: Any) -> int | None:
     """In a thread of its own, which has none of the caller's modes, and which the caller's profiler does not see."""
     with ThreadPoolExecutor(1, "ckpt-trial") as pool:
         return pool.submit(_run, op, args, dict(kwargs), threads).result()
 
 
-def _run(op: _torch.Operator, args: Any, kwargs: dict[str, Any], threads: int) -> int | None:
+def _run(op: internals.Operator, args: Any, kwargs: dict[str, Any], threads: int) -> int | None:
     if torch.get_num_threads() != threads:  # the caller's alone was limited, and to set it would change everyone's
         return None
-    _torch.stop_recording_operators()
+    internals.stop_recording_operators()
     given, options = [_zeros(item) for item in args], {key: _zeros(item) for key, item in kwargs.items()}
     returned: list[int] = []
 
@@ -79,7 +79,7 @@ def _run(op: _torch.Operator, args: Any, kwargs: dict[str, Any], threads: int) -
                 returned.append(tensor.untyped_storage().nbytes())
 
     try:
-        changes = _torch.allocations_of(call)
+        changes = internals.allocations_of(call)
     except RuntimeError:  # the kernel refuses what its shape rule let through
         return None
     return max(max(itertools.accumulate(changes), default=0) - sum(returned), 0)

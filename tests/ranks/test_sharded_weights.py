@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as checkpoint
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import ckpt
-from ckpt.engine import agreement
+from ckpt.engine.parallel import agreement
 from tests import toys
 from tests.ranks import layouts
 from tests.ranks.layouts import INPUT, Model, plan_of, train_exactly

@@ -1,0 +1,1 @@
+"""Recording a layer's forward as a graph."""

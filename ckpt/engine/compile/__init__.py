@@ -1,0 +1,1 @@
+"""Policies under `torch.compile`, where the compiler does the recomputing."""

@@ -1,0 +1,55 @@
+"""A policy under `torch.compile`, where the compiler does the recomputing and a tape has nothing to see.
+
+A layer becomes a region of the graph, whose operators are marked as torch's checkpoint marks them. That checkpoint
+itself would refuse a layer with side effects, and would run one with a graph break uncompiled.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ckpt.compat import compiler
+from ckpt.engine.compile import region
+from ckpt.engine.layer import Layer
+
+Forward = Callable[..., Any]
+
+
+def recipe_of(layer: Layer) -> str:
+    """All that shapes a layer's compiled code. Layers of one class and recipe share it."""
+    plan, stack = layer.plan, layer.stack
+    listed = None if layer.listed is None else sorted(layer.listed)
+    inputs = stack.group_size, stack.split is not None, bool(plan and plan.grouped), bool(plan and plan.rebuilds)
+    return sys.intern(repr((layer.selective, listed, layer.parts, inputs)))
+
+
+def call_lowered(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    """Only Dynamo runs this. If it meets a graph break in the layer, it gives up on the whole call."""
+    runner = functools.partial(region.runner, recipe=recipe)
+    return compiler.trace_as_region(runner, _note, (layer, module), lambda: forward(*args, **kwargs))
+
+
+def _note(trace: compiler.Trace) -> None:
+    layer, module = trace.subjects
+    region.note(trace.graph, layer, region.paths_in(module), trace.returned, trace.frame)
+    report_lowered(layer)
+
+
+def report_lowered(layer: Layer) -> None:
+    layer.experience.engine, layer.experience.why = region.ENGINE, "it runs under torch.compile"
+    if layer.stack.split is not None:
+        nearest = str(layer.stack.policy).partition("+")[0]
+        cause = "the compiler saves whole tensors"
+        region.warn_of_nearest(layer, nearest, cause, "Use sequence parallelism, or leave the layers uncompiled.")
+    if layer.plan is not None and layer.plan.rebuilds:
+        region.warn_of_nearest(
+            layer,
+            "if this layer and its like kept their inputs",
+            "the compiler recomputes nothing twice",
+            "The peak may pass the budget. Plan for a larger one, or leave the layers uncompiled.",
+        )

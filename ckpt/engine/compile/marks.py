@@ -1,0 +1,203 @@
+"""Marks for the compiler's partitioner: which operators of a traced layer the backward runs again.
+
+torch's selective checkpoint asks about one operator at a time, and so cannot tell a weight's product from attention's,
+or find an attention core. Here the layer's whole graph is put in the tape's terms, and chosen from as a tape is.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor, fx
+
+from ckpt.compat import compiler
+from ckpt.engine.graph.op_info import FACTS, Facts, Kind
+from ckpt.engine.graph.values import OpNode, Value
+from ckpt.engine.partition.partitioners import minimum_cut
+from ckpt.engine.parts import Parts
+from ckpt.engine.runtime.residual import Keep
+
+_HANDED_OVER = (
+    "ckpt_handed_over"  # on a layer's output: the nodes to recompute if it is dropped, and the group's length
+)
+_EFFECTS = ("higher_order::with_effects", "higher_order::print")
+
+
+class TracedLayer:
+    """One call of a layer in a graph of operators. There a value is never written to, and is known by its node."""
+
+    def __init__(
+        self, name: str, paths: Mapping[fx.Node, str], weights: Collection[fx.Node], overwritten: Collection[fx.Node]
+    ) -> None:
+        """`paths` has the layer's nodes in order. `weights` and `overwritten` are among their inputs."""
+        self.name, self.weights = name, weights
+        self.values: dict[fx.Node, Value] = {}  # a view has that of its base
+        self.inputs: list[fx.Node] = []
+        self.operators: dict[OpNode, list[fx.Node]] = {}  # with the nodes that pick its results or view them
+        self.unrepeatable: set[OpNode] = set()
+        self.keeps_draws = False  # against the policy
+        self._stuck_draws: set[OpNode] = set()
+        self._recomputed: set[OpNode] = set()
+        self._picked_from: dict[fx.Node, OpNode] = {}
+        for node, path in paths.items():
+            self._add(node, path)
+        self._protect([_base(node) for node in overwritten])
+        if paths and (draw := compiler.shield_seeds(next(iter(paths)).graph)) is not None:
+            self._keep_draw(draw)
+
+    def _keep_draw(self, draw: fx.Node) -> None:
+        """Of a dropout, only the mask is then needed."""
+        masks = [user for user in draw.users if getattr(compiler.result_of(user), "dtype", None) is torch.bool]
+        self.unrepeatable.update(op for op, nodes in self.operators.items() if nodes[0] in (draw, *masks))
+
+    def _protect(self, overwritten: list[fx.Node]) -> None:
+        """The forward ends by writing to the graph's own inputs, so the backward cannot start from them."""
+        stale = set(self._values_of(node for node in overwritten if node.op == "placeholder"))
+        self.unrepeatable.update(op for op in self.operators if stale.intersection(op.inputs))
+        for node in overwritten:
+            if node.op != "placeholder" and _HANDED_OVER not in node.meta:  # such as the compiler's copy of an input
+                compiler.set_recomputed(node, False)
+
+    def recompute_all(self) -> None:
+        self._mark(recomputed=self.operators)
+
+    def recompute_parts(self, parts: Parts) -> None:
+        """The rest is left to the compiler, as it is with no policy."""
+        named = parts.select(list(self.operators))
+        self._mark(recomputed={op for op in named if op.facts.kind is not Kind.COLLECTIVE}, among=named)
+
+    def recompute_cheap(self, saved: Iterable[fx.Node]) -> None:
+        barred = {op for op in self.operators if op.dear or op.facts.kind in (Kind.COLLECTIVE, Kind.FOREIGN)}
+        barred |= self.unrepeatable
+        needed = dict.fromkeys(self._values_of(saved))
+        for node, value in self.values.items():
+            maker = value.node
+            if not isinstance(maker, OpNode) or maker in barred or maker.facts.sums or value in needed:
+                value.keep = value.keep or Keep(_first_tensor(node), self.name)  # the cut chooses among these
+        kept = {value.node for value in minimum_cut(needed, barred, ())}
+        self._mark(recomputed=(self.operators.keys() - barred - kept) | {op for op in self._stuck_draws if not op.dear})
+
+    def recompute_all_but(self, listed: Iterable[fx.Node], saved: Iterable[fx.Node]) -> None:
+        """The partitioner keeps all of an operator's results that are needed, or none.
+
+        So one is not kept for a lesser result, such as a norm's statistics, if that would keep its main result too.
+        """
+        kept = {op for op in self.operators if op.facts.kind is Kind.COLLECTIVE}
+        wanted, needed = set(self._values_of(listed)), set(self._values_of(saved))
+        for op in self.operators:
+            if results := wanted.intersection(op.made()):
+                main = op.made()[0]
+                if main in results or (op.facts.masks and main not in needed):
+                    kept.add(op)
+        self._mark(recomputed=self.operators.keys() - kept)
+
+    def join_group(self, limit: float) -> int:
+        """Drop the inputs that earlier layers can rebuild, unless their group is full. Returns the group's length."""
+        length = 0
+        for node in self.inputs:
+            makers, earlier = node.meta.get(_HANDED_OVER, ((), limit))
+            if earlier < limit:
+                length = max(length, earlier)
+                for maker in makers:
+                    compiler.set_recomputed(maker, True)
+        return length + 1
+
+    def keep_outputs(self, outputs: Iterable[fx.Node], length: int) -> None:
+        """Else whatever reads them would be recomputed from this layer's input, and so on down the stack."""
+        for op in {value.node for value in self._values_of(outputs)}:
+            if isinstance(op, OpNode) and op in self._recomputed:
+                for node in self.operators[op]:
+                    compiler.set_recomputed(node, False)
+                    node.meta[_HANDED_OVER] = self.operators[op], length
+
+    def _mark(self, recomputed: Collection[OpNode], among: Iterable[OpNode] | None = None) -> None:
+        self.keeps_draws = not self._stuck_draws.isdisjoint(recomputed)
+        self._recomputed = set(recomputed) - self.unrepeatable
+        for op in self.operators if among is None else among:
+            for node in self.operators[op]:
+                compiler.set_recomputed(node, op in self._recomputed)
+
+    def _values_of(self, nodes: Iterable[fx.Node]) -> list[Value]:
+        return [value for node in nodes if (value := self._value_of(node)) is not None]
+
+    def _value_of(self, node: fx.Node) -> Value | None:
+        if node not in self.values and isinstance(result := compiler.result_of(node), Tensor):
+            self.inputs.append(node)
+            if (base := _viewed(node)) is not None and (value := self._value_of(base)) is not None:
+                self.values[node] = value
+            else:
+                self.values[node] = Value(compiler.bytes_of(result))
+                self.values[node].weight = node in self.weights
+        return self.values.get(node)
+
+    def _add(self, node: fx.Node, path: str) -> None:
+        if (base := _viewed(node)) is not None:
+            if (value := self._value_of(base)) is not None:
+                self.values[node] = value
+                if isinstance(value.node, OpNode):
+                    self.operators[value.node].append(node)
+        elif node.target is operator.getitem:
+            if (maker := self._picked_from.get(node.all_input_nodes[0])) is not None:
+                self._add_result(node, maker)
+        elif (op := compiler.operator_of(node)) is not None and FACTS[op].kind is not Kind.VIEW:
+            self._add_result(node, self._operator(node, FACTS[op], path))
+
+    def _operator(self, node: fx.Node, facts: Facts, path: str) -> OpNode:
+        original = compiler.decomposed_from(node)
+        if original is not None and FACTS[original].softmax:
+            facts = FACTS[original]
+        op = OpNode(self.name, path, facts, (), {})
+        op.inputs = self._values_of(node.all_input_nodes)
+        if facts.kind is Kind.MATMUL:
+            # A weight may come as a buffer, or from before a graph break. Attention's products are always batched.
+            op.dear = "bmm" not in facts.name or any(value.weight for value in op.inputs[-2:])
+        else:
+            op.dear = facts.attention is not None or facts.kind is Kind.DEAR
+        # Fused another way, the backward's copy of a routing decision could break a tie another way.
+        if facts.decides or facts.never_replayed or facts.name in _EFFECTS or not compiler.pin_dtype(node):
+            self.unrepeatable.add(op)
+        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            if not compiler.will_be_partitioned(node.graph):  # nothing else can repeat a draw
+                self.unrepeatable.add(op)
+            elif compiler.misplaces_generator_state(node):
+                self.unrepeatable.add(op)
+                self._stuck_draws.add(op)
+        self.operators[op] = []
+        return op
+
+    def _add_result(self, node: fx.Node, op: OpNode) -> None:
+        self.operators[op].append(node)
+        if isinstance(result := compiler.result_of(node), Tensor):
+            value = self.values[node] = Value(compiler.bytes_of(result), op)
+            value.weight = all(source.weight for source in op.inputs)
+            op.outputs.append((len(op.outputs), weakref.ref(value)))
+        else:
+            self._picked_from[node] = op
+
+
+def _viewed(node: fx.Node) -> fx.Node | None:
+    """The node that this is a view of, or one of several views of."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    op = compiler.operator_of(source)
+    is_view = op is not None and FACTS[op].kind is Kind.VIEW and _has_tensor(source)
+    return node.all_input_nodes[0] if is_view and node.all_input_nodes else None
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while (viewed := _viewed(node)) is not None:
+        node = viewed
+    return node
+
+
+def _has_tensor(node: fx.Node) -> bool:
+    result = compiler.result_of(node)
+    return isinstance(result, Tensor) or (isinstance(result, list | tuple) and len(result) > 0)
+
+
+def _first_tensor(node: fx.Node) -> Tensor:
+    result = compiler.result_of(node)
+    tensor: Tensor = result if isinstance(result, Tensor) else result[0]
+    return tensor

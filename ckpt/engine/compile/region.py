@@ -1,0 +1,226 @@
+"""A layer as a region of Dynamo's graph, and what the region does when a backend runs it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ckpt.compat import compiler, internals
+from ckpt.engine.call import Call, needs_gradient
+from ckpt.engine.compile.marks import TracedLayer
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import FACTS, Facts, Kind, written_places
+from ckpt.engine.graph.values import results_of
+from ckpt.engine.layer import Layer, Stack
+from ckpt.engine.partition.partitioners import stored_name
+from ckpt.engine.rerun.layer_node import is_recomputing
+from ckpt.plans import ValueName
+from ckpt.policy import Policy
+
+ENGINE = "compiler"  # as reports name it
+# In the `meta` of the region's nodes, which is all that survives a copy of the graph.
+_REGION, _PATH, _RETURNED, _WRITES = "ckpt_region", "ckpt_path", "ckpt_returned", "ckpt_writes"
+_FRAMES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Region:
+    layer: Layer  # the one that was traced; like layers share the compiled code
+    companions: list[str] | None  # the layers in the same graph, or None for a piece of a layer
+    stand_in: Layer | None = None
+
+    def __deepcopy__(self, memo: object) -> Region:
+        return self
+
+
+def paths_in(module: nn.Module) -> dict[int, str]:
+    return {id(submodule): path for path, submodule in module.named_modules()}
+
+
+def note(
+    graph: fx.Graph, layer: Layer, paths: dict[int, str], returned: Collection[fx.Node], frame: object, base: str = ""
+) -> None:
+    """Leave on Dynamo's graph all that `runner` will need. With no `frame`, it is a piece of the layer."""
+    companions = None if frame is None else _FRAMES.setdefault(frame, [])
+    if companions is not None:
+        companions.append(layer.name)
+    region = Region(layer, companions)
+    for node in graph.nodes:
+        path = next((paths[module] for module in compiler.calling_modules(node) if module in paths), base)
+        node.meta.update({_REGION: region, _PATH: path, _RETURNED: node in returned})
+        if node.op == "placeholder":
+            node.meta[_WRITES] = compiler.writes_so_far(node)
+
+
+def runner(graph: fx.GraphModule, recipe: str = "") -> Callable[..., Any]:
+    """`recipe` is here for Dynamo to guard on, so that another policy is compiled anew."""
+    region: Region | None = next((node.meta[_REGION] for node in graph.graph.nodes if _REGION in node.meta), None)
+
+    def run(*inputs: Any) -> Any:
+        if region is None:  # the layer ran no operator
+            return graph(*inputs)
+        if (operators := compiler.operator_graph()) is not None:
+            return _Marking(graph, region, operators).trace(inputs)
+        if internals.being_traced() or not all(map(internals.has_data, storage.tensors_in(inputs))):
+            return fx.Interpreter(graph).run(*inputs)  # a pass that only looks at shapes
+        return _record(region, graph, inputs)
+
+    return run
+
+
+def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
+    """Under a backend with no partitioner, such as "eager", the tape serves. It sees a graph with no submodules."""
+    if region.stand_in is None:
+        layer, stack = region.layer, region.layer.stack
+        policy = Policy("selective" if layer.selective and layer.listed is None else "full")
+        if layer.parts is not None or layer.listed is not None or wants_group(layer):
+            warn_of_nearest(layer, str(policy), "this backend has no partitioner", "Use inductor or aot_eager.")
+        region.stand_in = Layer(layer.name, Stack(policy, stack.engine, stack.check, stack.notices, stack.split), None)
+    if not needs_gradient(graph, inputs, {}):
+        return graph(*inputs)
+    # Dynamo returns every intermediate too, in case a side effect needs it. The tape would keep them as outputs.
+    returned = [isinstance(node, fx.Node) and node.meta[_RETURNED] for node in compiler.outputs_of(graph)]
+    outputs: list[Any] = []
+
+    def forward(*inputs: Any) -> list[Any]:
+        results = graph.forward(*inputs)
+        if not is_recomputing():
+            outputs.append(results)
+        return list(itertools.compress(results, returned))
+
+    Call(region.stand_in, graph, forward, inputs, {}).run()
+    return outputs.pop()
+
+
+def wants_group(layer: Layer) -> bool:
+    return layer.stack.group_size > 1 or (layer.plan is not None and layer.plan.grouped)
+
+
+def warn_of_nearest(layer: Layer, nearest: str, cause: str, remedy: str) -> None:
+    layer.stack.notices.warn(
+        "compiled", f"{layer.name}: under torch.compile {layer.stack.policy} runs as {nearest}, as {cause}. {remedy}"
+    )
+
+
+def warn_of_lone_layer(layer: Layer) -> None:
+    if wants_group(layer):
+        warn_of_nearest(
+            layer,
+            "full" if layer.plan is None else "if every layer kept its input",
+            "the layers are compiled one by one, and each graph keeps its input",
+            "Compile the whole model, with no graph break between the layers.",
+        )
+
+
+class _Marking(fx.Interpreter):
+    """Runs a region while AOTAutograd traces it, and then marks the operators that it became."""
+
+    def __init__(self, graph: fx.GraphModule, region: Region, operators: fx.Graph) -> None:
+        super().__init__(graph)
+        self.region, self.operators = region, operators
+        self.namer = _Namer()
+        self.paths: dict[fx.Node, str] = {}
+        self.inputs: dict[fx.Node, tuple[Any, list[fx.Node]]] = {}  # by Dynamo's placeholder, as they came in
+        self.returned: list[Tensor] = []
+
+    def trace(self, inputs: Any) -> Any:
+        autograd_nodes = internals.nodes_created()
+        with self.namer if self.region.layer.listed else contextlib.nullcontext():
+            outputs = self.run(*inputs)
+        saved = _nodes_of(list(compiler.saved_since(autograd_nodes, list(storage.tensors_in(outputs)))))
+        self._mark(saved, _nodes_of(self.returned))
+        return outputs
+
+    def run_node(self, n: fx.Node) -> Any:
+        before = len(self.operators.nodes)
+        self.namer.path = n.meta.get(_PATH, "")
+        result = super().run_node(n)
+        made = list(itertools.islice(reversed(self.operators.nodes), len(self.operators.nodes) - before))
+        self.paths.update(dict.fromkeys(reversed(made), self.namer.path))
+        if n.op == "placeholder":
+            self.inputs[n] = result, _nodes_of(result)
+        if n.meta.get(_RETURNED):
+            self.returned.append(result)
+        return result
+
+    def _mark(self, saved: list[fx.Node], returned: list[fx.Node]) -> None:
+        layer = self.region.layer
+        weights, overwritten = set(), set()
+        for placeholder, (item, nodes) in self.inputs.items():
+            if compiler.is_parameter(placeholder):
+                weights.update(nodes)
+            written_later = compiler.writes_so_far(placeholder) != placeholder.meta.get(_WRITES, 0)
+            if written_later or compiler.was_written(item):
+                overwritten.update(nodes)
+        traced = TracedLayer(layer.name, self.paths, weights, overwritten)
+        if layer.listed is not None:
+            traced.recompute_all_but([node for name in layer.listed for node in self.namer.named.get(name, ())], saved)
+        elif layer.parts is not None:
+            traced.recompute_parts(layer.parts)
+        elif layer.selective:
+            traced.recompute_cheap(saved)
+        else:
+            traced.recompute_all()
+        grouped = layer.plan is not None and layer.plan.grouped
+        traced.keep_outputs(returned, traced.join_group(math.inf if grouped else layer.stack.group_size))
+        if traced.keeps_draws:
+            warn_of_nearest(
+                layer,
+                "if the results of dropout and of fused attention were to be kept",
+                "on a CPU the compiler cannot repeat a random operator in a graph that has DTensors",
+                "Leave the layers uncompiled to drop them.",
+            )
+        if self.region.companions is not None:
+            self._warn_of_differences(len(self.region.companions))
+
+    def _warn_of_differences(self, companions: int) -> None:
+        layer = self.region.layer
+        if companions == 1:
+            warn_of_lone_layer(layer)
+        if layer.listed is not None and (unknown := sorted(layer.listed - self.namer.named.keys())):
+            path, label = unknown[0][:2]
+            warn_of_nearest(
+                layer,
+                f"if {len(unknown)} of the {len(layer.listed)} tensors that this layer should keep were not listed",
+                f"the compiler traces other operators in their place (no {label} in {path or 'the layer itself'})",
+                "They are recomputed, which costs time and no memory.",
+            )
+
+
+class _Namer(compiler.TracingMode):
+    """Names results as a tape would, before the compiler takes their operators apart and turns writes into copies."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.path = ""
+        self.named: dict[ValueName, list[fx.Node]] = {}
+        self._counts: collections.Counter[tuple[str, Facts]] = collections.Counter()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = FACTS[op], kwargs or {}
+        result = op(*args, **kwargs)
+        if facts.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
+            self._name(facts, results_of(result, written_places(facts, args, kwargs), args, kwargs))
+        if facts.masks and result[0].device.type == "cpu":  # uncompiled, it scales a mask and multiplies by it
+            self._name(FACTS[torch.ops.aten.div_.Scalar], result[1:])
+            self._name(FACTS[torch.ops.aten.mul.Tensor], result[:1])
+        return result
+
+    def _name(self, facts: Facts, results: Sequence[Tensor]) -> None:
+        for position, tensor in enumerate(results):
+            name = stored_name((self.path, facts, self._counts[self.path, facts], position))
+            self.named.setdefault(name, []).extend(_nodes_of(tensor))
+        self._counts[self.path, facts] += 1
+
+
+def _nodes_of(item: Any) -> list[fx.Node]:
+    return [node for tensor in storage.tensors_in(item) for node in compiler.nodes_of(tensor)]

@@ -1,0 +1,143 @@
+"""Tensors seen as windows on storages: describing a window, reopening it, copying and summing what lies behind it."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ckpt.compat import internals
+
+# dtype, size, stride, offset, and the lazy conjugate and negative bits
+Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
+Fingerprint = Tensor | int  # left on the device until it is compared
+
+_T = TypeVar("_T")
+_STRIDED = torch.strided
+_ROW = 1021  # a prime, so that rows of a fingerprint do not line up with rows of a tensor
+_CRC_LIMIT = 256 * 1024  # above this, a dozen tensor operators beat one pass of zlib
+_NOTHING = {torch.device("cpu"): torch.empty(0, device="cpu")}
+
+
+class Followers(Generic[_T]):
+    """Objects that must hear of a write to a storage. It keeps neither alive."""
+
+    def __init__(self) -> None:
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[_T]]]
+        self._by_storage = weakref.WeakKeyDictionary()
+
+    def add(self, held: torch.UntypedStorage, refs: list[weakref.ref[_T]]) -> None:
+        known = self._by_storage.setdefault(held, [])
+        known[:] = [ref for ref in known if ref() is not None] + refs
+
+    def pop(self, held: torch.UntypedStorage) -> list[_T]:
+        return [item for ref in self._by_storage.pop(held, ()) if (item := ref()) is not None]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage and a geometry say all there is to say of this tensor."""
+    return (
+        internals.holds_own_data(type(tensor))
+        and tensor.layout is _STRIDED
+        and not (tensor.is_nested or tensor.is_quantized or internals.is_zero(tensor))
+    )
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    base = internals.base_of(tensor)
+    return isinstance(tensor if base is None else base, torch.nn.Parameter)
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()  # type: ignore[return-value]
+
+
+def reopen(tensor: Tensor, geometry: Geometry) -> Tensor:
+    """Another window on the storage of `tensor`."""
+    dtype, size, stride, offset, conj, neg = geometry
+    if tensor.dtype is dtype and not (conj or neg or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())):
+        return tensor.as_strided(size, stride, offset)
+    window = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
+    internals.set_conj(window, conj)
+    internals.set_neg(window, neg)
+    return window
+
+
+def window_on(held: torch.UntypedStorage, like: Tensor) -> Tensor:
+    with internals.kernels_only():
+        return like.new_empty(0, dtype=torch.uint8, device=held.device).set_(held)
+
+
+def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """The storage of `tensor` as one row. Bytes that do not fill a last element are left out."""
+    return reopen(tensor, (dtype, (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0, False, False))
+
+
+def copy_storage(tensor: Tensor) -> Tensor:
+    """A copy of the whole storage, so that every geometry on the original fits it, with the same alignment."""
+    with internals.kernels_only():
+        fits = tensor.untyped_storage().nbytes() % tensor.dtype.itemsize == 0
+        return whole(tensor, tensor.dtype if fits else torch.uint8).clone()
+
+
+def hollow(alias: Tensor) -> Tensor:
+    """Make a detached tensor let go of its storage. It still shares the original's version counter."""
+    if type(alias) is not Tensor and not isinstance(alias, internals.Dataless):
+        alias.data = alias.new_empty(0)
+    elif not alias.is_inference():
+        nothing = _NOTHING.get(alias.device)
+        if nothing is None:
+            nothing = _NOTHING[alias.device] = alias.new_empty(0)
+        alias.data = nothing
+    return alias
+
+
+def fingerprint(tensor: Tensor) -> Fingerprint | None:
+    """A number that changes when any byte of the storage changes or moves. None if it holds no data."""
+    held = tensor.untyped_storage()
+    kind, nbytes = held.device.type, held.nbytes()
+    if kind == "meta" or isinstance(tensor, internals.Dataless):
+        return None
+    if kind == "cpu" and nbytes <= _CRC_LIMIT:
+        return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))
+    with internals.kernels_only():
+        data = whole(tensor)
+        words = whole(tensor, torch.int64) if data.data_ptr() % 8 == 0 else data[:0].long()
+        body = words[: len(words) - len(words) % _ROW].view(-1, _ROW)
+        sums = torch.cat([body.sum(0), body.sum(1), words[body.numel() :], data[8 * len(words) :].long()])
+        # Sums wrap, so a change in a word's top bit would cancel in pairs. Folding brings it down first.
+        sums ^= sums >> 31
+        return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
+
+
+def fingerprint_bytes(sizes: list[int], on_cuda: bool) -> int:
+    """A bound for storages of these sizes. Taking a fingerprint needs a few rows of sums. It then stays."""
+    summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
+    rows = 4 * (max(summed) // _ROW + 16 * _ROW) if summed else 0
+    return rows + 4 * len(summed) * (512 if on_cuda else 8)
+
+
+def matches(tensor: Tensor, expected: Fingerprint) -> bool:
+    found = fingerprint(tensor)
+    return found is None or int(found) == int(expected)
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists, dictionaries and dataclasses, in order."""
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, tuple | list):
+        for entry in item:
+            yield from tensors_in(entry)
+    elif isinstance(item, dict):
+        for entry in item.values():
+            yield from tensors_in(entry)
+    elif hasattr(type(item), "__dataclass_fields__"):
+        for field in dataclasses.fields(item):
+            yield from tensors_in(getattr(item, field.name, None))

@@ -1,0 +1,1 @@
+"""What the engine needs to know of other ranks: DTensors, sharded weights and collectives."""

@@ -1,0 +1,1 @@
+"""Deciding which values of a graph to save and which to recompute."""

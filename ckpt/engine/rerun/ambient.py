@@ -1,0 +1,110 @@
+"""The state around a call that is in neither the layer nor its arguments: generators, autocast, FP8 and backends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckpt.compat import internals
+from ckpt.engine.capture.slots import SMALL_BUFFER
+from ckpt.engine.runtime.randomness import default_generator
+from ckpt.engine.runtime.settings import Settings
+from ckpt.integrations import megatron, transformer_engine
+
+_Source = tuple[Callable[[], Any], Callable[[Any], None]]  # how to read a state, and how to set it
+
+
+class Generators:
+    """The states of the global generators and trackers, and of the generators and small arrays that are `held`."""
+
+    def __init__(self, devices: Iterable[torch.device], held: Iterable[Any] = ()) -> None:
+        self.copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}
+        sources: list[_Source] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
+        for item in (torch.default_generator, *map(default_generator, devices), *held):
+            if isinstance(item, torch.Generator):
+                self.include(item, item.clone_state())
+            elif source := _source_of(item):
+                sources.append(source)
+        for table in (megatron.tracker_states, transformer_engine.tracker_states):
+            if table():
+                sources.append((functools.partial(_read_tracker, table), functools.partial(_write_tracker, table)))
+        self.states = [(get, put, get()) for get, put in sources]
+
+    def include(self, generator: torch.Generator, state: torch.Generator) -> None:
+        self.copies.setdefault(internals.identity_of(generator), (generator, state))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for generator, state in self.copies.values():
+                undo.callback(generator.set_state, generator.get_state())
+                generator.set_state(state.get_state())
+            for get, put, then in self.states:
+                undo.callback(put, get())
+                put(then)
+            yield
+
+
+def _source_of(item: Any) -> _Source | None:
+    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+        return item.getstate, item.setstate
+    if isinstance(item, np.random.RandomState):
+        return functools.partial(item.get_state, legacy=False), item.set_state
+    if isinstance(item, np.random.Generator):
+        return functools.partial(getattr, item.bit_generator, "state"), functools.partial(
+            setattr, item.bit_generator, "state"
+        )
+    # Dynamo moves an array that it writes to onto a tensor of its own.
+    owned = isinstance(item, np.ndarray) and (item.flags.owndata or isinstance(item.base, torch.Tensor))
+    if owned and item.flags.writeable and item.nbytes <= SMALL_BUFFER:
+        return item.copy, functools.partial(np.copyto, item)
+    return None
+
+
+def _read_tracker(table: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """An entry is a tensor, which a draw replaces, or for CUDA graphs a generator, which a draw advances."""
+    return {
+        name: entry.clone_state() if isinstance(entry, torch.Generator) else entry for name, entry in table().items()
+    }
+
+
+def _write_tracker(table: Callable[[], dict[str, Any]], states: dict[str, Any]) -> None:
+    entries = table()
+    for name, state in states.items():
+        if isinstance(state, torch.Generator) and name in entries:
+            entries[name].set_state(state.get_state())
+        else:
+            entries[name] = state
+
+
+class Ambient:
+    def __init__(self, devices: set[torch.device], held: Iterable[Any], fp8: transformer_engine.Fp8State) -> None:
+        self.fp8 = fp8
+        self.generators = Generators(devices, held)
+        kinds = (
+            kind for kind in {"cpu", *(device.type for device in devices)} if torch.amp.is_autocast_available(kind)
+        )
+        self.autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+        self.attention = Settings(internals.ATTENTION_SETTINGS)
+        self.function_modes = internals.function_modes()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.generators.restored())
+            stack.enter_context(self.fp8.restored())
+            stack.enter_context(self.attention.restored())
+            for kind, enabled, dtype in self.autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    # With the cache on, casts made here would outlive the rerun in an enclosing autocast block.
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            for mode in self.function_modes:
+                internals.push_function_mode(mode)
+                stack.callback(internals.pop_function_mode)
+            yield

@@ -1,0 +1,1 @@
+"""What lives from the forward to the backward, and the executor that recomputes."""

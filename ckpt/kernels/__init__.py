@@ -1,1 +1,0 @@
-"""What is known of operators and of the packages that supply fused kernels."""
