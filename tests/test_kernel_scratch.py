@@ -42,7 +42,7 @@ def threads(request):
 @pytest.fixture
 def tried_anywhere(monkeypatch):
     """So that a processor without oneDNN's kernels tests the trials too."""
-    monkeypatch.setattr(_torch, "uses_onednn", HALVES.__contains__)
+    monkeypatch.setattr(internals, "uses_onednn", HALVES.__contains__)
     trials._try.cache_clear()
 
 

@@ -193,7 +193,7 @@ def test_changing_shapes_cause_no_fresh_solve_or_check_and_no_growth(policy, mon
     for _ in range(3):
         toys.one_step(model)
     monkeypatch.setattr(partitioners, "minimum_cut", lambda *args: pytest.fail("solved again"))
-    monkeypatch.setattr(storage, "fingerprint", lambda *args: pytest.fail("checked again"))
+    monkeypatch.setattr(storage, "checksum", lambda *args: pytest.fail("checked again"))
     sizes = []
     for tokens in range(3, 43):
         loss_of(model(batch(tokens))).backward()

@@ -270,7 +270,7 @@ def test_no_step_after_the_first_waits_for_the_gpu(policy, device):
 def test_no_step_after_the_first_reads_a_tensors_bytes(policy, monkeypatch):
     """On a GPU, that is what would wait for the device."""
     model, read = ckpt.apply(Net(), policy), []
-    fingerprint = storage.fingerprint
-    monkeypatch.setattr(storage, "fingerprint", lambda tensor: read.append(tensor.shape) or fingerprint(tensor))
+    fingerprint = storage.checksum
+    monkeypatch.setattr(storage, "checksum", lambda tensor: read.append(tensor.shape) or fingerprint(tensor))
     counts = [(toys.one_step(model), len(read))[1] for _ in range(4)]
     assert 0 < counts[0] == counts[-1]

@@ -14,7 +14,7 @@ from ckpt.compat.compiler import without_compiled_wrapper
 from ckpt.engine.layer import Layer, Notices, Stack
 from ckpt.engine.parallel.split import Split
 from ckpt.engine.parts import Parts
-from ckpt.engine.runtime.residual import Stowage
+from ckpt.engine.runtime.residual import SavedTensorHooks
 from ckpt.errors import PolicyError, suggest
 from ckpt.integrations import megatron, own_checkpointing
 from ckpt.plans import Plan
@@ -116,7 +116,7 @@ def install(
     policy: Policy,
     engine: str = "auto",
     check: str = "first",
-    split: Stowage | None = None,
+    split: SavedTensorHooks | None = None,
 ) -> None:
     """Replace the model's policy. With no stacks, they are found. A plan names its own."""
     if isinstance(policy, Plan):
@@ -169,7 +169,7 @@ def _require_megatron_recompute_off(layers: Sequence[nn.Module], names: dict[int
             )
 
 
-def _split(policy: Policy, group: Any) -> Stowage | None:
+def _split(policy: Policy, group: Any) -> SavedTensorHooks | None:
     if not policy.distribute:
         return None
     group = group.get_group() if hasattr(group, "get_group") else group  # a one-dimensional DeviceMesh

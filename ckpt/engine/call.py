@@ -14,7 +14,7 @@ from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.slots import SMALL_BUFFER, Slots
 from ckpt.engine.capture.tape import SUBCLASS, Tape
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.op_info import OpInfo
 from ckpt.engine.graph.values import Value, reachable
 from ckpt.engine.journal import Journal
 from ckpt.engine.layer import Layer
@@ -25,7 +25,7 @@ from ckpt.engine.rerun.layer_node import Rerun
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.handover import Handover
 from ckpt.engine.runtime.outer_modes import Unwatched
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import follow_write, note_returned
 from ckpt.integrations.attention import UNFUSED
 
@@ -44,7 +44,7 @@ class Call:
         args: Any,
         kwargs: dict[str, Any],
         journaled: bool = False,
-        earlier: Sequence[tuple[str, Facts]] | None = None,
+        earlier: Sequence[tuple[str, OpInfo]] | None = None,
     ) -> None:
         """With `earlier`, it records only the rest of a call that has run those operators already."""
         self.layer, self.forward, self.args, self.kwargs = layer, forward, args, kwargs
@@ -255,7 +255,7 @@ class Call:
             if stowage is not None and value.keep is not None and not value.weight:
                 by_storage[id(value.keep.held)] = value, value.keep, value.keep.held, stowage
         for ref, _ in self.tape.saved:
-            if (saved := ref()) is not None and saved.value is None and saved.geometry is not None:
+            if (saved := ref()) is not None and saved.value is None and saved.layout is not None:
                 entry = by_storage.get(id(saved.tensor.untyped_storage()))
                 if entry is not None:
                     saved.drop(entry[0])
@@ -275,7 +275,7 @@ class Call:
                 follow_write(output)
 
     def _hand_over(
-        self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Keep], sharded: Sequence[units.Unit]
+        self, outputs: Sequence[Tensor], rerun: Rerun | None, keeps: Sequence[Residual], sharded: Sequence[units.Unit]
     ) -> None:
         stack, group, slots = self.layer.stack, self.tape.group, self.tape.slots
         group.length += 1
@@ -302,13 +302,13 @@ def _inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors
 
 
-def _link_to_units(keeps: Sequence[Keep], sharded: Sequence[units.Unit]) -> None:
+def _link_to_units(keeps: Sequence[Residual], sharded: Sequence[units.Unit]) -> None:
     owners = {held: unit for unit in sharded for held in unit.storages()}
     for keep in keeps:
         keep.unit = owners.get(keep.held)
 
 
-def _watch_wrappers(keeps: Sequence[Keep], tensors: Sequence[Tensor]) -> None:
+def _watch_wrappers(keeps: Sequence[Residual], tensors: Sequence[Tensor]) -> None:
     """A later write through a wrapper moves only the wrapper's version counter (rule 6)."""
     around = {local.untyped_storage(): t for t in tensors if (local := wrappers.local_of(t)) is not t}
     for keep in keeps if around else ():

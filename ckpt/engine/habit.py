@@ -58,5 +58,5 @@ def situation_of(module: nn.Module, args: Any, kwargs: dict[str, Any], settings:
             return None
         kind = tensor.device.type
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        situation += storage.geometry_of(tensor), tensor.requires_grad, autocast and torch.get_autocast_dtype(kind)
+        situation += storage.layout_of(tensor), tensor.requires_grad, autocast and torch.get_autocast_dtype(kind)
     return situation

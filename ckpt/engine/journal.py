@@ -60,7 +60,7 @@ class Numbering:
                     self.count += 1
                     self.known[id(item)] = weakref.ref(item), -self.count, 0
                     self.fresh.append(item)
-                    key += kind, item.device, item.requires_grad, storage.geometry_of(item)
+                    key += kind, item.device, item.requires_grad, storage.layout_of(item)
                 else:
                     key.append(object())
             elif kind in _ATOMS:
@@ -87,7 +87,7 @@ class Numbering:
                 self.known[id(tensor)] = weakref.ref(tensor), self.count, internals.version_of(tensor)
             kinds.append((tensor.dtype, type(tensor.grad_fn)) if packs else tensor.dtype)
         if len(tensors) > 1:  # where a tensor is split may depend on the values of another
-            kinds.extend(map(storage.geometry_of, filter(storage.is_plain, tensors)))
+            kinds.extend(map(storage.layout_of, filter(storage.is_plain, tensors)))
         return tensors, kinds
 
     def alive(self) -> list[Tensor]:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ckpt.compat import distributed
 from ckpt.engine.capture.tape import Tape
-from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.op_info import OpInfo
 from ckpt.engine.graph.values import Name, Value
 from ckpt.engine.habit import Habit
 from ckpt.engine.parallel.agreement import require_agreement
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.handover import Handover
 from ckpt.engine.runtime.randomness import is_capturing
-from ckpt.engine.runtime.residual import Stowage
+from ckpt.engine.runtime.residual import SavedTensorHooks
 from ckpt.engine.runtime.saved import Group
 from ckpt.errors import RecomputeWarning
 from ckpt.integrations.attention import UNFUSED
@@ -48,7 +48,7 @@ class Stack:
     engine: str
     check: str
     notices: Notices
-    split: Stowage | None = None
+    split: SavedTensorHooks | None = None
     compares_handovers: bool = False
     keeps_to_routines: bool = True  # until one layer leaves its own, which costs that call some memory
     open_group: weakref.ref[Group] | None = None
@@ -96,7 +96,7 @@ class Experience:
     """Bounded by the layer's code: nothing here grows with shapes or steps."""
 
     paths: dict[int, str] = field(default_factory=dict)
-    seen: set[tuple[str, Facts]] = field(default_factory=set)
+    seen: set[tuple[str, OpInfo]] = field(default_factory=set)
     decisions: dict[Name, bool] = field(default_factory=dict)
     habit: Habit = field(default_factory=Habit)
     stale: bool = True  # the layer has run operators that the decisions do not cover

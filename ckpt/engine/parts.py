@@ -33,19 +33,19 @@ class Parts:
 
     def select(self, nodes: Sequence[OpNode]) -> set[OpNode]:
         chosen = {node for node in nodes if self.cover(node.path)}
-        chosen.update(node for node in nodes if not node.dear and _inside(node.path, self.between_matmuls))
+        chosen.update(node for node in nodes if not node.compute_intensive and _inside(node.path, self.between_matmuls))
         for first, last in self.spans:
             ends = [index for index, node in enumerate(nodes) if _inside(node.path, (first, last))]
             chosen.update(nodes[ends[0] : ends[-1] + 1] if ends else ())
         fed: set[object] = set()
         for node in nodes:
-            follows = node.facts.kind is Kind.CHEAP and any(value.node in fed for value in node.inputs)
+            follows = node.info.kind is Kind.CHEAP and any(value.node in fed for value in node.inputs)
             if follows or _inside(node.path, self.feeding):
                 fed.add(node)
                 chosen.add(node)
         if self.core:
             chosen.update(attention_cores(nodes))
-        return {node for node in chosen if node.facts.kind is not Kind.ATTENTION}
+        return {node for node in chosen if node.info.kind is not Kind.ATTENTION}
 
 
 def attention_cores(nodes: Sequence[OpNode]) -> set[OpNode]:
@@ -60,24 +60,24 @@ def attention_cores(nodes: Sequence[OpNode]) -> set[OpNode]:
     for index, node in enumerate(nodes):
         made = node.made()
         past_softmax = [weights[value] for value in node.inputs if value in weights]
-        if node.facts.kind is Kind.MATMUL and not node.dear:
+        if node.info.kind is Kind.MATMUL and not node.compute_intensive:
             if past_softmax:
-                cores.update(inner for inner in nodes[max(past_softmax) : index] if not inner.dear)
+                cores.update(inner for inner in nodes[max(past_softmax) : index] if not inner.compute_intensive)
                 _add_feeders(cores, [*nodes[max(past_softmax)].inputs, *node.inputs])
             else:
                 scores.update(dict.fromkeys(made, index))
-        elif node.facts.kind is Kind.CHEAP:
+        elif node.info.kind is Kind.CHEAP:
             if past_softmax:
                 weights.update(dict.fromkeys(made, max(past_softmax)))
             elif starts := [scores[value] for value in node.inputs if value in scores]:
-                (weights if node.facts.softmax else scores).update(dict.fromkeys(made, max(starts)))
+                (weights if node.info.softmax else scores).update(dict.fromkeys(made, max(starts)))
     return cores
 
 
 def _add_feeders(cores: set[OpNode], operands: list[Value]) -> None:
     while operands:
         node = operands.pop().node
-        if isinstance(node, OpNode) and node.facts.kind is Kind.CHEAP and len(node.inputs) == 1 and node not in cores:
+        if isinstance(node, OpNode) and node.info.kind is Kind.CHEAP and len(node.inputs) == 1 and node not in cores:
             cores.add(node)
             operands.extend(node.inputs)
 

@@ -25,7 +25,7 @@ from ckpt.engine.layer import Layer
 from ckpt.engine.routine import Routine, Step
 from ckpt.engine.routine_rebuild import RoutineGroup, RoutineSaved
 from ckpt.engine.runtime.outer_modes import Unwatched
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import Saved, follow_write, unpack
 from ckpt.engine.runtime.settings import Settings
 
@@ -49,7 +49,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
     def __init__(self, layer: Layer, module: nn.Module, routine: Routine, settings: Settings) -> None:
         self.layer, self.module, self.routine, self.settings = layer, module, routine, settings
         self.group = RoutineGroup(routine)
-        self.keeps: dict[int, Keep] = {}
+        self.keeps: dict[int, Residual] = {}
         self.numbering = Numbering()
         self.first_node = internals.nodes_created()
         self.done = 0  # steps
@@ -138,7 +138,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
         for place, index in step.keeps:
             tensor, keep = tensors[place], self.keeps.get(index)
             if keep is None:
-                self.keeps[index] = Keep(tensor, self.layer.name)
+                self.keeps[index] = Residual(tensor, self.layer.name)
             elif keep.held is not tensor.untyped_storage():
                 return False
             elif place < len(fresh) or not self.routine.is_weight[index]:
@@ -147,13 +147,13 @@ class Repeat(torch.overrides.TorchFunctionMode):
 
     def _drop(self, step: Step, packed: list[RoutineSaved]) -> bool:
         """False if a tensor is not laid out as the routine would rebuild it."""
-        for saved, (geometry, index) in zip(packed, step.packs, strict=True):
+        for saved, (layout, index) in zip(packed, step.packs, strict=True):
             if index is not None:
                 tensor = saved.tensor
-                if type(tensor) is not Tensor or storage.geometry_of(tensor) != geometry:
+                if type(tensor) is not Tensor or storage.layout_of(tensor) != layout:
                     return False
                 self.dropped.append((weakref.ref(saved), weakref.ref(tensor.untyped_storage())))
-                saved.drop_for(index, geometry, self.keeps)
+                saved.drop_for(index, layout, self.keeps)
         return True
 
     def _follow_data(self, tensor: Tensor) -> None:
@@ -176,7 +176,7 @@ class Repeat(torch.overrides.TorchFunctionMode):
         self._seal()
         for saved_ref, held_ref in self.dropped:
             if (saved := saved_ref()) is not None and (held := held_ref()) is not None:
-                saved.undrop(storage.window_on(held, saved.tensor))
+                saved.undrop(storage.bytes_in(held, saved.tensor))
 
     def _hand_to_tape(self) -> None:
         with internals.no_torch_function(), Unwatched():  # modes that the layer has entered stay above the recorder

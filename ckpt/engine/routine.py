@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckpt.engine.capture.tape import Tape
-from ckpt.engine.graph.op_info import Facts, Kind
-from ckpt.engine.graph.storage import Geometry
+from ckpt.engine.graph.op_info import Kind, OpInfo
+from ckpt.engine.graph.storage import Layout
 from ckpt.engine.graph.values import Blank, OpNode, Read, Reads, Value, reachable
 from ckpt.engine.journal import Entry, Journal
 from ckpt.engine.runtime.randomness import Draw
@@ -23,17 +23,17 @@ class Step(NamedTuple):
 
     entry: Entry
     keeps: list[tuple[int, int]]  # a place among its fresh arguments, saved tensors and results, and the value there
-    packs: list[tuple[Geometry | None, int | None]]  # of each saved tensor, with its value if it is dropped
+    packs: list[tuple[Layout | None, int | None]]  # of each saved tensor, with its value if it is dropped
     draw: int | None
     settings: list[Any] | None  # those that its kernels depend on
-    operators: list[tuple[str, Facts]]
+    operators: list[tuple[str, OpInfo]]
 
 
 class Operator(NamedTuple):
     node: OpNode  # its arguments read places among `inputs`
     inputs: list[int]
     # For a call that needs no care: each tensor argument's position, its value, and its window if it is another.
-    reads: list[tuple[int, int, Geometry | None]] | None
+    reads: list[tuple[int, int, Layout | None]] | None
     overwrites: list[int]  # places among `inputs`
     outputs: list[tuple[int, int]]  # a position in the result, and its value
     draw: int | None
@@ -54,13 +54,13 @@ class Routine:
         nodes = sorted({value.node for value in values if isinstance(value.node, OpNode)}, key=lambda node: node.order)
         draws = list({node.draw: None for node in nodes if node.draw is not None})
         self.operators = [_operator(node, place, draws) for node in nodes]
-        self.draws = [(draw.facts, draw.generator) for draw in draws]
+        self.draws = [(draw.info, draw.generator) for draw in draws]
         # The replay of such a draw would not notice that another thread had moved the generator just before it.
-        self.needs_one_thread = any(draw.facts.generator is not None for draw in draws)
+        self.needs_one_thread = any(draw.info.generator is not None for draw in draws)
         self.steps = _steps(tape, journal, place, draws)
         self.outputs = journal.outputs
 
-        self.geometries = [value.geometry for value in values]
+        self.geometries = [value.layout for value in values]
         self.is_saved = [value.saved for value in values]
         self.is_weight = [value.weight for value in values]
         self.copied = [place[value] for value in values if value.keep is not None and value.keep.copied]
@@ -98,7 +98,7 @@ class Routine:
 
 def _draw_masks_with_their_results(needed: set[Value]) -> None:
     """A dropout mask has a node of its own, which would draw once more where the result is rebuilt as well."""
-    drawn = [(value, node) for value in needed if isinstance(node := value.node, OpNode) and node.facts.masks]
+    drawn = [(value, node) for value in needed if isinstance(node := value.node, OpNode) and node.info.masks]
     whole: dict[Draw | None, OpNode] = {node.draw: node for _, node in drawn if node.inputs and node.draw is not None}
     for value, node in drawn:
         value.node = whole.get(node.draw, node)
@@ -125,18 +125,18 @@ def _steps(tape: Tape, journal: Journal, place: dict[Value, int], draws: list[Dr
         replayed = [draws.index(draw) for draw in drawn if draw in draws]
         if replayed and len(drawn) > 1:
             raise _Irregular
-        settings = [(node.settings or tape.settings).values for node in nodes if node.facts.kind is not Kind.CHEAP]
+        settings = [(node.settings or tape.settings).values for node in nodes if node.info.kind is not Kind.CHEAP]
         steps.append(
             Step(
                 entry,
                 [(at, place[value]) for at, value in enumerate(touched) if value in place and value.node is None],
                 [
-                    (item.geometry, place[value]) if item and value else (None, None)
+                    (item.layout, place[value]) if item and value else (None, None)
                     for item, value in zip(saved, dropped, strict=True)
                 ],
                 replayed[0] if replayed else None,
                 settings[0] if settings else None,
-                [(node.path, node.facts) for node in nodes],
+                [(node.path, node.info) for node in nodes],
             )
         )
     return steps
@@ -145,16 +145,16 @@ def _steps(tape: Tape, journal: Journal, place: dict[Value, int], draws: list[Dr
 def _by_position(item: Any, inputs: list[Value]) -> Any:
     if type(item) is Reads:
         return Reads(_by_position(entry, inputs) for entry in item)
-    return Read(inputs.index(item.value), item.geometry) if type(item) is Read else item
+    return Read(inputs.index(item.value), item.layout) if type(item) is Read else item
 
 
 def _operator(node: OpNode, place: dict[Value, int], draws: list[Draw]) -> Operator:
     args = [_by_position(item, node.inputs) for item in node.args]
     kwargs = {key: _by_position(item, node.inputs) for key, item in node.kwargs.items()}
-    blank = OpNode(node.layer, node.path, node.facts, args, kwargs)
+    blank = OpNode(node.layer, node.path, node.info, args, kwargs)
     blank.writes, blank.grad, blank.settings = node.writes, node.grad, node.settings
     reads = [
-        (at, place[item.value], None if item.value.node and item.geometry == item.value.geometry else item.geometry)
+        (at, place[item.value], None if item.value.node and item.layout == item.value.layout else item.layout)
         for at, item in enumerate(node.args)
         if type(item) is Read
     ]

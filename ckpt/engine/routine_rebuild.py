@@ -1,4 +1,4 @@
-"""Rebuilding by a routine. It runs and frees just what `Workspace` would, from lists that were worked out once."""
+"""Rebuilding by a routine. It runs and frees just what `Executor` would, from lists that were worked out once."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.storage import Geometry
+from ckpt.engine.graph.storage import Layout
 from ckpt.engine.graph.values import Value
 from ckpt.engine.routine import Operator, Routine
 from ckpt.engine.runtime import executor
 from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
 from ckpt.engine.runtime.randomness import Draw
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.engine.runtime.settings import Settings
 
@@ -28,7 +28,7 @@ class RoutineGroup(Group):
     def __init__(self, routine: Routine) -> None:
         super().__init__()
         self.routine = routine
-        self.draws = [Draw(facts, generator) for facts, generator in routine.draws]
+        self.draws = [Draw(info, generator) for info, generator in routine.draws]
 
 
 class RoutineSaved(Saved):
@@ -41,10 +41,10 @@ class RoutineSaved(Saved):
         self.version = internals.counter_of(tensor)
         self.group, self.layer, self.settings = group, layer, settings
         self.tensor = tensor.detach() if type(tensor) is Tensor else tensor
-        self.geometry = self.value = None
+        self.layout = self.value = None
 
-    def drop_for(self, index: int, geometry: Geometry | None, keeps: dict[int, Keep]) -> None:
-        self.index, self.geometry, self.device = index, geometry, self.tensor.device
+    def drop_for(self, index: int, layout: Layout | None, keeps: dict[int, Residual]) -> None:
+        self.index, self.layout, self.device = index, layout, self.tensor.device
         self.keeps = {kept: keeps[kept] for kept in self.group.routine.needs[index][1]}
         self.tensor, self.value = storage.hollow(self.tensor), _IN_ROUTINE
 
@@ -52,18 +52,18 @@ class RoutineSaved(Saved):
     def unpack(self) -> Tensor:
         if internals.counter_of(self.tensor) != self.version:
             raise self.modified()
-        if self.value is None or self.geometry is None:
+        if self.value is None or self.layout is None:
             return self.tensor
         if self.index in self.keeps:
             tensor = self.keeps[self.index].fetch()
         else:
             tensor = self._replay().take(self)
-            if self.geometry == self.group.routine.geometries[self.index]:
+            if self.layout == self.group.routine.geometries[self.index]:
                 return tensor
         if not internals.count_modes():
-            return storage.reopen(tensor, self.geometry)
+            return storage.view_of(tensor, self.layout)
         with Unwatched():
-            return storage.reopen(tensor, self.geometry)
+            return storage.view_of(tensor, self.layout)
 
     def _replay(self) -> _Replay:
         workspace = executor.current_workspace(internals.current_stream(self.device))
@@ -97,7 +97,7 @@ class _Replay:
         self.uses[index] -= 1
         return self.tensors[index] if self.uses[index] else self.tensors.pop(index)
 
-    def _run_all(self, missing: int, keeps: dict[int, Keep], watchers: Sequence[Any]) -> None:
+    def _run_all(self, missing: int, keeps: dict[int, Residual], watchers: Sequence[Any]) -> None:
         operators = self.routine.operators
         with internals.kernels_only():
             while missing:
@@ -106,19 +106,19 @@ class _Replay:
                 missing ^= lowest
                 self.done |= lowest
 
-    def _run(self, operator: Operator, keeps: dict[int, Keep], watchers: Sequence[Any]) -> None:
+    def _run(self, operator: Operator, keeps: dict[int, Residual], watchers: Sequence[Any]) -> None:
         node, inputs, reads, _, outputs, _ = operator
         tensors, uses = self.tensors, self.uses
         if reads is None or watchers:
             results = self._run_with_care(operator, keeps, watchers)
         else:
             args = node.args.copy()
-            for at, index, geometry in reads:
-                if geometry is None:
+            for at, index, layout in reads:
+                if layout is None:
                     args[at] = tensors[index]
                 else:
-                    args[at] = storage.reopen(keeps[index].fetch() if index in keeps else tensors[index], geometry)
-            result = node.facts.call(*args, **node.kwargs)
+                    args[at] = storage.view_of(keeps[index].fetch() if index in keeps else tensors[index], layout)
+            result = node.info.call(*args, **node.kwargs)
             results = (result,) if type(result) is Tensor else list(storage.tensors_in(result))
         for index in inputs:
             uses[index] -= 1
@@ -129,7 +129,9 @@ class _Replay:
             if (expected := self.routine.geometries[index]) is not None and tensor.stride() != expected[2]:
                 raise node.mismatch("another layout")
 
-    def _run_with_care(self, operator: Operator, keeps: dict[int, Keep], watchers: Sequence[Any]) -> Sequence[Tensor]:
+    def _run_with_care(
+        self, operator: Operator, keeps: dict[int, Residual], watchers: Sequence[Any]
+    ) -> Sequence[Tensor]:
         node, inputs, _, overwrites, _, draw = operator
         contents: list[Any] = [
             (keeps[index].fetch(), None) if index in keeps else (self.tensors[index], self.routine.geometries[index])

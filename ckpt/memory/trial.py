@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.compat import distributed, internals
-from ckpt.engine.graph.storage import geometry_of, is_plain
+from ckpt.engine.graph.storage import is_plain, layout_of
 from ckpt.engine.rerun.ambient import Generators
 from ckpt.engine.rerun.snapshot import Snapshot
 from ckpt.memory.survey import nodes_behind
@@ -80,7 +80,7 @@ class Trial:
                 yield
         finally:
             for tensor, data, requires_grad in self._identities:
-                if tensor.untyped_storage() is not data.untyped_storage() or geometry_of(tensor) != geometry_of(data):
+                if tensor.untyped_storage() is not data.untyped_storage() or layout_of(tensor) != layout_of(data):
                     tensor.data = data
                 tensor.requires_grad = requires_grad
             for tensor, content in zip(self._tensors, self._contents, strict=True):

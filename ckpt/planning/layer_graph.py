@@ -79,11 +79,11 @@ def _reduced(saved: list[Value], outcomes: Outcomes, times: dict[Any, float]) ->
 
     def seconds(node: OpNode) -> float:
         args, kwargs = _described(node.args), {key: _described(item) for key, item in node.kwargs.items()}
-        if (key := (node.facts, repr((args, kwargs)))) not in times:
+        if (key := (node.info, repr((args, kwargs)))) not in times:
             try:
-                outcome = outcomes.work_out(node.facts, args, kwargs)
+                outcome = outcomes.work_out(node.info, args, kwargs)
             except RuntimeError:  # the shape of its result depends on values
-                outcome = outcomes.price(node.facts, args, kwargs, None)
+                outcome = outcomes.price(node.info, args, kwargs, None)
             times[key] = price(outcomes.target, outcome.seconds, outcome.flops)
         return times[key]
 

@@ -119,7 +119,7 @@ class Planner:
         """A bound on the checksums of a layer's first call, which ghosts do not have."""
         plain = self.tracer.plain
         blocks = [block.nbytes for blocks in plain.kept.values() for block in blocks]
-        return storage.fingerprint_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
+        return storage.checksum_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
 
     def _describe(self, plan: Plan, trace: Trace, peak: int) -> Traced:
         extra_time, extra_flops = trace.extra_over(self.tracer.plain)

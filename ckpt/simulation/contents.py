@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.op_info import OpInfo
 from ckpt.simulation.ghost import Ghost, lease_of
 
 # No tensor above this size is really computed.
@@ -65,7 +65,7 @@ class _Argument:
 
     def __init__(self, ghost: Tensor) -> None:
         self.content = lease_of(ghost).content
-        self.geometry = storage.geometry_of(ghost)
+        self.geometry = storage.layout_of(ghost)
 
     def open(self, assumptions: set[str]) -> Tensor:
         dtype, size = self.geometry[:2]
@@ -73,7 +73,7 @@ class _Argument:
         if content is not None:
             assumptions |= content.assumptions
             if content.data is not None:
-                return storage.reopen(content.data, self.geometry)
+                return storage.view_of(content.data, self.geometry)
         if content is None or not content.assumptions:
             assumptions.add(BRANCH)
         count = torch.Size(size).numel()
@@ -87,12 +87,12 @@ class _Argument:
 class Computed(Content):
     """One result of an operator, or with `written` what the operator leaves in that argument."""
 
-    def __init__(self, facts: Facts, call: Any, result: Tensor, position: int, written: int | str | None) -> None:
+    def __init__(self, info: OpInfo, call: Any, result: Tensor, position: int, written: int | str | None) -> None:
         super().__init__(result.untyped_storage().nbytes())
-        self.facts, self.call, self.position, self.written = facts, call, position, written
-        self.geometry = storage.geometry_of(result)
+        self.info, self.call, self.position, self.written = info, call, position, written
+        self.geometry = storage.layout_of(result)
         self.pending = True
-        self.fallback = int(facts.name == "aten::all")  # `isfinite().all()` holds, and `isnan().any()` does not
+        self.fallback = int(info.name == "aten::all")  # `isfinite().all()` holds, and `isnan().any()` does not
 
     def sources(self) -> list[Content]:
         return [item.content for item in _arguments_in(self.call) if item.content is not None]
@@ -103,29 +103,29 @@ class Computed(Content):
         if self.nbytes > LIMIT:
             return
         data = torch.zeros(self.nbytes, dtype=torch.uint8, device="cpu")
-        result = storage.reopen(data, self.geometry)
-        if self.facts.name in _CHOOSERS and arguments[0].content is None and result.dtype is torch.int64:
+        result = storage.view_of(data, self.geometry)
+        if self.info.name in _CHOOSERS and arguments[0].content is None and result.dtype is torch.int64:
             self.assumptions.add(ROUTING)
-            result.copy_(_in_turn(self.facts, args, kwargs, result))
+            result.copy_(_in_turn(self.info, args, kwargs, result))
         elif any(torch.Size(item.geometry[1]).numel() > LIMIT for item in arguments):
             return
         elif self.written is None:
             args, kwargs = _mapped([args, kwargs], _Argument, lambda item: item.open(self.assumptions))
-            result.copy_(list(storage.tensors_in(self.facts.op(*args, **kwargs)))[self.position])
+            result.copy_(list(storage.tensors_in(self.info.op(*args, **kwargs)))[self.position])
         else:
             before = (kwargs if isinstance(self.written, str) else args)[self.written]
             if before.content is not None and before.content.data is not None:
                 data.copy_(before.content.data)
             args, kwargs = _mapped([args, kwargs], _Argument, lambda item: item.open(self.assumptions))
             (kwargs if isinstance(self.written, str) else args)[self.written] = result
-            self.facts.op(*args, **kwargs)
+            self.info.op(*args, **kwargs)
         self.data = data
 
 
-def _in_turn(facts: Facts, args: Any, kwargs: dict[str, Any], result: Tensor) -> Tensor:
+def _in_turn(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Tensor) -> Tensor:
     size = args[0].geometry[1] or (1,)
-    if facts.name in ("aten::topk", "aten::sort", "aten::multinomial"):
-        place = {"aten::topk": 2, "aten::sort": 1}.get(facts.name, len(args))
+    if info.name in ("aten::topk", "aten::sort", "aten::multinomial"):
+        place = {"aten::topk": 2, "aten::sort": 1}.get(info.name, len(args))
         dim = args[place] if place < len(args) else kwargs.get("dim", -1)
         moved = result.movedim(dim, -1)
         return (torch.arange(result.numel(), device="cpu").view(moved.shape) % size[dim]).movedim(-1, dim)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import FACTS, Facts, Kind, argument
+from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.runtime.saved import Saved
 from ckpt.simulation import contents
 from ckpt.simulation.ghost import Ghost, Lease, block_of, lease_of, window
@@ -92,27 +92,27 @@ class Kernels(internals.Mode):
     @internals.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.no_torch_function():
-            return _HANDLERS[op](self, FACTS[op], args, kwargs or {})
+            return _HANDLERS[op](self, OP_INFO[op], args, kwargs or {})
 
-    def _view(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _view(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(args[0]) is not Ghost:
             args = self.ghosts_in(args)
         with internals.no_dispatch():
-            result = facts.call(*args, **kwargs)
+            result = info.call(*args, **kwargs)
             if type(result) is list:
                 return [internals.as_subclass(Ghost, item) for item in result]
             return result if result is args[0] else internals.as_subclass(Ghost, result)
 
-    def _literal(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _literal(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.tensor([...])` has made a real tensor."""
         self.ledger.advance()
-        ghost = self._new(describe(args[0]), facts.name)
+        ghost = self._new(describe(args[0]), info.name)
         if internals.has_data(args[0]):
             lease_of(ghost).content = contents.Given(args[0])
         return ghost
 
-    def _resize(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
-        ((_, extent),) = self.outcomes.of(facts, args, kwargs).resized or ((0, describe(args[0])),)
+    def _resize(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        ((_, extent),) = self.outcomes.of(info, args, kwargs).resized or ((0, describe(args[0])),)
         return self._give_shape(args[0], extent)
 
     def _give_shape(self, ghost: Tensor, extent: Extent) -> Tensor:
@@ -121,40 +121,40 @@ class Kernels(internals.Mode):
         with internals.no_dispatch(), internals.kernels_only():
             return ghost.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
 
-    def _take_apart(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _take_apart(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         internals.push_mode(self)
         try:
-            kernel = internals.own_python_kernel(facts.op)
-            return kernel(*args, **kwargs) if kernel else internals.call_composite(facts.op, args, kwargs)
+            kernel = internals.own_python_kernel(info.op)
+            return kernel(*args, **kwargs) if kernel else internals.call_composite(info.op, args, kwargs)
         finally:
             internals.pop_mode()
 
-    def _ask(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _ask(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """A question about tensors' sizes, or about none."""
         with internals.no_dispatch():
-            return facts.op(*args, **kwargs)
+            return info.op(*args, **kwargs)
 
-    def _ignore(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+    def _ignore(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
         pass
 
-    def _really(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _really(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or its shape, depends on the values."""
-        if self.in_optimizer and facts.op is _ITEM and args[0].is_floating_point():
+        if self.in_optimizer and info.op is _ITEM and args[0].is_floating_point():
             return 1.0
         args, kwargs = self.ghosts_in((args, kwargs))
         ghosts = list(storage.tensors_in([args, kwargs]))
         if any(ghost.nbytes > contents.LIMIT for ghost in ghosts):
             raise ValueError(
-                f"{facts.name} needs the values of a tensor of over {contents.LIMIT >> 20} MiB, which a simulation "
+                f"{info.name} needs the values of a tensor of over {contents.LIMIT >> 20} MiB, which a simulation "
                 "does not compute. Use a smaller batch, or ckpt.measure."
             )
         with internals.kernels_only():
-            real = facts.op(*self._values(args), **{key: self._values(item) for key, item in kwargs.items()})
+            real = info.op(*self._values(args), **{key: self._values(item) for key, item in kwargs.items()})
         if not (tensors := list(storage.tensors_in(real))):
             return real
-        outcome = self.outcomes.price(facts, describe(args), describe(kwargs), describe(real))
+        outcome = self.outcomes.price(info, describe(args), describe(kwargs), describe(real))
         made: list[Tensor] = []
-        result = self._perform(facts, outcome, ghosts, made)
+        result = self._perform(info, outcome, ghosts, made)
         for ghost, tensor in zip(made, tensors, strict=True):
             lease_of(ghost).content = contents.Given(tensor)
         return tuple(result) if isinstance(real, tuple) else result
@@ -164,54 +164,54 @@ class Kernels(internals.Mode):
             return [self._values(entry) for entry in item]
         return self.read(item) if isinstance(item, Tensor) else item
 
-    def _index(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _index(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """As in torch, a mask becomes the places where it is true."""
         indices: list[Any] = []
         for index in self.ghosts_in(args[1]):
             if index is None or index.dtype not in (torch.bool, torch.uint8):
                 indices.append(index)
             else:
-                places = self._really(FACTS[_aten.nonzero.default], (index,), {})
-                indices += self._view(FACTS[_aten.unbind.int], (places, 1), {})
-        return self._compute(facts, (args[0], indices), kwargs)
+                places = self._really(OP_INFO[_aten.nonzero.default], (index,), {})
+                indices += self._view(OP_INFO[_aten.unbind.int], (places, 1), {})
+        return self._compute(info, (args[0], indices), kwargs)
 
-    def _compute(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
-        if facts.allocates and kwargs.get("device") == _META:  # the engine's placeholder for a shape
-            return facts.call(*args, **kwargs)
-        ghosts = _tensors_of(facts, args, kwargs)
+    def _compute(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if info.allocates and kwargs.get("device") == _META:  # the engine's placeholder for a shape
+            return info.call(*args, **kwargs)
+        ghosts = _tensors_of(info, args, kwargs)
         if not _ONLY_GHOSTS.issuperset(map(type, ghosts)):
-            return self._compute(facts, *self.ghosts_in((args, kwargs)))
+            return self._compute(info, *self.ghosts_in((args, kwargs)))
         try:
-            outcome = self.outcomes.of(facts, args, kwargs)
+            outcome = self.outcomes.of(info, args, kwargs)
         except (NotImplementedError, internals.UnsupportedOperator):
-            if facts.writes:
+            if info.writes:
                 raise
-            return self._really(facts, args, kwargs)  # torch has no rule for its shapes
+            return self._really(info, args, kwargs)  # torch has no rule for its shapes
         for place, extent in outcome.resized:
             self._give_shape(argument(place, args, kwargs), extent)
         made: list[Tensor] = []
-        result = self._perform(facts, outcome, ghosts, made)
+        result = self._perform(info, outcome, ghosts, made)
         if not self.in_optimizer:
-            self._note_contents(facts, args, kwargs, ghosts, made)
+            self._note_contents(info, args, kwargs, ghosts, made)
         if self.in_backward:
-            self._note_reuse(facts, args, made)
-        elif self.numbers is not None and facts.op in _SAVES_NUMBER and type(args[1]) is not Ghost:
+            self._note_reuse(info, args, made)
+        elif self.numbers is not None and info.op in _SAVES_NUMBER and type(args[1]) is not Ghost:
             self.numbers.nbytes += _BYTES_PER_NUMBER
         return result
 
-    def _perform(self, facts: Facts, outcome: Outcome, ghosts: list[Tensor], made: list[Tensor]) -> Any:
+    def _perform(self, info: OpInfo, outcome: Outcome, ghosts: list[Tensor], made: list[Tensor]) -> Any:
         ledger = self.ledger
         ledger.advance(outcome.seconds, outcome.flops)
         first = len(ledger.blocks)
-        result = self._build(outcome.result, facts.name, ghosts, made)
+        result = self._build(outcome.result, info.name, ghosts, made)
         if outcome.scratch:
-            ledger.free(ledger.allocate(outcome.scratch, facts.name))
+            ledger.free(ledger.allocate(outcome.scratch, info.name))
         if outcome.assumption:
             self.assumptions.add(outcome.assumption)
         if len(ledger.blocks) > first:
             path, replayed = self._origin(sys._getframe(3))
-            if replayed and facts.random and facts.generator is None and not self.is_cuda:
-                ledger.free(ledger.allocate(_GENERATOR_STATES, facts.name))
+            if replayed and info.random and info.generator is None and not self.is_cuda:
+                ledger.free(ledger.allocate(_GENERATOR_STATES, info.name))
             for block in ledger.blocks[first:]:
                 block.path, block.replayed = path, replayed
         return result
@@ -243,12 +243,12 @@ class Kernels(internals.Mode):
             frame = frame.f_back
         return "", False
 
-    def _note_contents(self, facts: Facts, args: Any, kwargs: Any, ghosts: list[Tensor], made: list[Tensor]) -> None:
+    def _note_contents(self, info: OpInfo, args: Any, kwargs: Any, ghosts: list[Tensor], made: list[Tensor]) -> None:
         """Floats that depend on anything unknown stay unknown, so nearly every operator of a layer stops here."""
-        read = ghosts[facts.reads_shape_only :]
-        known = not facts.random and all(lease_of(ghost).content is not None for ghost in read)
+        read = ghosts[info.reads_shape_only :]
+        known = not info.random and all(lease_of(ghost).content is not None for ghost in read)
         results: list[tuple[Tensor, int, Any]] = [(ghost, position, None) for position, ghost in enumerate(made)]
-        for place in facts.writes:
+        for place in info.writes:
             target = argument(place, args, kwargs)
             if isinstance(target, Tensor):
                 results.append((target, 0, place))
@@ -259,23 +259,23 @@ class Kernels(internals.Mode):
         for ghost, position, place in results:
             if known or not ghost.dtype.is_floating_point:
                 call = call or contents.freeze(args, kwargs)
-                lease_of(ghost).content = contents.Computed(facts, call, ghost, position, place)
+                lease_of(ghost).content = contents.Computed(info, call, ghost, position, place)
             elif place is not None:
                 lease_of(ghost).content = None
 
-    def _note_reuse(self, facts: Facts, args: Any, made: list[Tensor]) -> None:
+    def _note_reuse(self, info: OpInfo, args: Any, made: list[Tensor]) -> None:
         """With no mode active, autograd would have done this in place, if nothing else holds the first argument."""
-        if facts.sums and self.finished_node is not None and self.finished_node is internals.current_node():
+        if info.sums and self.finished_node is not None and self.finished_node is internals.current_node():
             reuses = internals.base_of(args[0]) is None
         else:
-            reuses = facts.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
+            reuses = info.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
         if reuses and block_of(args[0]).nbytes == block_of(made[0]).nbytes:
             self.ledger.reuses.append((block_of(args[0]), block_of(made[0])))
 
 
-def _tensors_of(facts: Facts, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _tensors_of(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     found: list[Tensor] = []
-    for place in facts.tensors:
+    for place in info.tensors:
         item = argument(place, args, kwargs)
         if type(item) is Ghost:
             found.append(item)
@@ -286,33 +286,33 @@ def _tensors_of(facts: Facts, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
 
 class _Handlers(dict[Any, Any]):
     def __missing__(self, op: Any) -> Any:
-        return self.setdefault(op, _handler(FACTS[op]))
+        return self.setdefault(op, _handler(OP_INFO[op]))
 
 
-def _handler(facts: Facts) -> Any:
-    schema = internals.schema_of(facts.op)
-    if schema is None or facts.kind is Kind.COLLECTIVE:
+def _handler(info: OpInfo) -> Any:
+    schema = internals.schema_of(info.op)
+    if schema is None or info.kind is Kind.COLLECTIVE:
         raise ValueError(
-            f"{facts.name} cannot be simulated. Estimate the model on one rank, with no collective or higher-order "
+            f"{info.name} cannot be simulated. Estimate the model on one rank, with no collective or higher-order "
             "operator in the step, or run ckpt.measure."
         )
-    if has_rule(facts):
+    if has_rule(info):
         return Kernels._compute
-    if internals.is_composite(facts.op) or internals.own_python_kernel(facts.op):
+    if internals.is_composite(info.op) or internals.own_python_kernel(info.op):
         return Kernels._take_apart
-    if facts.wraps_array:
+    if info.wraps_array:
         return Kernels._literal
-    if facts.name in ("aten::resize_", "aten::resize_as_"):
+    if info.name in ("aten::resize_", "aten::resize_as_"):
         return Kernels._resize
-    if facts.op is _aten.index.Tensor:
+    if info.op is _aten.index.Tensor:
         return Kernels._index
-    if facts.reads_values:
+    if info.reads_values:
         return Kernels._really
-    if facts.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
+    if info.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
         return Kernels._compute
     if any("Tensor" in str(item.type) for item in schema.returns):
         return Kernels._view
-    return Kernels._ask if schema.returns or not facts.tensors else Kernels._ignore  # the last are assertions
+    return Kernels._ask if schema.returns or not info.tensors else Kernels._ignore  # the last are assertions
 
 
 _HANDLERS = _Handlers()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph.op_info import Facts, argument
+from ckpt.engine.graph.op_info import OpInfo, argument
 from ckpt.simulation import roofline, scratch, trials
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
@@ -39,37 +39,37 @@ class Outcomes:
         self.device = torch.device("meta" if target.is_cuda else "cpu")
         self.mode = contextlib.nullcontext() if target.is_cuda else internals.fake_mode()
 
-    def of(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
-        key = facts, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None
+    def of(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Outcome:
+        key = info, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None
         outcome = self.known.get(key)
         if outcome is None:
-            call = facts, describe(args), describe(kwargs)
+            call = info, describe(args), describe(kwargs)
             outcome = self.known[key] = self._with_trial(*call, self.work_out(*call))
         return outcome
 
-    def _with_trial(self, facts: Facts, args: Any, kwargs: dict[str, Any], outcome: Outcome) -> Outcome:
-        if self.target.is_cuda or not trials.applies(facts, args):
+    def _with_trial(self, info: OpInfo, args: Any, kwargs: dict[str, Any], outcome: Outcome) -> Outcome:
+        if self.target.is_cuda or not trials.applies(info, args):
             return outcome
-        found = trials.scratch_of(facts, args, kwargs, outcome.result, outcome.flops)
+        found = trials.scratch_of(info, args, kwargs, outcome.result, outcome.flops)
         if found is None:
-            most = outcome.scratch + trials.bound(facts, args, outcome.result)
+            most = outcome.scratch + trials.bound(info, args, outcome.result)
             return outcome._replace(scratch=most, assumption=trials.ASSUMPTION)
         return outcome._replace(scratch=found + scratch.SUNDRIES)
 
-    def work_out(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Outcome:
+    def work_out(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Outcome:
         """For a call with an Extent in place of each tensor."""
-        rule = _RULES.get(facts.name) or _foreach_rule(facts)
-        result, resized = (rule(*args, **kwargs), ()) if rule else self._ask_torch(facts, args, kwargs)
-        return self.price(facts, args, kwargs, result)._replace(resized=resized)
+        rule = _RULES.get(info.name) or _foreach_rule(info)
+        result, resized = (rule(*args, **kwargs), ()) if rule else self._ask_torch(info, args, kwargs)
+        return self.price(info, args, kwargs, result)._replace(resized=resized)
 
-    def price(self, facts: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> Outcome:
-        written = [argument(place, args, kwargs) for place in facts.writes]
+    def price(self, info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Outcome:
+        written = [argument(place, args, kwargs) for place in info.writes]
         inputs, results = extents_in([args, kwargs]), extents_in([result, written])
-        flops = roofline.count_flops(facts, args, kwargs, results)
-        seconds = roofline.seconds(self.target, facts, flops, inputs, results)
-        return Outcome(result, (), scratch.inside(self.target, facts, args, kwargs, results), flops, seconds)
+        flops = roofline.count_flops(info, args, kwargs, results)
+        seconds = roofline.seconds(self.target, info, flops, inputs, results)
+        return Outcome(result, (), scratch.inside(self.target, info, args, kwargs, results), flops, seconds)
 
-    def _ask_torch(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def _ask_torch(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         given: list[Tensor] = []
 
         def make(item: Any) -> Any:
@@ -90,10 +90,10 @@ class Outcomes:
 
         with self.mode, internals.kernels_only():
             made, options = make(args), {key: make(value) for key, value in kwargs.items()}
-            if facts.takes_device:
+            if info.takes_device:
                 options.update(device=self.device, **({"pin_memory": False} if "pin_memory" in options else {}))
-            result = unmake(facts.op(*made, **options))
-            after = ((place, describe(argument(place, made, options))) for place in facts.writes)
+            result = unmake(info.op(*made, **options))
+            after = ((place, describe(argument(place, made, options))) for place in info.writes)
             changed = (pair for pair in after if isinstance(pair[1], Extent))
             return result, tuple((at, new) for at, new in changed if new.shape != argument(at, args, kwargs).shape)
 
@@ -144,11 +144,11 @@ def _fused_rms_norm_backward(grad: Any, x: Extent, normalized: Any, rstd: Any, w
     return dense(x.dtype, *x.shape) if wanted[0] else None, weight if wanted[1] else None
 
 
-def _foreach_rule(facts: Facts) -> Callable[..., Any] | None:
+def _foreach_rule(info: OpInfo) -> Callable[..., Any] | None:
     """torch's meta kernels would go through an optimizer's thousand tensors one by one."""
-    if not facts.name.startswith("aten::_foreach_") or facts.name.endswith(("norm", "max", "powsum")):
+    if not info.name.startswith("aten::_foreach_") or info.name.endswith(("norm", "max", "powsum")):
         return None
-    return lambda *args, **kwargs: None if facts.writes else next(item for item in args if isinstance(item, list))
+    return lambda *args, **kwargs: None if info.writes else next(item for item in args if isinstance(item, list))
 
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -158,5 +158,5 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def has_rule(facts: Facts) -> bool:
-    return facts.name in _RULES
+def has_rule(info: OpInfo) -> bool:
+    return info.name in _RULES

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from ckpt.engine.graph.op_info import Facts, Kind
+from ckpt.engine.graph.op_info import Kind, OpInfo
 from ckpt.simulation.targets import Target
 
 # The shares of the makers' figures that large matmuls and pointwise kernels usually reach.
@@ -51,16 +51,16 @@ def extents_in(item: Any) -> list[Extent]:
     return [found for entry in item for found in extents_in(entry)] if isinstance(item, list | tuple) else []
 
 
-def count_flops(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Extent]) -> int:
+def count_flops(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Extent]) -> int:
     """Of matmuls, convolutions and attention, by torch's convention: a causal mask spares nothing."""
-    if "_scaled_dot_product" in facts.name:
-        backward = facts.name.endswith("_backward")
+    if "_scaled_dot_product" in info.name:
+        backward = info.name.endswith("_backward")
         query, key = args[backward], args[backward + 1]
         return (10 if backward else 4) * int(query.numel * key.shape[-2])
-    if facts.name == "aten::_grouped_mm":
+    if info.name == "aten::_grouped_mm":
         left, right = args[:2]
         return 2 * int(left.numel * right.shape[-1])
-    formula = flop_registry.get(getattr(facts.op, "overloadpacket", None))
+    formula = flop_registry.get(getattr(info.op, "overloadpacket", None))
     if formula is None:
         return 0
 
@@ -68,22 +68,22 @@ def count_flops(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], resul
         return torch.Size(item.shape) if isinstance(item, Extent) else item
 
     made = [shape(result) for result in results]
-    if facts.name == "aten::convolution_backward":  # results that are not asked for are left out
+    if info.name == "aten::convolution_backward":  # results that are not asked for are left out
         made = [made.pop(0) if wanted else None for wanted in args[-1]]
     options = {key: shape(value) for key, value in kwargs.items()}
     return int(formula(*map(shape, args), **options, out_val=made[0] if len(made) == 1 else made))
 
 
-def seconds(target: Target, facts: Facts, flops: int, inputs: Sequence[Extent], results: Sequence[Extent]) -> float:
-    if facts.allocates:
+def seconds(target: Target, info: OpInfo, flops: int, inputs: Sequence[Extent], results: Sequence[Extent]) -> float:
+    if info.allocates:
         return 0.0
-    read = () if facts.reads_shape_only else inputs[facts.name in _GATHERS :]
+    read = () if info.reads_shape_only else inputs[info.name in _GATHERS :]
     moved = sum(extent.touched for extent in (*read, *results))
     narrow = bool(inputs) and inputs[0].dtype.itemsize <= 2
     computing = flops / (1e12 * _MATMUL_SHARE * (target.tflops if narrow else target.tflops_fp32))
-    if not target.is_cuda and facts.kind is Kind.CHEAP and results:
-        if facts.random:
+    if not target.is_cuda and info.kind is Kind.CHEAP and results:
+        if info.random:
             computing = results[0].numel * _CPU_SECONDS_PER_DRAW
-        elif any(word in facts.name for word in _EXPONENTIALS):
+        elif any(word in info.name for word in _EXPONENTIALS):
             computing = results[0].numel * _CPU_SECONDS_PER_EXPONENTIAL
     return _LAUNCH + max(computing, moved / (1e9 * _BANDWIDTH_SHARE * target.bandwidth))

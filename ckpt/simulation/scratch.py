@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ckpt.compat import internals
-from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.op_info import OpInfo
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -35,17 +35,17 @@ _COPY_STRIDED = frozenset(
 Rule = Callable[..., int]  # of the results, and then the operator's own arguments
 
 
-def inside(target: Target, facts: Facts, args: Any, kwargs: dict[str, Any], results: Sequence[Extent]) -> int:
-    name = facts.name.removeprefix("aten::")
+def inside(target: Target, info: OpInfo, args: Any, kwargs: dict[str, Any], results: Sequence[Extent]) -> int:
+    name = info.name.removeprefix("aten::")
     inputs = extents_in([args, kwargs])
-    nbytes = sum(x.nbytes for x in inputs if not _is_contiguous(x)) if facts.name in _COPY_STRIDED else 0
+    nbytes = sum(x.nbytes for x in inputs if not _is_contiguous(x)) if info.name in _COPY_STRIDED else 0
     if rule := (_CUDA if target.is_cuda else _CPU).get(name) or _ANY.get(name):
         nbytes += rule(results, *args, **kwargs)
     if target.is_cuda:
         return nbytes
-    if torch.Tag.pointwise in facts.op.tags and results:
-        nbytes += _promotion(name, inputs, results[0], bool(facts.writes))
-    return nbytes + SUNDRIES * bool(inputs and not facts.allocates)
+    if torch.Tag.pointwise in info.op.tags and results:
+        nbytes += _promotion(name, inputs, results[0], bool(info.writes))
+    return nbytes + SUNDRIES * bool(inputs and not info.allocates)
 
 
 def _is_contiguous(x: Extent) -> bool:

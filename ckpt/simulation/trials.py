@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ckpt.compat import internals
-from ckpt.engine.graph.op_info import Facts
+from ckpt.engine.graph.op_info import OpInfo
 from ckpt.simulation.roofline import Extent, extents_in
 
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -31,22 +31,22 @@ ASSUMPTION = (
 )
 
 
-def applies(facts: Facts, args: Any) -> bool:
-    return facts.name in _TRIED and internals.uses_onednn(args[0].dtype)
+def applies(info: OpInfo, args: Any) -> bool:
+    return info.name in _TRIED and internals.uses_onednn(args[0].dtype)
 
 
-def scratch_of(facts: Facts, args: Any, kwargs: dict[str, Any], result: Any, flops: int) -> int | None:
+def scratch_of(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any, flops: int) -> int | None:
     """For a call with an Extent in place of each tensor. None if it cannot be tried."""
     if flops > MOST_FLOPS or sum(max(x.nbytes, _span(x)) for x in extents_in([args, kwargs, result])) > MOST_BYTES:
         return None
     settings = tuple(get() for get, _ in internals.KERNEL_SETTINGS)
-    return _try(facts.op, tuple(args), tuple(kwargs.items()), torch.get_num_threads(), settings)
+    return _try(info.op, tuple(args), tuple(kwargs.items()), torch.get_num_threads(), settings)
 
 
-def bound(facts: Facts, args: Any, result: Any) -> int:
+def bound(info: OpInfo, args: Any, result: Any) -> int:
     """Beyond the formula. A matmul may pack both operands and sum in float32; attention may pack keys and values."""
-    if facts.name.startswith(_ATTENTION):
-        packed = sum(x.nbytes for x in args[1:3]) if facts.name == _ATTENTION else 0
+    if info.name.startswith(_ATTENTION):
+        packed = sum(x.nbytes for x in args[1:3]) if info.name == _ATTENTION else 0
     else:
         sums = sum(x.numel for x in extents_in(result) or args[:1])
         packed = sum(x.nbytes for x in extents_in(args)[-2:]) + 4 * sums

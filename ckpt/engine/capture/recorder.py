@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from ckpt.compat import distributed, frames, internals
 from ckpt.engine.capture.tape import Tape
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import FACTS, Facts, Kind, argument
+from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.graph.values import wait_for_all
 from ckpt.engine.journal import QUESTIONS, Journal
 from ckpt.engine.parallel import units, wrappers
@@ -28,7 +28,7 @@ _EXPOSES = {
 } | {Tensor.__cuda_array_interface__.__get__: "a tensor's memory is exposed through __cuda_array_interface__"}
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _VIEW, _VIEW_AS = Kind.VIEW, Tensor.view_as
-_SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.DEAR)
+_SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.INTENSIVE)
 _NO_KEYWORDS: dict[str, Any] = {}
 _COMMUNICATES = "the layer exchanges tensors with other ranks"
 _UNKNOWN_FUNCTION = "a custom autograd Function runs"
@@ -65,8 +65,8 @@ def take_apart(mode: OwnMode, op: Any, args: Any, kwargs: dict[str, Any]) -> Any
         internals.pop_mode()
 
 
-def may_copy_unseen(facts: Facts) -> bool:
-    return facts.kind is _VIEW and facts.name.startswith("aten::") and internals.is_composite(facts.op)
+def may_copy_unseen(info: OpInfo) -> bool:
+    return info.kind is _VIEW and info.name.startswith("aten::") and internals.is_composite(info.op)
 
 
 class Recorder(OwnMode):
@@ -102,7 +102,7 @@ class Recorder(OwnMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.returned is not None:
             self._meet_maker_of_returned()
-        facts = FACTS[op]
+        info = OP_INFO[op]
         kwargs = kwargs or _NO_KEYWORDS
         if types and wrappers.any_wrapper(types):
             self.distributed = True
@@ -111,56 +111,56 @@ class Recorder(OwnMode):
             return NotImplemented  # the wrapper now makes local calls, which come here
         if self.distributed and not self.busy:
             if distributed.is_faking() or self._is_moving_weights():
-                return facts.call(*args, **kwargs)
-            if may_copy_unseen(facts):
+                return info.call(*args, **kwargs)
+            if may_copy_unseen(info):
                 return take_apart(self, op, args, kwargs)
-        if facts.reads_values:
+        if info.reads_values:
             self.tape.reads_values = True
         outside = internals.outside_function()
-        if (outside and facts.kind is _VIEW) or self.busy:
-            return facts.call(*args, **kwargs)
+        if (outside and info.kind is _VIEW) or self.busy:
+            return info.call(*args, **kwargs)
         self.busy = True
         try:
             path = module_path(sys._getframe(1), self.paths)
-            if outside and not self.watched and facts.kind in _SEEN_THROUGH:
-                return self.tape.record(facts, args, kwargs, path, None, ())
+            if outside and not self.watched and info.kind in _SEEN_THROUGH:
+                return self.tape.record(info, args, kwargs, path, None, ())
             with Unwatched() as modes:
-                doubt = self._doubt(facts, args, kwargs, outside)
-                if facts.kind not in (_VIEW, Kind.RESHAPE_IN_PLACE):
-                    result = self.tape.record(facts, args, kwargs, path, doubt, modes)
-                    if facts.functional and self.tape.slots.checked:
+                doubt = self._doubt(info, args, kwargs, outside)
+                if info.kind not in (_VIEW, Kind.RESHAPE_IN_PLACE):
+                    result = self.tape.record(info, args, kwargs, path, doubt, modes)
+                    if info.functional and self.tape.slots.checked:
                         wait_for_all(result)  # before a checksum reads it
                     return result
-                if doubt and facts.wraps_array and self.tape.slots.find(args[0]) is None:
+                if doubt and info.wraps_array and self.tape.slots.find(args[0]) is None:
                     self.tape.slots.add_unseen(args[0], doubt)
-                if facts.kind is Kind.RESHAPE_IN_PLACE and storage.is_plain(args[0]):
+                if info.kind is Kind.RESHAPE_IN_PLACE and storage.is_plain(args[0]):
                     self.tape.slots.before_reshape(args[0])
-            return facts.call(*args, **kwargs)
+            return info.call(*args, **kwargs)
         finally:
             self.busy = False
 
-    def _doubt(self, facts: Facts, args: Any, kwargs: dict[str, Any], outside: bool) -> str | None:
+    def _doubt(self, info: OpInfo, args: Any, kwargs: dict[str, Any], outside: bool) -> str | None:
         """Why this call cannot be replayed, having distrusted whatever it may write unseen."""
         doubt = None if outside else self.enter_function()
-        if facts.kind is Kind.COLLECTIVE:
-            return self._doubt_of_collective(facts, args, kwargs, doubt)
-        if facts.kind is Kind.FOREIGN:
-            doubt = doubt or f"{facts.name} is not one of torch's own operators"
-        if doubt and facts.kind is not _VIEW:
+        if info.kind is Kind.COLLECTIVE:
+            return self._doubt_of_collective(info, args, kwargs, doubt)
+        if info.kind is Kind.FOREIGN:
+            doubt = doubt or f"{info.name} is not one of torch's own operators"
+        if doubt and info.kind is not _VIEW:
             self._distrust([args, kwargs], doubt)
         return doubt
 
-    def _doubt_of_collective(self, facts: Facts, args: Any, kwargs: dict[str, Any], doubt: str | None) -> str | None:
+    def _doubt_of_collective(self, info: OpInfo, args: Any, kwargs: dict[str, Any], doubt: str | None) -> str | None:
         """Ranks that run one program replay in one order. Only DTensor promises that, so the others need a rerun."""
-        if doubt or not facts.functional:
+        if doubt or not info.functional:
             self._distrust([args, kwargs], "")  # they write in place, undeclared and later
             doubt = doubt or ""
         elif self.selective:
             doubt = ""
         elif doubt is None and not distributed.is_called_by_dtensor(sys._getframe(1), _LAYER_ENTRY):
             doubt = _COMMUNICATES
-        if facts.group is not None:
-            self.tape.peers.append((argument(facts.group, args, kwargs), doubt is None))
+        if info.group is not None:
+            self.tape.peers.append((argument(info.group, args, kwargs), doubt is None))
         return doubt
 
     def _is_moving_weights(self) -> bool:

@@ -15,7 +15,7 @@ from ckpt.compat import internals
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.wrappers import local_of
-from ckpt.engine.runtime.residual import Keep, copy_for_earlier_forwards
+from ckpt.engine.runtime.residual import Residual, copy_for_earlier_forwards
 from ckpt.engine.runtime.saved import follow_write
 
 # Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
@@ -41,7 +41,7 @@ class Slot:
         self.exposed: str | None = None  # a raw pointer to it is about, so it may change at any time
         self.pin: Tensor | None = None  # holds it after a write, if autograd or a rerun will want it
         # For a rerun: its content on entry, and whether that has been, or may have been, written over.
-        self.origin: Keep | None = None
+        self.origin: Residual | None = None
         self.overwritten = False
         self.spare: Tensor | None = None
 
@@ -112,9 +112,9 @@ class Slots:
         if not slot.argument:
             slot.version = None  # tensors in a flat buffer count their versions apart
         if self.rerunnable and slot.external:
-            slot.origin = Keep(tensor, self.layer)
+            slot.origin = Residual(tensor, self.layer)
             if self.checked and not slot.parameter:
-                slot.value.fingerprint = storage.fingerprint(tensor)
+                slot.value.fingerprint = storage.checksum(tensor)
         if not (argument or slot.parameter or held.resizable()):
             self._doubt_overlaps(slot, tensor)
         return slot
@@ -140,7 +140,7 @@ class Slots:
             self.distrust(slot, tensor, UNSEEN_WRITE, happened=True)
         value = slot.value
         if self.checked and settled and value.fingerprint is None and not slot.parameter and slot.exposed is None:
-            value.fingerprint = storage.fingerprint(tensor)
+            value.fingerprint = storage.checksum(tensor)
         if slot.origin is not None:
             slot.origin.watch(tensor)
         return value
@@ -152,7 +152,7 @@ class Slots:
         elif slot.origin is not None and value is slot.first:
             value.keep = slot.origin
         else:
-            value.keep = Keep(tensor, self.layer)
+            value.keep = Residual(tensor, self.layer)
 
     def before_write(self, slot: Slot, tensor: Tensor) -> None:
         """Copy whatever still needs the content that an operator is about to overwrite (rule 3)."""
@@ -236,7 +236,7 @@ class Slots:
             if other is not slot and held is not None and 0 <= address - held.data_ptr() < held.nbytes():
                 self.entered.remove(slot)  # it is no input, so a rerun has nothing to restore
                 slot.exposed, slot.origin = _SHARED_MEMORY, None
-                self.expose(storage.window_on(held, tensor), _SHARED_MEMORY)
+                self.expose(storage.bytes_in(held, tensor), _SHARED_MEMORY)
                 return
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.capture.slots import Slot, Slots
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Facts, Kind, argument, written_places
+from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
 from ckpt.engine.graph.values import Blank, Name, OpNode, Read, Reads, Value, results_of, wait_for_all
 from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.partition.partitioners import Choice
@@ -26,7 +26,7 @@ _CHEAP = Kind.CHEAP
 
 
 class Tape:
-    def __init__(self, slots: Slots, group: Group, choice: Choice, seen: set[tuple[str, Facts]]) -> None:
+    def __init__(self, slots: Slots, group: Group, choice: Choice, seen: set[tuple[str, OpInfo]]) -> None:
         self.slots = slots
         self.layer = slots.layer
         self.group = group
@@ -34,7 +34,7 @@ class Tape:
         self.seen = seen
         self.settings = Settings()
         self.nodes: list[OpNode] = []
-        self.counts: dict[tuple[str, Facts], int] = {}
+        self.counts: dict[tuple[str, OpInfo], int] = {}
         self.saved: list[tuple[weakref.ref[Saved], Slot | None]] = []
         self.originals: list[tuple[weakref.ref[Tensor], int]] = []  # of each, with autograd's count of nodes then
         self.attention: set[str] = set()
@@ -47,33 +47,33 @@ class Tape:
         self.on_dear: Callable[[Name, OpNode, Any], None] | None = None
 
     def record(
-        self, facts: Facts, args: Any, kwargs: dict[str, Any], path: str, doubt: str | None, modes: Sequence[Any]
+        self, info: OpInfo, args: Any, kwargs: dict[str, Any], path: str, doubt: str | None, modes: Sequence[Any]
     ) -> Any:
         """Run an operator and note it. With a `doubt` it is not replayable; an empty one gives no cause to rerun."""
-        key = path, facts
+        key = path, info
         occurrence = self.counts[key] = self.counts.get(key, -1) + 1
-        node = OpNode(self.layer, path, facts, args, kwargs)
-        targets = self._targets(node, args, kwargs) if facts.writes else ()
+        node = OpNode(self.layer, path, info, args, kwargs)
+        targets = self._targets(node, args, kwargs) if info.writes else ()
         # A value that would be copied only to be overwritten in the same way again is better kept afterwards.
-        superseded = [slot.value for slot, _ in targets if self._can_supersede(slot.value, facts)] if targets else ()
+        superseded = [slot.value for slot, _ in targets if self._can_supersede(slot.value, info)] if targets else ()
         doubt = self._read_arguments(node, doubt, targets, superseded)
         for slot, tensor in targets:
             self.slots.before_write(slot, tensor)
 
-        if facts.kind is not _CHEAP:
+        if info.kind is not _CHEAP:
             self._price(node)
-        if facts.random or modes:
+        if info.random or modes:
             result, repeatable = self._call_with_care(node, args, kwargs, modes)
             doubt = doubt if repeatable else doubt or ""
         else:
-            result = facts.call(*args, **kwargs)
+            result = info.call(*args, **kwargs)
 
         results = results_of(result, node.writes, args, kwargs)
-        if facts.never_replayed or (facts.copies and _leaves_device(args, results[0])):
+        if info.never_replayed or (info.copies and _leaves_device(args, results[0])):
             doubt = doubt or ""
         self._note_results(node, results, occurrence, doubt, targets, bool(superseded))
-        if node.dear and self.on_dear is not None and doubt is None:
-            self.on_dear((path, facts, occurrence, 0), node, result)
+        if node.compute_intensive and self.on_dear is not None and doubt is None:
+            self.on_dear((path, info, occurrence, 0), node, result)
         return result
 
     def pack(self, tensor: Tensor) -> Saved:
@@ -96,7 +96,7 @@ class Tape:
 
     def _note_saved(self, saved: Saved, tensor: Tensor) -> Slot | None:
         slot = None
-        if saved.geometry is not None:
+        if saved.layout is not None:
             slot = self.slots.slot_of(tensor)
             slot.saved = True
             value = self.slots.observe(slot, tensor)
@@ -132,7 +132,7 @@ class Tape:
                 slots.rerunnable = False
 
     def _targets(self, node: OpNode, args: Any, kwargs: dict[str, Any]) -> list[tuple[Slot, Tensor]]:
-        node.writes = written_places(node.facts, args, kwargs)
+        node.writes = written_places(node.info, args, kwargs)
         targets = []
         for tensor in storage.tensors_in([argument(place, args, kwargs) for place in node.writes]):
             if storage.is_plain(tensor):
@@ -140,17 +140,17 @@ class Tape:
                 self.slots.observe(slot, tensor)
                 targets.append((slot, tensor))
             elif tensor.grad_fn is None and not tensor.requires_grad and self.slots.rerunnable:
-                self.slots.rerunnable = node.facts.fills  # it may be a buffer, which a rerun would advance again
+                self.slots.rerunnable = node.info.fills  # it may be a buffer, which a rerun would advance again
         return targets
 
-    def _can_supersede(self, value: Value, facts: Facts) -> bool:
-        return value.wanted and not value.read and not facts.makes_tensors and self.on_dear is None
+    def _can_supersede(self, value: Value, info: OpInfo) -> bool:
+        return value.wanted and not value.read and not info.makes_tensors and self.on_dear is None
 
     def _read_arguments(
         self, node: OpNode, doubt: str | None, targets: Sequence[tuple[Slot, Tensor]], superseded: Sequence[Value]
     ) -> str | None:
         """Put placeholders in the node where the call has tensors. Returns the doubt, if the tensors raise one."""
-        facts, slots = node.facts, self.slots
+        info, slots = node.info, self.slots
         replayable = doubt is None
 
         def read(tensor: Tensor) -> Read | None:
@@ -170,12 +170,12 @@ class Tape:
                 if value.wanted or value.keep is not None:
                     slots.hold(slot, tensor)
             node.inputs.append(value)
-            return Read(value, storage.geometry_of(tensor))
+            return Read(value, storage.layout_of(tensor))
 
-        for place in facts.tensors:
+        for place in info.tensors:
             item = argument(place, node.args, node.kwargs)
             if isinstance(item, Tensor):
-                if place == 0 and (facts.reads_shape_only or facts.has_addend) and _stand_in(node, item):
+                if place == 0 and (info.reads_shape_only or info.has_addend) and _stand_in(node, item):
                     continue
                 item = read(item)
             elif isinstance(item, list | tuple):
@@ -189,39 +189,39 @@ class Tape:
         return doubt
 
     def _price(self, node: OpNode) -> None:
-        facts = node.facts
-        if facts.attention:
-            self.attention.add(facts.attention)
-        if facts.kind is Kind.MATMUL:
-            node.dear = any(value.weight for value in node.inputs[-2:])
+        info = node.info
+        if info.attention:
+            self.attention.add(info.attention)
+        if info.kind is Kind.MATMUL:
+            node.compute_intensive = any(value.weight for value in node.inputs[-2:])
         else:
-            node.dear = facts.kind in (Kind.ATTENTION, Kind.DEAR)
-        if facts.kind is Kind.DEAR:  # layers switch cuDNN and oneDNN around convolutions and recurrent kernels
+            node.compute_intensive = info.kind in (Kind.ATTENTION, Kind.INTENSIVE)
+        if info.kind is Kind.INTENSIVE:  # layers switch cuDNN and oneDNN around convolutions and recurrent kernels
             node.grad, node.settings = torch.is_grad_enabled(), Settings()
-        elif facts.kind is Kind.MATMUL and (now := Settings()).values != self.settings.values:
+        elif info.kind is Kind.MATMUL and (now := Settings()).values != self.settings.values:
             node.settings = now
-        elif facts.functional:  # with settings, a node is replayed on the path that waits for the result
+        elif info.functional:  # with settings, a node is replayed on the path that waits for the result
             node.settings = Settings(())
 
     def _call_with_care(
         self, node: OpNode, args: Any, kwargs: dict[str, Any], modes: Sequence[Any]
     ) -> tuple[Any, bool]:
         """The result, and whether a replay would give it again."""
-        facts = node.facts
+        info = node.info
         repeatable = True
 
         def call(args: Any, kwargs: dict[str, Any]) -> Any:
             nonlocal repeatable
             if not modes:
-                return facts.call(*args, **kwargs)
-            result, altered = outer_modes.call_through(modes, facts, args, kwargs)
+                return info.call(*args, **kwargs)
+            result, altered = outer_modes.call_through(modes, info, args, kwargs)
             if altered:
                 self.altered, repeatable = True, False
             return result
 
-        if facts.random:
-            if (generator := randomness.generator_of(facts, args, kwargs)) is not None:
-                node.draw = randomness.Draw(facts, generator)
+        if info.random:
+            if (generator := randomness.generator_of(info, args, kwargs)) is not None:
+                node.draw = randomness.Draw(info, generator)
                 self.draws.append(node.draw)
                 return node.draw.first(call, args, kwargs), repeatable
             repeatable = self.slots.rerunnable = False
@@ -236,7 +236,7 @@ class Tape:
         targets: Sequence[tuple[Slot, Tensor]],
         superseded: bool,
     ) -> None:
-        facts, slots = node.facts, self.slots
+        info, slots = node.info, self.slots
         if doubt is None and not all(map(storage.is_plain, results)):
             doubt = SUBCLASS
         if doubt:
@@ -244,7 +244,7 @@ class Tape:
         if doubt is None:
             self.nodes.append(node)
         weight = doubt is None and all(value.weight for value in node.inputs)
-        check = doubt is None and (slots.checked or (node.path, facts) not in self.seen)
+        check = doubt is None and (slots.checked or (node.path, info) not in self.seen)
         unwritten = {id(slot) for slot, _ in targets} if targets else None
         if unwritten:
             node.overwrites = list({slot.value: None for slot, _ in targets})
@@ -258,23 +258,23 @@ class Tape:
             value.weight = weight
             if doubt is not None:
                 value.doubt = doubt
-            elif not (facts.decides and not tensor.is_floating_point()):
-                value.node = _mask_node(node, results[0], value) if facts.masks and position else node
-                value.name = node.path, facts, occurrence, position
+            elif not (info.decides and not tensor.is_floating_point()):
+                value.node = _mask_node(node, results[0], value) if info.masks and position else node
+                value.name = node.path, info, occurrence, position
                 value.wanted = superseded or self.choice.keeps_result(node, value.name)
-                value.blank = facts.allocates
+                value.blank = info.allocates
                 node.outputs.append((position, weakref.ref(value)))
             if slot is None:
-                value.geometry = storage.geometry_of(tensor)
+                value.layout = storage.layout_of(tensor)
                 slots.add(tensor, value)
             else:
                 assert unwritten is not None
                 unwritten.remove(id(slot))
                 slots.replace(slot, tensor, value)
             if check:
-                if facts.functional:
+                if info.functional:
                     wait_for_all(tensor)
-                value.fingerprint = storage.fingerprint(tensor)
+                value.fingerprint = storage.checksum(tensor)
                 value.defined = _is_defined(node, tensor, position)
             else:
                 value.defined = doubt is not None
@@ -284,7 +284,7 @@ def _stand_in(node: OpNode, tensor: Tensor) -> bool:
     """Replace a first argument whose content is not read, so that replaying this node does not need it."""
     if not storage.is_plain(tensor):
         return False
-    if node.facts.reads_shape_only:
+    if node.info.reads_shape_only:
         node.args[0] = Blank(tensor, "meta")
         node.kwargs["device"] = node.kwargs.get("device") or tensor.device
         return True
@@ -297,24 +297,24 @@ def _stand_in(node: OpNode, tensor: Tensor) -> bool:
 def _mask_node(node: OpNode, result: Tensor, mask: Value) -> OpNode:
     """Draws a dropout mask alone, which spares a layer's last matmul a replay."""
     source = node.args[0]
-    twin = OpNode(node.layer, node.path, node.facts, node.args, node.kwargs)
+    twin = OpNode(node.layer, node.path, node.info, node.args, node.kwargs)
     twin.args[0] = blank = Blank(result, result.device)
-    blank.geometry = source.geometry  # CUDA's kernel orders its draws by the input's layout and alignment
+    blank.layout = source.layout  # CUDA's kernel orders its draws by the input's layout and alignment
     twin.draw = node.draw
     twin.outputs.append((1, weakref.ref(mask)))
     return twin
 
 
 def _only_stored_to(node: OpNode, slot: Slot, tensor: Tensor, targets: Sequence[tuple[Slot, Tensor]]) -> bool:
-    return (node.facts.fills or node.facts.fills_part) and any(tensor is target for _, target in targets)
+    return (node.info.fills or node.info.fills_part) and any(tensor is target for _, target in targets)
 
 
 def _is_defined(node: OpNode, tensor: Tensor, position: int) -> bool:
     """Whether every byte of the storage is a function of the inputs. Kernels pad their lesser results with anything."""
     covers = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
-    if node.facts.allocates or (position > 0 and not node.facts.decides) or not (covers or node.writes):
+    if node.info.allocates or (position > 0 and not node.info.decides) or not (covers or node.writes):
         return False
-    replaced = node.overwrites if node.facts.fills and covers else ()
+    replaced = node.overwrites if node.info.fills and covers else ()
     return all(value.defined for value in node.inputs if value not in replaced)
 
 

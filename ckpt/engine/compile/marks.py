@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, fx
 
 from ckpt.compat import compiler
-from ckpt.engine.graph.op_info import FACTS, Facts, Kind
+from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
 from ckpt.engine.graph.values import OpNode, Value
 from ckpt.engine.partition.partitioners import minimum_cut
 from ckpt.engine.parts import Parts
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 
 _HANDED_OVER = (
     "ckpt_handed_over"  # on a layer's output: the nodes to recompute if it is dropped, and the group's length
@@ -67,30 +67,35 @@ class TracedLayer:
     def recompute_parts(self, parts: Parts) -> None:
         """The rest is left to the compiler, as it is with no policy."""
         named = parts.select(list(self.operators))
-        self._mark(recomputed={op for op in named if op.facts.kind is not Kind.COLLECTIVE}, among=named)
+        self._mark(recomputed={op for op in named if op.info.kind is not Kind.COLLECTIVE}, among=named)
 
     def recompute_cheap(self, saved: Iterable[fx.Node]) -> None:
-        barred = {op for op in self.operators if op.dear or op.facts.kind in (Kind.COLLECTIVE, Kind.FOREIGN)}
+        barred = {
+            op for op in self.operators if op.compute_intensive or op.info.kind in (Kind.COLLECTIVE, Kind.FOREIGN)
+        }
         barred |= self.unrepeatable
         needed = dict.fromkeys(self._values_of(saved))
         for node, value in self.values.items():
             maker = value.node
-            if not isinstance(maker, OpNode) or maker in barred or maker.facts.sums or value in needed:
-                value.keep = value.keep or Keep(_first_tensor(node), self.name)  # the cut chooses among these
+            if not isinstance(maker, OpNode) or maker in barred or maker.info.sums or value in needed:
+                value.keep = value.keep or Residual(_first_tensor(node), self.name)  # the cut chooses among these
         kept = {value.node for value in minimum_cut(needed, barred, ())}
-        self._mark(recomputed=(self.operators.keys() - barred - kept) | {op for op in self._stuck_draws if not op.dear})
+        self._mark(
+            recomputed=(self.operators.keys() - barred - kept)
+            | {op for op in self._stuck_draws if not op.compute_intensive}
+        )
 
     def recompute_all_but(self, listed: Iterable[fx.Node], saved: Iterable[fx.Node]) -> None:
         """The partitioner keeps all of an operator's results that are needed, or none.
 
         So one is not kept for a lesser result, such as a norm's statistics, if that would keep its main result too.
         """
-        kept = {op for op in self.operators if op.facts.kind is Kind.COLLECTIVE}
+        kept = {op for op in self.operators if op.info.kind is Kind.COLLECTIVE}
         wanted, needed = set(self._values_of(listed)), set(self._values_of(saved))
         for op in self.operators:
             if results := wanted.intersection(op.made()):
                 main = op.made()[0]
-                if main in results or (op.facts.masks and main not in needed):
+                if main in results or (op.info.masks and main not in needed):
                     kept.add(op)
         self._mark(recomputed=self.operators.keys() - kept)
 
@@ -142,22 +147,22 @@ class TracedLayer:
         elif node.target is operator.getitem:
             if (maker := self._picked_from.get(node.all_input_nodes[0])) is not None:
                 self._add_result(node, maker)
-        elif (op := compiler.operator_of(node)) is not None and FACTS[op].kind is not Kind.VIEW:
-            self._add_result(node, self._operator(node, FACTS[op], path))
+        elif (op := compiler.operator_of(node)) is not None and OP_INFO[op].kind is not Kind.VIEW:
+            self._add_result(node, self._operator(node, OP_INFO[op], path))
 
-    def _operator(self, node: fx.Node, facts: Facts, path: str) -> OpNode:
+    def _operator(self, node: fx.Node, info: OpInfo, path: str) -> OpNode:
         original = compiler.decomposed_from(node)
-        if original is not None and FACTS[original].softmax:
-            facts = FACTS[original]
-        op = OpNode(self.name, path, facts, (), {})
+        if original is not None and OP_INFO[original].softmax:
+            info = OP_INFO[original]
+        op = OpNode(self.name, path, info, (), {})
         op.inputs = self._values_of(node.all_input_nodes)
-        if facts.kind is Kind.MATMUL:
+        if info.kind is Kind.MATMUL:
             # A weight may come as a buffer, or from before a graph break. Attention's products are always batched.
-            op.dear = "bmm" not in facts.name or any(value.weight for value in op.inputs[-2:])
+            op.compute_intensive = "bmm" not in info.name or any(value.weight for value in op.inputs[-2:])
         else:
-            op.dear = facts.attention is not None or facts.kind is Kind.DEAR
+            op.compute_intensive = info.attention is not None or info.kind is Kind.INTENSIVE
         # Fused another way, the backward's copy of a routing decision could break a tie another way.
-        if facts.decides or facts.never_replayed or facts.name in _EFFECTS or not compiler.pin_dtype(node):
+        if info.decides or info.never_replayed or info.name in _EFFECTS or not compiler.pin_dtype(node):
             self.unrepeatable.add(op)
         elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             if not compiler.will_be_partitioned(node.graph):  # nothing else can repeat a draw
@@ -182,7 +187,7 @@ def _viewed(node: fx.Node) -> fx.Node | None:
     """The node that this is a view of, or one of several views of."""
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     op = compiler.operator_of(source)
-    is_view = op is not None and FACTS[op].kind is Kind.VIEW and _has_tensor(source)
+    is_view = op is not None and OP_INFO[op].kind is Kind.VIEW and _has_tensor(source)
     return node.all_input_nodes[0] if is_view and node.all_input_nodes else None
 
 

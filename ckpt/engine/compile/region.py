@@ -18,7 +18,7 @@ from ckpt.compat import compiler, internals
 from ckpt.engine.call import Call, needs_gradient
 from ckpt.engine.compile.marks import TracedLayer
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import FACTS, Facts, Kind, written_places
+from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, written_places
 from ckpt.engine.graph.values import results_of
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.partition.partitioners import stored_name
@@ -203,23 +203,23 @@ class _Namer(compiler.TracingMode):
         super().__init__()
         self.path = ""
         self.named: dict[ValueName, list[fx.Node]] = {}
-        self._counts: collections.Counter[tuple[str, Facts]] = collections.Counter()
+        self._counts: collections.Counter[tuple[str, OpInfo]] = collections.Counter()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts, kwargs = FACTS[op], kwargs or {}
+        info, kwargs = OP_INFO[op], kwargs or {}
         result = op(*args, **kwargs)
-        if facts.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
-            self._name(facts, results_of(result, written_places(facts, args, kwargs), args, kwargs))
-        if facts.masks and result[0].device.type == "cpu":  # uncompiled, it scales a mask and multiplies by it
-            self._name(FACTS[torch.ops.aten.div_.Scalar], result[1:])
-            self._name(FACTS[torch.ops.aten.mul.Tensor], result[:1])
+        if info.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
+            self._name(info, results_of(result, written_places(info, args, kwargs), args, kwargs))
+        if info.masks and result[0].device.type == "cpu":  # uncompiled, it scales a mask and multiplies by it
+            self._name(OP_INFO[torch.ops.aten.div_.Scalar], result[1:])
+            self._name(OP_INFO[torch.ops.aten.mul.Tensor], result[:1])
         return result
 
-    def _name(self, facts: Facts, results: Sequence[Tensor]) -> None:
+    def _name(self, info: OpInfo, results: Sequence[Tensor]) -> None:
         for position, tensor in enumerate(results):
-            name = stored_name((self.path, facts, self._counts[self.path, facts], position))
+            name = stored_name((self.path, info, self._counts[self.path, info], position))
             self.named.setdefault(name, []).extend(_nodes_of(tensor))
-        self._counts[self.path, facts] += 1
+        self._counts[self.path, info] += 1
 
 
 def _nodes_of(item: Any) -> list[fx.Node]:

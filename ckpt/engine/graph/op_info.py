@@ -23,7 +23,7 @@ class Kind(enum.Enum):
     CHEAP = "bound by memory traffic"
     MATMUL = "a matrix product; dear if an operand is a weight"
     ATTENTION = "fused attention"
-    DEAR = "any other operator that selective does not redo"
+    INTENSIVE = "any other operator that selective does not redo"
     COLLECTIVE = "needs other ranks, so selective never redoes it"
     FOREIGN = "not torch's own, so its schema is not relied on"
 
@@ -38,7 +38,7 @@ _POINT_TO_POINT = ("send", "recv")
 _RESIZES = _aten("resize_ resize_as_ _resize_output_")
 _ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialised array
 MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
-_DEAR_WORDS = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
+_INTENSIVE_WORDS = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
 _ALLOCATES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _READS_SHAPE_ONLY = _aten(
@@ -69,7 +69,7 @@ _TE_SOFTMAXES = frozenset(
 _SOFTMAXES = _aten("_softmax _safe_softmax _masked_softmax") | _TE_SOFTMAXES
 
 
-class Facts:
+class OpInfo:
     """Everything the tape needs to know of one operator, so that a call costs one dictionary lookup."""
 
     def __init__(self, op: internals.Operator) -> None:
@@ -133,17 +133,17 @@ class Facts:
             return Kind.VIEW
         if self.name in MATMULS:
             return Kind.MATMUL
-        if any(word in self.name for word in _DEAR_WORDS) and self.name != "aten::linalg_vector_norm":
-            return Kind.DEAR
+        if any(word in self.name for word in _INTENSIVE_WORDS) and self.name != "aten::linalg_vector_norm":
+            return Kind.INTENSIVE
         return Kind.CHEAP
 
 
-class _Table(dict[Any, Facts]):
-    def __missing__(self, op: internals.Operator) -> Facts:
-        return self.setdefault(op, Facts(op))
+class _Table(dict[Any, OpInfo]):
+    def __missing__(self, op: internals.Operator) -> OpInfo:
+        return self.setdefault(op, OpInfo(op))
 
 
-FACTS = _Table()
+OP_INFO = _Table()
 
 
 def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,7 +153,7 @@ def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
     return args[place] if place < len(args) else None
 
 
-def written_places(facts: Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Place, ...]:
-    if facts.attention:  # flash-attn 3 declares writes to arguments that training leaves out
-        return tuple(place for place in facts.writes if argument(place, args, kwargs) is not None)
-    return facts.writes if facts.training is None or argument(facts.training, args, kwargs) else ()
+def written_places(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Place, ...]:
+    if info.attention:  # flash-attn 3 declares writes to arguments that training leaves out
+        return tuple(place for place in info.writes if argument(place, args, kwargs) is not None)
+    return info.writes if info.training is None or argument(info.training, args, kwargs) else ()

@@ -15,8 +15,8 @@ from torch import Tensor
 from ckpt.compat import internals
 
 # dtype, size, stride, offset, and the lazy conjugate and negative bits
-Geometry = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
-Fingerprint = Tensor | int  # left on the device until it is compared
+Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
+Checksum = Tensor | int  # left on the device until it is compared
 
 _T = TypeVar("_T")
 _STRIDED = torch.strided
@@ -41,7 +41,7 @@ class Followers(Generic[_T]):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage and a geometry say all there is to say of this tensor."""
+    """Whether a storage and a layout say all there is to say of this tensor."""
     return (
         internals.holds_own_data(type(tensor))
         and tensor.layout is _STRIDED
@@ -54,13 +54,13 @@ def is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor if base is None else base, torch.nn.Parameter)
 
 
-def geometry_of(tensor: Tensor) -> Geometry:
+def layout_of(tensor: Tensor) -> Layout:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()  # type: ignore[return-value]
 
 
-def reopen(tensor: Tensor, geometry: Geometry) -> Tensor:
+def view_of(tensor: Tensor, layout: Layout) -> Tensor:
     """Another window on the storage of `tensor`."""
-    dtype, size, stride, offset, conj, neg = geometry
+    dtype, size, stride, offset, conj, neg = layout
     if tensor.dtype is dtype and not (conj or neg or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())):
         return tensor.as_strided(size, stride, offset)
     window = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
@@ -69,18 +69,18 @@ def reopen(tensor: Tensor, geometry: Geometry) -> Tensor:
     return window
 
 
-def window_on(held: torch.UntypedStorage, like: Tensor) -> Tensor:
+def bytes_in(held: torch.UntypedStorage, like: Tensor) -> Tensor:
     with internals.kernels_only():
         return like.new_empty(0, dtype=torch.uint8, device=held.device).set_(held)
 
 
 def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
     """The storage of `tensor` as one row. Bytes that do not fill a last element are left out."""
-    return reopen(tensor, (dtype, (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0, False, False))
+    return view_of(tensor, (dtype, (tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,), 0, False, False))
 
 
 def copy_storage(tensor: Tensor) -> Tensor:
-    """A copy of the whole storage, so that every geometry on the original fits it, with the same alignment."""
+    """A copy of the whole storage, so that every layout on the original fits it, with the same alignment."""
     with internals.kernels_only():
         fits = tensor.untyped_storage().nbytes() % tensor.dtype.itemsize == 0
         return whole(tensor, tensor.dtype if fits else torch.uint8).clone()
@@ -98,7 +98,7 @@ def hollow(alias: Tensor) -> Tensor:
     return alias
 
 
-def fingerprint(tensor: Tensor) -> Fingerprint | None:
+def checksum(tensor: Tensor) -> Checksum | None:
     """A number that changes when any byte of the storage changes or moves. None if it holds no data."""
     held = tensor.untyped_storage()
     kind, nbytes = held.device.type, held.nbytes()
@@ -116,15 +116,15 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
         return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
-def fingerprint_bytes(sizes: list[int], on_cuda: bool) -> int:
+def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
     """A bound for storages of these sizes. Taking a fingerprint needs a few rows of sums. It then stays."""
     summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
     rows = 4 * (max(summed) // _ROW + 16 * _ROW) if summed else 0
     return rows + 4 * len(summed) * (512 if on_cuda else 8)
 
 
-def matches(tensor: Tensor, expected: Fingerprint) -> bool:
-    found = fingerprint(tensor)
+def matches(tensor: Tensor, expected: Checksum) -> bool:
+    found = checksum(tensor)
     return found is None or int(found) == int(expected)
 
 

@@ -15,18 +15,18 @@ from torch import Tensor
 
 from ckpt.compat import distributed, internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Facts, argument
-from ckpt.engine.graph.storage import Geometry
+from ckpt.engine.graph.op_info import OpInfo, argument
+from ckpt.engine.graph.storage import Layout
 from ckpt.engine.runtime import outer_modes
 from ckpt.engine.runtime.randomness import Draw
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.settings import Settings
 from ckpt.errors import RecomputeError
 
 # Module path, operator, occurrence, and which of its results (rule 11).
-Name = tuple[str, Facts, int, int]
-# Any window on a value's storage, and its geometry where that is known.
-Content = tuple[Tensor, Geometry | None]
+Name = tuple[str, OpInfo, int, int]
+# Any window on a value's storage, and its layout where that is known.
+Content = tuple[Tensor, Layout | None]
 Contents = dict[Any, Content] | list[Content]  # by `Read.value`
 
 _ORDER = itertools.count()
@@ -36,16 +36,29 @@ class Value:
     """A storage between two writes (rule 1). It is kept, or its node can rebuild it, or it is lost."""
 
     __slots__ = (
-        "__weakref__", "blank", "defined", "doubt", "fingerprint", "geometry", "keep",
-        "name", "nbytes", "node", "read", "rebuilds", "saved", "wanted", "weight",
+        "__weakref__",
+        "blank",
+        "defined",
+        "doubt",
+        "fingerprint",
+        "keep",
+        "layout",
+        "name",
+        "nbytes",
+        "node",
+        "read",
+        "rebuilds",
+        "saved",
+        "wanted",
+        "weight",
     )  # fmt: skip
 
-    def __init__(self, nbytes: int, node: Node | None = None, geometry: Geometry | None = None) -> None:
+    def __init__(self, nbytes: int, node: Node | None = None, layout: Layout | None = None) -> None:
         self.nbytes = nbytes
         self.node = node
-        self.geometry = geometry  # as its node returns it
+        self.layout = layout  # as its node returns it
         self.name: Name | None = None
-        self.keep: Keep | None = None
+        self.keep: Residual | None = None
         self.wanted = node is None  # to be kept, if anything turns out to need it
         self.rebuilds = 0  # if set, it is kept once it has been rebuilt this many times
         self.read = False  # a node depends on it
@@ -54,7 +67,7 @@ class Value:
         self.blank = False  # fresh from `empty`
         self.doubt: str | None = None  # why the tape cannot vouch for it (rule 9); empty if a rerun is no better
         self.defined = True  # no uninitialised byte went into it
-        self.fingerprint: storage.Fingerprint | None = None
+        self.fingerprint: storage.Checksum | None = None
 
     @property
     def available(self) -> bool:
@@ -64,28 +77,28 @@ class Value:
 class Read:
     """A tensor argument: a window on a value. In a routine, the value is a place among the node's inputs."""
 
-    __slots__ = ("geometry", "value")
+    __slots__ = ("layout", "value")
 
-    def __init__(self, value: Any, geometry: Geometry) -> None:
+    def __init__(self, value: Any, layout: Layout) -> None:
         self.value = value
-        self.geometry = geometry
+        self.layout = layout
 
     def open(self, contents: Contents) -> Tensor:
-        tensor, geometry = contents[self.value]
-        return tensor if geometry == self.geometry else storage.reopen(tensor, self.geometry)
+        tensor, layout = contents[self.value]
+        return tensor if layout == self.layout else storage.view_of(tensor, self.layout)
 
 
 class Blank:
     """A tensor argument whose content does not matter."""
 
-    __slots__ = ("device", "geometry")
+    __slots__ = ("device", "layout")
 
     def __init__(self, tensor: Tensor, device: torch.device | str) -> None:
-        self.geometry = storage.geometry_of(tensor)
+        self.layout = storage.layout_of(tensor)
         self.device = device
 
     def open(self, contents: Contents) -> Tensor:
-        dtype, size, stride, offset, _, _ = self.geometry
+        dtype, size, stride, offset, _, _ = self.layout
         span = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
         return torch.empty(offset + span, dtype=dtype, device=self.device).as_strided(size, stride, offset)
 
@@ -133,16 +146,16 @@ class Node:
 class OpNode(Node):
     """One operator call. Its results are the tensors that it returned, and then those that it wrote."""
 
-    __slots__ = ("args", "dear", "draw", "facts", "grad", "kwargs", "path", "settings", "writes")
+    __slots__ = ("args", "compute_intensive", "draw", "grad", "info", "kwargs", "path", "settings", "writes")
 
-    def __init__(self, layer: str, path: str, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, layer: str, path: str, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
         Node.__init__(self, layer)
         self.path = path
-        self.facts = facts
+        self.info = info
         self.args = list(args)
         self.kwargs = dict(kwargs)
         self.writes: Sequence[int | str] = ()
-        self.dear = False
+        self.compute_intensive = False
         self.grad = False
         self.draw: Draw | None = None
         self.settings: Settings | None = None  # only where they differ from the layer's
@@ -156,21 +169,21 @@ class OpNode(Node):
             kwargs = {key: fill(item, contents) for key, item in self.kwargs.items()} if self.kwargs else self.kwargs
             result = self._call(args, kwargs) if draw is None else draw.again(self._call, args, kwargs, self.layer)
             if watchers:
-                outer_modes.show(watchers, self.facts, args, kwargs, result)
+                outer_modes.show(watchers, self.info, args, kwargs, result)
         return results_of(result, self.writes, args, kwargs)
 
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.settings is None and not self.grad:
-            return self.facts.call(*args, **kwargs)
+            return self.info.call(*args, **kwargs)
         # Some recurrent kernels return their workspace only while grad mode is on.
         with torch.set_grad_enabled(self.grad), (self.settings or Settings(())).restored():
-            result = self.facts.call(*args, **kwargs)
-        if self.facts.functional:
+            result = self.info.call(*args, **kwargs)
+        if self.info.functional:
             wait_for_all(result)
         return result
 
     def mismatch(self, difference: str) -> RecomputeError:
-        site = f"{self.facts.name} in {self.path}" if self.path else self.facts.name
+        site = f"{self.info.name} in {self.path}" if self.path else self.info.name
         return RecomputeError(
             f"{self.layer}: replaying {site} gave {difference} than in the forward. A weight or an input "
             "was probably changed through .data or a raw pointer in between; make that change after the backward."
@@ -178,7 +191,7 @@ class OpNode(Node):
 
     @property
     def repeats_exactly(self) -> bool:
-        return not self.facts.unordered
+        return not self.info.unordered
 
 
 def results_of(result: Any, writes: Sequence[int | str], args: Any, kwargs: dict[str, Any]) -> Sequence[Tensor]:

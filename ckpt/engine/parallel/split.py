@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ckpt.engine.runtime.residual import Stowage
+from ckpt.engine.runtime.residual import SavedTensorHooks
 
 
 class Split:
@@ -20,7 +20,7 @@ class Split:
     def __deepcopy__(self, memo: Any) -> Split:
         return self  # a process group cannot be copied
 
-    def stowage(self) -> Stowage:
+    def stowage(self) -> SavedTensorHooks:
         return self.share, self.gather
 
     def share(self, row: Tensor) -> tuple[Tensor, int, torch.dtype]:

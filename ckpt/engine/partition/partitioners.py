@@ -45,8 +45,8 @@ class ListedChoice(Choice):
 
 def stored_name(name: Name) -> ValueName:
     """Fused attention has one name for all its kernels and results, as the kernel may change with the batch."""
-    path, facts, occurrence, position = name
-    return (path, "attention", occurrence, 0) if facts.attention else (path, facts.label, occurrence, position)
+    path, info, occurrence, position = name
+    return (path, "attention", occurrence, 0) if info.attention else (path, info.label, occurrence, position)
 
 
 class SelectiveChoice(Choice):
@@ -59,11 +59,11 @@ class SelectiveChoice(Choice):
 
     def keeps_result(self, node: OpNode, name: Name) -> bool:
         if self.solving:  # the candidates, beside what autograd saves
-            return node.dear or node.facts.sums
+            return node.compute_intensive or node.info.sums
         decision = self.decisions.get(name)
-        if not node.dear:
+        if not node.compute_intensive:
             return bool(decision)
-        if self.parts is None or node.facts.kind is Kind.ATTENTION:
+        if self.parts is None or node.info.kind is Kind.ATTENTION:
             return True
         return not self.parts.cover(node.path) if decision is None else decision
 
@@ -74,11 +74,11 @@ class SelectiveChoice(Choice):
 
     def solve(self, nodes: Sequence[OpNode], values: Sequence[Value], saved: Collection[Value]) -> None:
         if self.parts is None:
-            barred: set[Node] = {node for node in nodes if node.dear}
+            barred: set[Node] = {node for node in nodes if node.compute_intensive}
             fixed: set[Value] = set()
         else:
             named = self.parts.select(nodes)
-            barred = {node for node in nodes if node.dear and node not in named}
+            barred = {node for node in nodes if node.compute_intensive and node not in named}
             fixed = set(saved).difference(value for node in named for value in node.made())
         kept = minimum_cut(saved, barred, fixed)
         for value in values:

@@ -21,7 +21,7 @@ from ckpt.engine.capture.recorder import PointerWatch, call_layer, may_copy_unse
 from ckpt.engine.capture.slots import SMALL_BUFFER, Slot, Slots
 from ckpt.engine.capture.tape import Tape
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import FACTS, Facts
+from ckpt.engine.graph.op_info import OP_INFO, OpInfo
 from ckpt.engine.graph.values import Content, Name, Node, OpNode, Read, Value
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.rerun.ambient import Ambient
@@ -61,7 +61,7 @@ class Rerun(Node):
         self.inner_units: Sequence[distributed.FsdpUnit] = ()
         self.saved_count = 0
         self.unordered = False
-        self.expected: dict[int, storage.Fingerprint | None] = {}
+        self.expected: dict[int, storage.Checksum | None] = {}
         self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
         self.served: dict[Name, tuple[Any, Any]] = {}  # results that selective keeps, each with its draw
 
@@ -70,7 +70,7 @@ class Rerun(Node):
         return self.stand_ins[-1]
 
     def small_buffers(self) -> list[Tensor]:
-        tensors = (item.tensor for item in self.stand_ins if item.geometry and not item.requires_grad)
+        tensors = (item.tensor for item in self.stand_ins if item.layout and not item.requires_grad)
         buffers = (tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter))
         return [
             tensor for tensor in map(wrappers.local_of, buffers) if tensor.untyped_storage().nbytes() <= SMALL_BUFFER
@@ -86,7 +86,7 @@ class Rerun(Node):
                     return
                 slots.hold(slot, item)
                 slot.value.read = True
-                item = Read(slot.value, storage.geometry_of(item))
+                item = Read(slot.value, storage.layout_of(item))
             reads.append(item)
         self.served[name] = (tuple(reads) if isinstance(result, tuple) else reads[0]), node.draw
 
@@ -94,7 +94,7 @@ class Rerun(Node):
         """Take over from the tape: every saved tensor that is not kept anyway will come from the rerun."""
         self.paths = paths
         self.saved_count = len(tape.saved)
-        self.unordered = any(facts.unordered for _, facts in tape.counts)
+        self.unordered = any(info.unordered for _, info in tape.counts)
         for draw in tape.draws:
             self.ambient.generators.include(draw.generator, draw.before)
         self._bind_inputs(tape.slots)
@@ -107,7 +107,7 @@ class Rerun(Node):
                 if saved.value is not None:
                     saved.drop(slot.value)
                 continue
-            value = self.output(position, 0 if slot is None else slot.value.nbytes, saved.geometry)
+            value = self.output(position, 0 if slot is None else slot.value.nbytes, saved.layout)
             value.saved = True
             if slot is not None and slot.value.name is not None and not slot.external:
                 value.fingerprint = slot.value.fingerprint
@@ -117,10 +117,10 @@ class Rerun(Node):
         """Note a checked call's outputs. Not on a GPU, where a raw kernel may add in no fixed order."""
         for position, tensor in enumerate(outputs):
             if storage.is_plain(tensor) and tensor.is_cpu and tensor.nbytes == tensor.untyped_storage().nbytes():
-                self.expected[position] = storage.fingerprint(tensor)
+                self.expected[position] = storage.checksum(tensor)
 
-    def output(self, position: int, nbytes: int, geometry: storage.Geometry | None) -> Value:
-        value = Value(nbytes, self, geometry)
+    def output(self, position: int, nbytes: int, layout: storage.Layout | None) -> Value:
+        value = Value(nbytes, self, layout)
         self.outputs.append((position, weakref.ref(value)))
         return value
 
@@ -238,30 +238,30 @@ class _Server(outer_modes.OwnMode):
 
     def __init__(self, rerun: Rerun, contents: dict[Value, Content], watchers: Sequence[Any]) -> None:
         self.rerun, self.contents, self.watchers = rerun, contents, watchers
-        self.counts: dict[tuple[str, Facts], int] = {}
+        self.counts: dict[tuple[str, OpInfo], int] = {}
         self.distributed = False
 
     @internals.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts, kwargs = FACTS[op], kwargs or {}
+        info, kwargs = OP_INFO[op], kwargs or {}
         if types and wrappers.any_wrapper(types):  # the forward counted local calls
             self.distributed = True
             return NotImplemented
         if self.distributed and distributed.is_faking():
-            return facts.call(*args, **kwargs)
-        if self.distributed and may_copy_unseen(facts):
+            return info.call(*args, **kwargs)
+        if self.distributed and may_copy_unseen(info):
             return take_apart(self, op, args, kwargs)
-        key = module_path(sys._getframe(1), self.rerun.paths), facts
+        key = module_path(sys._getframe(1), self.rerun.paths), info
         occurrence = self.counts[key] = self.counts.get(key, -1) + 1
         if (served := self.rerun.served.get((*key, occurrence, 0))) is not None:
             result, draw = served
             if draw is not None:
                 draw.generator.set_state(draw.after.get_state())
             return tuple(map(self._open, result)) if isinstance(result, tuple) else self._open(result)
-        result = facts.call(*args, **kwargs)
+        result = info.call(*args, **kwargs)
         if self.watchers:
-            outer_modes.show(self.watchers, facts, args, kwargs, result)
+            outer_modes.show(self.watchers, info, args, kwargs, result)
         return result
 
     def _open(self, item: Any) -> Any:
-        return storage.reopen(self.contents[item.value][0], item.geometry) if type(item) is Read else item
+        return storage.view_of(self.contents[item.value][0], item.layout) if type(item) is Read else item

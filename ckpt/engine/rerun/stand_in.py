@@ -27,19 +27,19 @@ class StandIn:
         self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
         local = local_of(tensor)
-        self.geometry = storage.geometry_of(local) if storage.is_plain(local) else None
+        self.layout = storage.layout_of(local) if storage.is_plain(local) else None
         self.wrapping = None if local is tensor else Wrapping(tensor)
         self.read: Read | None = None
         self.overwritten = False
 
     def bind(self, slots: Slots, sources: dict[Slot, Value]) -> None:
         assert self.tensor is not None
-        if self.geometry is None:
+        if self.layout is None:
             return
         slot = slots.find(local_of(self.tensor))
         self.overwritten = slot is not None and slot.overwritten
         if slot is not None and slot.argument:
-            self.read, self.tensor = Read(sources[slot], self.geometry), None
+            self.read, self.tensor = Read(sources[slot], self.layout), None
         elif slot is None and not self.leaf:  # never read, as the other layers' entries in a cache
             self.tensor = None
 
@@ -51,7 +51,7 @@ class StandIn:
             tensor = self.original()
         if tensor is None:
             tensor = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
-        if self.geometry is None and internals.version_of(tensor) != self.version:
+        if self.layout is None and internals.version_of(tensor) != self.version:
             raise RecomputeError(
                 f"{layer}: a {type(tensor).__name__} of shape {list(self.shape)} was modified in place after the "
                 "forward read it. Make the change after the backward."

@@ -20,14 +20,14 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Content, Node, Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.settings import Settings
 from ckpt.errors import RecomputeError
 
 _BY_ORDER = operator.attrgetter("order")
 
 
-class Workspace:
+class Executor:
     """What one backward has rebuilt of one group of layers."""
 
     def __init__(self) -> None:
@@ -126,7 +126,7 @@ class Workspace:
             made = ref()
             if made is not None and made in self.uses and made not in self.rebuilt:
                 self._check(node, made, results[position])
-                self.rebuilt[made] = results[position], made.geometry
+                self.rebuilt[made] = results[position], made.layout
                 if made.rebuilds:
                     self._count_rebuild(made, results[position], node.layer)
 
@@ -144,12 +144,12 @@ class Workspace:
         """Nested groups: a layer's input that is rebuilt on the way to a later one is kept for the layers between."""
         value.rebuilds -= 1
         if not value.rebuilds:
-            value.keep = Keep(tensor, layer)
+            value.keep = Residual(tensor, layer)
             value.keep.seal()
 
     def _check(self, node: Node, value: Value, tensor: Tensor) -> None:
-        if value.geometry is not None and storage.geometry_of(tensor) != value.geometry:
-            raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(value.geometry[1])})")
+        if value.layout is not None and storage.layout_of(tensor) != value.layout:
+            raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(value.layout[1])})")
         if self.comparing and value.fingerprint is not None and not storage.matches(tensor, value.fingerprint):
             if node.repeats_exactly:
                 raise node.mismatch("other values")
@@ -158,10 +158,10 @@ class Workspace:
 
 # Each backward owns its workspaces, so they go when it ends or fails. Threads and streams do not share one, since
 # nothing orders their work.
-_WORKSPACES: weakref.WeakValueDictionary[tuple[int, int, int], Workspace] = weakref.WeakValueDictionary()
+_WORKSPACES: weakref.WeakValueDictionary[tuple[int, int, int], Executor] = weakref.WeakValueDictionary()
 
 
-def current_workspace(stream: int) -> Workspace | None:
+def current_workspace(stream: int) -> Executor | None:
     """None outside a backward."""
     backward = internals.current_backward()
     if backward < 0:
@@ -169,7 +169,7 @@ def current_workspace(stream: int) -> Workspace | None:
     key = backward, threading.get_ident(), stream
     workspace = _WORKSPACES.get(key)
     if workspace is None:
-        workspace = _WORKSPACES[key] = Workspace()
+        workspace = _WORKSPACES[key] = Executor()
         internals.after_backward(workspace.clear)
     return workspace
 

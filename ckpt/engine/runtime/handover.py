@@ -12,7 +12,7 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.parallel.wrappers import counter_of, local_of
-from ckpt.engine.runtime.residual import Keep
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import follow_write
 
 
@@ -29,7 +29,7 @@ class _Output:
 
 def _checksum(tensor: Tensor) -> int | None:
     """A number and not a tensor, since the last group of a stack holds it until the backward."""
-    fingerprint = storage.fingerprint(tensor)
+    fingerprint = storage.checksum(tensor)
     return None if fingerprint is None else int(fingerprint)
 
 
@@ -37,7 +37,7 @@ class Handover:
     """The outputs that the group can rebuild, the layer's main one first."""
 
     def __init__(
-        self, outputs: Sequence[tuple[Tensor, Value]], keeps: Sequence[Keep], compare: bool, units: Sequence[Unit]
+        self, outputs: Sequence[tuple[Tensor, Value]], keeps: Sequence[Residual], compare: bool, units: Sequence[Unit]
     ) -> None:
         self.units = units  # that a rebuild has to gather
         self.outputs = [_Output(tensor, value, compare) for tensor, value in outputs]

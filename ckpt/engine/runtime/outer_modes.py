@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckpt.compat import internals
-from ckpt.engine.graph.op_info import FACTS, Facts, argument
+from ckpt.engine.graph.op_info import OP_INFO, OpInfo, argument
 from ckpt.engine.graph.storage import is_plain, tensors_in
 
 
@@ -36,8 +36,8 @@ class OwnMode(internals.Mode):
 
 
 class _Probe(OwnMode):
-    def __init__(self, facts: Facts, args: Any, kwargs: dict[str, Any], done: bool, result: Any) -> None:
-        self.facts, self.args, self.kwargs = facts, args, kwargs
+    def __init__(self, info: OpInfo, args: Any, kwargs: dict[str, Any], done: bool, result: Any) -> None:
+        self.info, self.args, self.kwargs = info, args, kwargs
         self.done, self.result = done, result
         self.replaying = done
         self.tampered = False
@@ -45,13 +45,13 @@ class _Probe(OwnMode):
     @internals.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is self.facts.op and _same(args, self.args) and _same(kwargs, self.kwargs):
+        if op is self.info.op and _same(args, self.args) and _same(kwargs, self.kwargs):
             if not self.done:
                 self.result, self.done = op(*args, **kwargs), True
                 return self.result
             if self.replaying:
                 return self.result
-        targets = [argument(place, args, kwargs) for place in FACTS[op].writes]
+        targets = [argument(place, args, kwargs) for place in OP_INFO[op].writes]
         if targets and _storages(targets) & _storages([self.args, self.kwargs, self.result]):
             self.tampered = True
             if self.replaying:
@@ -62,22 +62,22 @@ class _Probe(OwnMode):
         for mode in (self, *modes):
             internals.push_mode(mode)
         try:
-            return self.facts.op(*self.args, **self.kwargs)
+            return self.info.op(*self.args, **self.kwargs)
         finally:
             for _ in range(len(modes) + 1):
                 internals.pop_mode()
 
 
-def call_through(modes: Sequence[Any], facts: Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+def call_through(modes: Sequence[Any], info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """Run an operator under `modes`, which are off the stack. Returns its result, and whether they changed it."""
-    probe = _Probe(facts, args, kwargs, done=False, result=None)
+    probe = _Probe(info, args, kwargs, done=False, result=None)
     result = probe.call_through(modes)
     return result, probe.tampered or not probe.done or not _same(result, probe.result)
 
 
-def show(modes: Sequence[Any], facts: Facts, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+def show(modes: Sequence[Any], info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """Let `modes` see a call that has run already. Nothing that they do reaches its tensors."""
-    _Probe(facts, args, kwargs, done=True, result=result).call_through(modes)
+    _Probe(info, args, kwargs, done=True, result=result).call_through(modes)
 
 
 def _storages(item: Any) -> set[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckpt.engine.graph.op_info import Facts, argument
+from ckpt.engine.graph.op_info import OpInfo, argument
 from ckpt.errors import RecomputeError
 
 Call = Callable[[Any, dict[str, Any]], Any]
@@ -33,11 +33,11 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def generator_of(facts: Facts, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
+def generator_of(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
     """The generator that this call draws from, if it can be copied."""
     if is_capturing():
         return None
-    if facts.generator is not None and (given := argument(facts.generator, args, kwargs)) is not None:
+    if info.generator is not None and (given := argument(info.generator, args, kwargs)) is not None:
         return given  # type: ignore[no-any-return]
     tensors = (item.device for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor))
     return default_generator(kwargs.get("device") or next(tensors, torch.device("cpu")))
@@ -46,15 +46,15 @@ def generator_of(facts: Facts, args: Any, kwargs: dict[str, Any]) -> torch.Gener
 class Draw:
     """One operator's use of a generator. The copies are generators, so they take no tensor memory."""
 
-    __slots__ = ("after", "before", "facts", "generator")
+    __slots__ = ("after", "before", "generator", "info")
 
-    def __init__(self, facts: Facts, generator: torch.Generator) -> None:
-        self.facts = facts
+    def __init__(self, info: OpInfo, generator: torch.Generator) -> None:
+        self.info = info
         self.generator = generator
         self.before = self.after = generator
 
     def first(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.facts.generator is None:
+        if self.info.generator is None:
             return self.around(lambda: call(args, kwargs))
         with _SHARED_GENERATOR:
             # Drawing from a copy leaves no gap in which another thread could move the generator.
@@ -73,7 +73,7 @@ class Draw:
         return result
 
     def again(self, call: Call, args: Any, kwargs: dict[str, Any], layer: str) -> Any:
-        if self.facts.generator is not None:
+        if self.info.generator is not None:
             return call(*self._using(self.before.clone_state(), args, kwargs))
         start, end = self.before.get_state(), self.after.get_state()
         if torch.equal(start, end):  # attention with no dropout
@@ -89,12 +89,12 @@ class Draw:
             finally:
                 self.generator.set_state(now)
         raise RecomputeError(
-            f"{layer}: {self.facts.name} cannot draw the same random numbers again, because another thread used the "
+            f"{layer}: {self.info.name} cannot draw the same random numbers again, because another thread used the "
             "default generator at the same moment. Give that thread a torch.Generator of its own."
         )
 
     def _using(self, generator: torch.Generator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        place = self.facts.generator
+        place = self.info.generator
         if isinstance(place, int) and place < len(args):
             return (*args[:place], generator, *args[place + 1 :]), kwargs
         return args, {**kwargs, "generator": generator}

@@ -15,13 +15,13 @@ from ckpt.engine.parallel.units import Unit
 from ckpt.errors import RecomputeError
 
 # How to put a tensor away and get it back: outer saved-tensor hooks, or a split across ranks.
-Stowage = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 # Lets a later forward find what earlier ones hold, and have it copied before a write.
-_SEALED: storage.Followers[Keep] = storage.Followers()
+_SEALED: storage.Followers[Residual] = storage.Followers()
 
 
-class Keep:
+class Residual:
     """Holds the forward's own tensors while a layer runs, and aliases with no graph after `seal`."""
 
     __slots__ = (
@@ -46,8 +46,8 @@ class Keep:
         self.nbytes = self.held.nbytes()
         self.copied = False
         self.unit: Unit | None = None  # refills the storage, if sharding empties it
-        self.checksum: storage.Fingerprint | None = None
-        self.stowed: tuple[Any, Callable[[Any], Tensor], storage.Fingerprint | None] | None = None
+        self.checksum: storage.Checksum | None = None
+        self.stowed: tuple[Any, Callable[[Any], Tensor], storage.Checksum | None] | None = None
         # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
         self.witnesses = [_witness(tensor)]
 
@@ -57,7 +57,7 @@ class Keep:
 
     def window(self) -> Tensor:
         """Some window on the storage. The tensor that showed it may have been given other `.data` since."""
-        return self.tensor if self.tensor.untyped_storage() is self.held else storage.window_on(self.held, self.tensor)
+        return self.tensor if self.tensor.untyped_storage() is self.held else storage.bytes_in(self.held, self.tensor)
 
     def copy(self, made: Tensor | None = None) -> None:
         """Move to a private copy, because the original is about to be overwritten, or to one `made` in time."""
@@ -74,17 +74,17 @@ class Keep:
             return
         # Memory that NumPy shares can be refilled with no version counter moving.
         if not self.held.resizable() and self.tensor.is_cpu and not storage.is_parameter(self.tensor):
-            self.checksum = storage.fingerprint(self.window())
+            self.checksum = storage.checksum(self.window())
         self.witnesses = [(tensor.detach(), version) for tensor, version in self.witnesses]
         self.tensor = self.witnesses[0][0]
         self.tensor = self.window()
         _SEALED.add(self.held, [weakref.ref(self)])
 
-    def stow(self, stowage: Stowage, checked: bool) -> None:
+    def stow(self, stowage: SavedTensorHooks, checked: bool) -> None:
         if self.stowed is None and self.nbytes % self.tensor.dtype.itemsize == 0:
             pack, unpack = stowage
             row = storage.whole(self.tensor, self.tensor.dtype).detach()
-            self.stowed = pack(row), unpack, storage.fingerprint(row) if checked else None
+            self.stowed = pack(row), unpack, storage.checksum(row) if checked else None
             self.witnesses = [(storage.hollow(tensor), version) for tensor, version in self.witnesses]
             self.tensor = row.new_empty(0)
             self.held = self.tensor.untyped_storage()

@@ -37,7 +37,7 @@ class Group:
 class Saved:
     """`tensor` is the saved tensor itself or, once `value` is set, an empty one with the same version counter."""
 
-    __slots__ = ("__weakref__", "device", "geometry", "group", "layer", "settings", "tensor", "value", "version")
+    __slots__ = ("__weakref__", "device", "group", "layer", "layout", "settings", "tensor", "value", "version")
 
     def __init__(self, tensor: Tensor, group: Group, layer: str, settings: Settings) -> None:
         self.version = internals.version_of(tensor)
@@ -49,13 +49,13 @@ class Saved:
     def point_at(self, tensor: Tensor) -> None:
         # A parameter is held as itself, as autograd would, so that a later `.data =` reaches the backward.
         self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
-        self.geometry = storage.geometry_of(tensor) if storage.is_plain(tensor) else None
+        self.layout = storage.layout_of(tensor) if storage.is_plain(tensor) else None
         self.device = tensor.device
         self.value: Value | None = None
 
     def drop(self, value: Value) -> None:
         if self.value is None:
-            if self.geometry is None:  # a subclass cannot be emptied, so its version goes unchecked
+            if self.layout is None:  # a subclass cannot be emptied, so its version goes unchecked
                 self.tensor, self.version = torch.empty(0, device="cpu"), 0
             else:
                 parameter = isinstance(self.tensor, torch.nn.Parameter)
@@ -64,9 +64,9 @@ class Saved:
 
     def undrop(self, window: Tensor) -> None:
         """Hold the storage again, which `window` shows."""
-        if self.value is not None and self.geometry is not None:
+        if self.value is not None and self.layout is not None:
             with internals.kernels_only():
-                self.tensor.data = storage.reopen(window, self.geometry)  # its version counter stays
+                self.tensor.data = storage.view_of(window, self.layout)  # its version counter stays
             self.value = None
 
     @internals.never_compiled
@@ -77,28 +77,28 @@ class Saved:
         if value is None:
             return self.tensor
         if value.keep is not None:
-            tensor, geometry = value.keep.fetch(), None
+            tensor, layout = value.keep.fetch(), None
         elif value.node is None:
             raise executor.lost(self.layer)
         else:
-            tensor, geometry = self._workspace().take(id(self), value, self.settings)
-        if self.geometry is None or geometry == self.geometry:
+            tensor, layout = self._workspace().take(id(self), value, self.settings)
+        if self.layout is None or layout == self.layout:
             return tensor
         with Unwatched():
-            return storage.reopen(tensor, self.geometry)
+            return storage.view_of(tensor, self.layout)
 
     def modified(self) -> RecomputeError:
-        shape = f" of shape {list(self.geometry[1])}" if self.geometry else ""
+        shape = f" of shape {list(self.layout[1])}" if self.layout else ""
         return RecomputeError(
             f"{self.layer}: a tensor{shape} that is needed for the gradient has been modified by an inplace "
             "operation since it was saved. This fails with no checkpointing too. Make the change on a clone, "
             "or after the backward."
         )
 
-    def _workspace(self) -> executor.Workspace:
+    def _workspace(self) -> executor.Executor:
         workspace = executor.current_workspace(internals.current_stream(self.device))
         if workspace is None:
-            return executor.Workspace()
+            return executor.Executor()
         if workspace.owner is not self.group:
             self.group.handover = None
             workspace.begin(self.group, self.group.dropped())
