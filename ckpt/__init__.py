@@ -4,7 +4,8 @@ from ckpt import formulas
 from ckpt.attach.api import apply, remove, wrap
 from ckpt.attach.chunked_loss import chunk_loss
 from ckpt.attach.forward import Checkpointed
-from ckpt.engine.rerun.layer_node import is_recomputing
+from ckpt.attach.status import status
+from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.errors import BudgetError, PolicyError, RecomputeError, RecomputeWarning
 from ckpt.flags import add_arguments
 from ckpt.memory.estimate import estimate
@@ -33,6 +34,7 @@ __all__ = [
     "measure",
     "plan",
     "remove",
+    "status",
     "verify",
     "wrap",
 ]

@@ -1,4 +1,4 @@
-"""Layers whose kernels the tape cannot see. NumPy stands in for Triton, and `unseen` for a C++ extension."""
+"""Layers whose kernels no mode can see. NumPy stands in for Triton, and `unseen` for a C++ extension."""
 
 import contextlib
 import ctypes

@@ -12,7 +12,7 @@ import torch
 
 import ckpt
 from ckpt.engine.graph import storage
-from ckpt.engine.partition import partitioners
+from ckpt.engine.partition import cut
 from ckpt.memory.meter import Meter
 from tests import raw_kernels, situations, toys
 from tests.toys import Net, batch, loss_of
@@ -20,15 +20,16 @@ from tests.toys import Net, batch, loss_of
 pytestmark = pytest.mark.usefixtures("no_collector")
 SETTINGS = [(policy, engine) for policy in ("selective", "full", "uniform:2") for engine in ("auto", "rerun")]
 every_setting = pytest.mark.parametrize(("policy", "engine"), SETTINGS)
+RUNS = 4
 
 
 def left_by(action, device):
-    """Bytes still allocated after each of two runs: a first call of a layer, and a steady one."""
+    """Bytes still allocated after each of four runs: a first call of a layer, and three steady ones."""
     meter = Meter(device)
     with meter as mark:
-        for name in ("first", "steady"):
+        for run in range(RUNS):
             action()
-            mark(name)
+            mark(str(run))
     return [reading.allocated for reading in meter.readings.values()]
 
 
@@ -42,7 +43,8 @@ def warmed_up(layer, policy, engine, device):
 @every_setting
 def test_nothing_outlives_a_step(policy, engine, device):
     model = warmed_up(toys.Layer, policy, engine, device)
-    assert left_by(lambda: (toys.one_step(model), model.zero_grad()), device) == [0, 0]
+    assert left_by(lambda: (toys.one_step(model), model.zero_grad()), device) == [0] * RUNS
+    assert toys.paths(model) == {"rerun" if engine == "rerun" else "steady"}
 
 
 @pytest.mark.parametrize("policy", ["selective", "uniform:2"])
@@ -64,14 +66,15 @@ print(len(made) > 20, sum(ref() is not None for ref in made))
 @every_setting
 def test_nothing_outlives_a_forward_that_gets_no_backward(policy, engine, device):
     model = warmed_up(toys.Layer, policy, engine, device)
-    assert left_by(lambda: model(batch(device=device)), device) == [0, 0]
+    assert left_by(lambda: model(batch(device=device)), device) == [0] * RUNS
+    assert toys.paths(model) == {"rerun" if engine == "rerun" else "steady"}
 
 
 @every_setting
 def test_a_loss_that_is_held_after_its_backward_holds_nothing_else(policy, engine, device):
     model, losses = warmed_up(toys.Layer, policy, engine, device), []
     model.embed.requires_grad_(False)
-    assert max(left_by(lambda: (losses.append(toys.one_step(model)), model.zero_grad()), device)) <= 2 * 512
+    assert max(left_by(lambda: (losses.append(toys.one_step(model)), model.zero_grad()), device)) <= RUNS * 512
 
 
 @every_setting
@@ -113,7 +116,10 @@ def test_nothing_outlives_an_error_and_the_next_step_is_right(policy, engine, er
 
     toys.operators_of(Net(), lambda model: model(batch()).sum())  # a first mode imports Dynamo, which leaves garbage
     model = ckpt.apply(Net(Failing), policy, engine=engine)
-    assert left_by(lambda: failed_step(model), torch.device("cpu")) == [0, 0]
+    assert left_by(lambda: failed_step(model), torch.device("cpu")) == [0] * RUNS
+    toys.one_step(model)  # a forward that fails teaches a layer nothing
+    model.zero_grad()
+    assert left_by(lambda: failed_step(model), torch.device("cpu")) == [0] * RUNS
     ckpt.verify(model, lambda model, x=batch(): loss_of(model(x)))  # noqa: B008
 
 
@@ -148,7 +154,8 @@ def test_step_200_ends_with_the_bytes_of_step_2(policy, engine, device):
 @pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
 def test_layers_with_raw_kernels_leave_nothing_either(name, policy):
     model = warmed_up(raw_kernels.LAYERS[name], policy, "auto", "cpu")
-    assert left_by(lambda: model(batch()), torch.device("cpu")) == [0, 0]
+    assert left_by(lambda: model(batch()), torch.device("cpu")) == [0] * RUNS
+    assert left_by(lambda: (toys.one_step(model), model.zero_grad()), torch.device("cpu")) == [0] * RUNS
 
 
 @every_setting
@@ -192,7 +199,7 @@ def test_changing_shapes_cause_no_fresh_solve_or_check_and_no_growth(policy, mon
     model = ckpt.apply(Net(situations.TiedRouterScores), policy)
     for _ in range(3):
         toys.one_step(model)
-    monkeypatch.setattr(partitioners, "minimum_cut", lambda *args: pytest.fail("solved again"))
+    monkeypatch.setattr(cut, "minimum_cut", lambda *args: pytest.fail("solved again"))
     monkeypatch.setattr(storage, "checksum", lambda *args: pytest.fail("checked again"))
     sizes = []
     for tokens in range(3, 43):

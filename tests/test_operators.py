@@ -68,7 +68,7 @@ def test_the_operator_is_exact(op, device, repeatable):
             continue
         layers = [ckpt.wrap(Around(function), policy, engine="replay") for policy in ("selective", "full")]
         if all(
-            toys.same(plain, gradients(layer, sample)) for layer in layers for _ in ("first", "steady", "by routine")
+            toys.same(plain, gradients(layer, sample)) for layer in layers for _ in ("first", "steady", "steady again")
         ):
             compared += 1
         else:

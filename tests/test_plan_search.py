@@ -1,5 +1,6 @@
 """The planner's search against an exact integer program, and its nesting against the recurrence."""
 
+import dataclasses
 import functools
 import random
 
@@ -11,8 +12,8 @@ from ckpt.memory.tracer import Job, Tracer
 from ckpt.planning import nesting
 from ckpt.planning.allocation import Move, Problem
 from ckpt.planning.frontier import frontier, spread
-from ckpt.planning.layer_graph import LayerGraph, Operator, graphs_behind, members
-from ckpt.policy import Policy
+from ckpt.planning.layer_graph import LayerGraph, Operator, members
+from ckpt.planning.moves import Moves
 from ckpt.simulation.targets import CPU
 from tests import zoo
 
@@ -31,7 +32,7 @@ def optimum(graph, layers, budget, working):
 
     for layer in range(layers):
         lowest[layer, [values + value for value in members(graph.saved)]] = 1
-        for runs, (reads, makes, time) in enumerate(graph.operators, 2 * values):
+        for runs, (reads, makes, time, _) in enumerate(graph.operators, 2 * values):
             seconds[layer, runs] = time
             for value in members(makes):
                 at_most(0, ((layer, values + value), 1), ((layer, value), -1), ((layer, runs), -1))
@@ -78,8 +79,8 @@ def test_on_random_graphs_the_plan_costs_within_5_percent_of_the_optimum(seed):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_on_real_layers_too(name):
     tracer = Tracer(Job(*zoo.build(name), CPU))
-    with tracer.after_forward(Policy("full"), "replay") as loss:
-        (graph,) = set(graphs_behind(loss, tracer.outcomes).values())
+    (graph,) = Moves(tracer).classes()
+    graph = dataclasses.replace(graph, operators=tuple(op._replace(also_makes=0) for op in graph.operators))
     assert_near_the_optimum(graph, layers=2)
 
 

@@ -1,4 +1,7 @@
-"""Random layers under random policies and random choices of what to keep, against plain autograd."""
+"""Random layers under random policies and random choices of what to keep, against plain autograd.
+
+They train for six steps, on which their size, a number that they use and their hooks may change.
+"""
 
 import random
 import warnings
@@ -12,12 +15,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ckpt
-from ckpt.engine import call
-from ckpt.engine.partition import partitioners
-from tests import toys
+from ckpt.engine.call import LayerCall
+from ckpt.engine.graph.values import Placement
+from ckpt.engine.partition.partitioners import Partitioner
+from tests import raw_kernels, toys
 
 SEEDS = 10  # so that a long run can use several processes
-N = 6  # every tensor is N by N, so that any operator takes any two
+N = 6  # the number of columns. All tensors of a step have as many rows too, so that any operator takes any two.
+STEPS_TRAINED = 6
 
 
 def write_through_view(layer, a, b):
@@ -38,7 +43,7 @@ def fill_in_pieces(layer, a, b):
 
 
 def write_buffer(layer, a, b):
-    layer.memory.add_(a.detach().float().tanh())
+    layer.memory[: len(a)].add_(a.detach().float().tanh())
     return b
 
 
@@ -62,10 +67,62 @@ class Cube(torch.autograd.Function):
         return grad * 3 * ctx.saved_tensors[0].tanh() ** 2 * (1 - ctx.saved_tensors[0].tanh() ** 2)
 
 
+class Scale(torch.autograd.Function):
+    """A matmul through a raw pointer, with a second result and a saved tensor of its own."""
+
+    @staticmethod
+    def forward(ctx, x, weight, factor):
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        out.numpy()[...] = x.detach().numpy() @ weight.detach().numpy() * factor
+        ctx.save_for_backward(x, weight * factor)
+        ctx.factor = factor
+        return out, out.sum(0, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, grad, grad_of_sum):
+        x, scaled = ctx.saved_tensors
+        grad = grad + grad_of_sum
+        return grad @ scaled.T, x.T @ grad * ctx.factor, None
+
+
+class Noise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, python):
+        noise = torch.rand_like(x) + (random.random() if python else 0)
+        ctx.save_for_backward(noise)
+        return x * noise
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.mul_(2))
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def raw_matmul(layer, a, b):
+    out, sums = Scale.apply(a.float(), layer.shared, layer.factor)
+    return out * sums.tanh()
+
+
+def under_autocast(layer, a, b):
+    with torch.autocast("cpu"):
+        return layer.linear(a.float())
+
+
+HALVE = {dirty: raw_kernels.halving(raw_kernels.through_numpy, dirty) for dirty in (False, True)}
 STEPS = {
-    "transpose": lambda layer, a, b: a.T,
-    "expand": lambda layer, a, b: a[2].expand(N, N),
-    "reshape": lambda layer, a, b: a.reshape(-1).view(N, N),
+    "transpose": lambda layer, a, b: a.T if len(a) == N else a.T.contiguous().T,
+    "expand": lambda layer, a, b: a[2].expand(a.shape),
+    "reshape": lambda layer, a, b: a.reshape(-1).view(-1, N),
     "chunk": lambda layer, a, b: torch.cat(a.chunk(2)[::-1]),
     "detach": lambda layer, a, b: a.detach(),
     "clone": lambda layer, a, b: a.clone(),
@@ -73,38 +130,60 @@ STEPS = {
     "mul": lambda layer, a, b: a * b.tanh(),
     "sin": lambda layer, a, b: a.sin(),
     "softmax": lambda layer, a, b: a.softmax(-1),
-    "matmul": lambda layer, a, b: a @ b.to(a.dtype).tanh(),
+    "matmul": lambda layer, a, b: a @ (b.T @ b).to(a.dtype).tanh(),
     "linear": lambda layer, a, b: layer.linear(a.float()),
     "shared weight": lambda layer, a, b: a.float() @ layer.shared,
     "attention": lambda layer, a, b: F.scaled_dot_product_attention(*[a.float()[None, None]] * 3)[0, 0],
     "add_": lambda layer, a, b: a.add_(b.clone()),
     "relu_": lambda layer, a, b: a.relu_(),
-    "t_": lambda layer, a, b: a.t_(),
+    "t_": lambda layer, a, b: a.t_() if len(a) == N else a.unsqueeze_(0).squeeze_(0),
     "write through data": lambda layer, a, b: (a.data.mul_(0.5), a)[1],
     "write through view": write_through_view,
     "assign slice": assign_slice,
     "fill in pieces": fill_in_pieces,
     "write with out": write_with_out,
     "write buffer": write_buffer,
-    "read buffer": lambda layer, a, b: a + layer.memory,
+    "read buffer": lambda layer, a, b: a + layer.memory[: len(a)],
     "batch norm": lambda layer, a, b: layer.norm(a.float()),
     "dropout": lambda layer, a, b: F.dropout(a, 0.3),
     "native dropout": lambda layer, a, b: torch.native_dropout(a, 0.3, True)[0],
-    "own generator": lambda layer, a, b: a * torch.rand(N, N, generator=layer.generator),
+    "own generator": lambda layer, a, b: a * torch.rand(a.shape, generator=layer.generator),
     "rrelu": lambda layer, a, b: F.rrelu(a.float(), training=True),
     "layer norm": lambda layer, a, b: F.layer_norm(a, (N,)),
     "sort": lambda layer, a, b: a.sort(-1)[0],
     "var_mean": lambda layer, a, b: b * torch.var_mean(a, 0)[1].tanh(),
-    "index": lambda layer, a, b: a[b.argmax(0)],
+    "index": lambda layer, a, b: a[b.argmax(1) % len(a)],
     "mask": lambda layer, a, b: a + a[b > 0].sin().sum(),
     "bfloat16": lambda layer, a, b: a.bfloat16(),
     "double": lambda layer, a, b: a.double(),
     "bits": lambda layer, a, b: a * (b.detach().float().contiguous().view(torch.int32) & 1),
     "function": lambda layer, a, b: Cube.apply(a),
+    "raw matmul": raw_matmul,
+    "function that draws": lambda layer, a, b: Noise.apply(a, False),
+    "function that draws in Python": lambda layer, a, b: Noise.apply(a, True),
+    "function in place": lambda layer, a, b: DoubleInPlace.apply(a),
+    "raw write": lambda layer, a, b: HALVE[False](a.float()),
+    "raw write, marked": lambda layer, a, b: HALVE[True](a.float()),
+    "custom operator": lambda layer, a, b: raw_kernels.noisy_double(a),
+    "autocast": under_autocast,
+    "number": lambda layer, a, b: a * layer.factor,
+    "dropout by the number": lambda layer, a, b: F.dropout(a, layer.factor / 2),
+    "branch on the number": lambda layer, a, b: a.sin() if layer.factor else b.cos(),
     "unused": unused,
 }
 recent = st.integers(1, 4)
 recipes = st.lists(st.tuples(st.sampled_from(list(STEPS)), recent, recent), min_size=1, max_size=12)
+HOOKS = {
+    "none": lambda module, args, output: None,
+    "logs": lambda module, args, output: output.norm().item() and None,
+    "scales": lambda module, args, output: output * 0.5,
+    "writes": lambda module, args, output: output.mul_(0.5),
+    "takes a pointer": lambda module, args, output: output.data_ptr() and None,
+    "applies a function": lambda module, args, output: Cube.apply(output),
+}
+# For each step: the number of rows, the layers' number, and the hook on their linears.
+changes = st.tuples(st.sampled_from([N, 4, 9]), st.sampled_from([0.5, 0.0, 1.0, 0.3]), st.sampled_from(list(HOOKS)))
+schedules = st.lists(changes, min_size=STEPS_TRAINED, max_size=STEPS_TRAINED)
 
 
 class RandomLayer(nn.Module):
@@ -112,7 +191,7 @@ class RandomLayer(nn.Module):
         super().__init__()
         self.recipe, self.shared = tuple(recipe), shared
         self.linear, self.norm = nn.Linear(N, N), nn.BatchNorm1d(N)
-        self.register_buffer("memory", torch.zeros(N, N))
+        self.register_buffer("memory", torch.zeros(2 * N, N))
         self.generator = torch.Generator().manual_seed(1)
 
     def forward(self, x):
@@ -122,27 +201,37 @@ class RandomLayer(nn.Module):
         return made[-1], made[len(made) // 2]
 
 
-class RandomChoice(partitioners.Choice):
+class RandomPartitioner(Partitioner):
     def __init__(self, seed):
         self.random = random.Random(seed)
 
-    def keeps_result(self, node, name):
-        return self.random.random() < 0.3
+    def place(self, node, name):
+        return Placement.SAVE if self.random.random() < 0.3 else Placement.RECOMPUTE
 
-    def keeps_saved(self, value):
-        return self.random.random() < 0.3
+    def finish(self, graph, saved):
+        for value in saved:
+            if self.random.random() < 0.3 and value.node is not None and value.node in graph.nodes:
+                value.place(Placement.SAVE)
 
 
-def train(model):
-    x, loss = torch.randn(N, N, requires_grad=True), 0
-    hidden = x * 1
-    for index, layer in enumerate(model):
-        hidden, side = layer(hidden)
-        loss = loss + (side.sum() if index % 2 else 0)
-    loss = loss + (hidden * torch.randn(N, N)).sum() + x.sum()
-    loss.backward(retain_graph=True)
-    loss.backward()
-    return loss, x.grad
+def training(schedule):
+    remaining = iter(schedule)
+
+    def train(model):
+        rows, factor, hook = next(remaining)
+        x, loss = torch.randn(rows, N, requires_grad=True), 0
+        hidden = x * 1
+        for index, layer in enumerate(model):
+            layer.factor = factor
+            with layer.linear.register_forward_hook(HOOKS[hook]):
+                hidden, side = layer(hidden)
+            loss = loss + (side.sum() if index % 2 else 0)
+        loss = loss + (hidden * torch.randn(rows, N)).sum() + x.sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss, x.grad
+
+    return train
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -159,19 +248,20 @@ def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
         policy=st.sampled_from(["selective", "selective:linear", "full", "uniform:2", "uniform:3", "block:1"]),
         engine=st.sampled_from(["auto", "replay", "rerun"]),
         kept=st.none() | st.integers(0, 2**16),
+        schedule=schedules,
     )
-    def check(layers, policy, engine, kept):
+    def check(layers, policy, engine, kept, schedule):
         def make():
             shared = nn.Parameter(torch.randn(N, N) / N)
             return nn.ModuleList(RandomLayer(recipe, shared) for recipe in layers)
 
         try:
-            plain = toys.trace(make, train, None, steps=3)
+            plain = toys.trace(make, training(schedule), None, STEPS_TRAINED)
         except RuntimeError:  # autograd itself refuses this program
             hypothesis.reject()
-        chooser = call.Call._choice if kept is None else lambda self: RandomChoice(kept)
-        with warnings.catch_warnings(), mock.patch.object(call.Call, "_choice", chooser):
+        chooser = LayerCall._partitioner if kept is None else lambda self: RandomPartitioner(kept)
+        with warnings.catch_warnings(), mock.patch.object(LayerCall, "_partitioner", chooser):
             warnings.simplefilter("ignore", ckpt.RecomputeWarning)
-            toys.assert_identical(plain, toys.trace(make, train, policy, steps=3, engine=engine))
+            toys.assert_identical(plain, toys.trace(make, training(schedule), policy, STEPS_TRAINED, engine=engine))
 
     check()

@@ -1,4 +1,4 @@
-"""Kernels that the tape cannot see: exact from the first step, and `full` still drops to the layer's input."""
+"""Kernels that no mode can see: exact from the first step, and `full` still drops to the layer's input."""
 
 import shutil
 
@@ -10,29 +10,47 @@ from tests import raw_kernels, toys
 from tests.toys import BATCH, TOKENS, WIDTH, Net
 
 INPUT_BYTES = 4 * BATCH * TOKENS * WIDTH
+# These can be seen before they overwrite anything that has to be kept.
+REPEATABLE = [
+    *(name for name in raw_kernels.LAYERS if name.startswith(("fills", "overwrites by numpy", "custom"))),
+    "overwrites by extension, dirty 0",
+    "overwrites the input by numpy",
+    "clamp in a Function that bites later",
+    "clamp in a Function with no context",
+]
 
 
 @pytest.mark.parametrize("policy", ["selective", "selective:up,down", "full", "uniform:2"])
 @pytest.mark.parametrize("name", raw_kernels.LAYERS)
 def test_gradients_are_exact_from_the_first_step(name, policy):
+    toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, policy, steps=6)
+
+
+@pytest.mark.parametrize("policy", ["selective", "full"])
+@pytest.mark.parametrize("name", [name for name in raw_kernels.LAYERS if "Function" in name or name in REPEATABLE])
+def test_functions_are_known_by_their_own_frames_as_from_torch_2_14(name, policy, monkeypatch):
+    monkeypatch.setattr(ckpt.compat.frames, "FUNCTION_APPLY", None)
     toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, policy, steps=4)
 
 
-@pytest.mark.parametrize("name", [name for name in raw_kernels.LAYERS if "Function" in name])
-def test_functions_are_known_by_their_own_frames_as_from_torch_2_14(name, monkeypatch):
-    monkeypatch.setattr(ckpt.compat.internals, "FUNCTION_APPLY", None)
-    toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, "selective", steps=4)
+@pytest.mark.parametrize("name", REPEATABLE)
+def test_a_function_or_operator_with_a_raw_kernel_is_one_node_on_the_steady_path(name):
+    model, x = ckpt.apply(Net(raw_kernels.LAYERS[name]), "full", engine="replay"), toys.batch()
+    toys.one_step(model)
+    toys.assert_steady(model, lambda: toys.one_step(model))
+    kept = toys.first_step(model, lambda model: toys.loss_of(model(x)), x.device)[0]
+    assert kept == pytest.approx(3 * INPUT_BYTES, abs=1024)
 
 
-@pytest.mark.parametrize("name", raw_kernels.LAYERS)
-def test_replay_alone_is_exact_too_and_warns_that_it_keeps_more(name):
+@pytest.mark.parametrize("name", [name for name in raw_kernels.LAYERS if name not in REPEATABLE])
+def test_replay_alone_is_exact_with_the_others_too_and_warns_that_it_keeps_more(name):
     with pytest.warns(ckpt.RecomputeWarning, match="keeps more than the layer's input"):
         toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, "full", 4, engine="replay")
 
 
 @pytest.mark.parametrize(("policy", "inputs"), [("full", 4), toys.long("uniform:2", 2)])
 @pytest.mark.parametrize("name", raw_kernels.LAYERS)
-def test_full_keeps_only_the_inputs_through_the_rerun_engine(name, policy, inputs):
+def test_full_keeps_only_the_inputs_and_reruns_only_where_it_must(name, policy, inputs):
     model, x = ckpt.apply(Net(raw_kernels.LAYERS[name], depth=4), policy), toys.batch()
 
     def step(model):
@@ -41,8 +59,9 @@ def test_full_keeps_only_the_inputs_through_the_rerun_engine(name, policy, input
     for _ in ("first step", "steady step"):
         assert toys.first_step(model, step, x.device)[0] == pytest.approx(inputs * INPUT_BYTES, rel=0.12)
     for layer in ckpt.measure(model, step).layers:
-        assert layer.engine == "rerun"
-        assert any(word in layer.why for word in ("Function", "exposed", "no operator", "empty", "DLPack"))
+        assert layer.engine == ("replay" if name in REPEATABLE else "rerun")
+        causes = "Function", "exposed", "no operator", "empty", "DLPack"
+        assert name in REPEATABLE or any(word in layer.why for word in causes)
 
 
 @pytest.mark.parametrize("name", raw_kernels.LAYERS)

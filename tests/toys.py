@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -188,3 +189,28 @@ def operators_of(model, step):
         step(model).backward()
     model.zero_grad()
     return seen
+
+
+def dispatched(action):
+    """How many operators go through a dispatch mode during `action`, as Python's own profiler sees it."""
+    count = [0]
+
+    def note(frame, event, argument):
+        count[0] += event == "call" and frame.f_code.co_name == "__torch_dispatch__"
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return count[0]
+
+
+def paths(model):
+    return {layer.path for layer in ckpt.status(model).layers}
+
+
+def assert_steady(model, action):
+    """Both the status and the profiler say so."""
+    assert dispatched(action) == 0
+    assert paths(model) == {"steady"}, ckpt.status(model)

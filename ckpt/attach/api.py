@@ -11,7 +11,8 @@ from torch import nn
 
 from ckpt.attach import chunked_loss, find, forward, named_parts, planned
 from ckpt.compat.compiler import without_compiled_wrapper
-from ckpt.engine.layer import Layer, Notices, Stack
+from ckpt.engine.diagnostics import Notices
+from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.parallel.split import Split
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.residual import SavedTensorHooks
@@ -39,7 +40,7 @@ def apply(
     Args:
         policy: `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K`, `block:K`, a `Policy` or a `Plan`.
         layers: a ModuleList, a list of modules, a class or a name pattern. By default every stack is found.
-        engine: `auto` replays recorded operators, and reruns only layers with kernels that it cannot see.
+        engine: `auto` replays recorded calls, and reruns only layers with something that it cannot repeat.
         check: whether tensors are compared for unseen writes on a layer's `first` call, or `always`.
         group: the tensor-parallel group, for `--distribute-saved-activations`.
 
@@ -78,7 +79,7 @@ def wrap(
 
 def remove(model: _Module) -> _Module:
     """Take every policy off a model, undo `chunk_loss`, and return the model."""
-    _require_module(model)
+    require_module(model)
     _remove_policies(model)
     for module in model.modules():
         chunked_loss.unchunk(module)
@@ -91,7 +92,7 @@ def _remove_policies(model: nn.Module) -> None:
         own_checkpointing.restore(module)
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise PolicyError(
             f"The first argument must be a torch.nn.Module, not {type(model).__name__}. "
@@ -100,7 +101,7 @@ def _require_module(model: object) -> None:
 
 
 def _checked(model: object, policy: Policy | str, engine: str, check: str) -> Policy:
-    _require_module(model)
+    require_module(model)
     for option, value, choices in (
         ("engine", engine, ("auto", "replay", "rerun")),
         ("check", check, ("first", "always")),
@@ -137,9 +138,8 @@ def install(
     for stack in stacks:
         shared = Stack(policy, engine, check, notices, split)
         for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):
-            layer = Layer(names[id(module)], shared, parts.get(id(module)), index)
-            if layer.plan is None or layer.plan.keeps != "everything":
-                forward.attach(module, layer)
+            if not isinstance(policy, Plan) or policy.layers[index].keeps != "everything":
+                forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module)), index))
     forward.note_plan(model, policy if isinstance(policy, Plan) else None)
     for module in members:
         own_checkpointing.bypass(module)

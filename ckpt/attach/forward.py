@@ -6,6 +6,7 @@ layers. Hooks could not clean up after a KeyboardInterrupt. This way the layer's
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import functools
@@ -21,6 +22,7 @@ from ckpt.engine import entry
 from ckpt.engine.compile import lowering
 from ckpt.engine.layer import Layer
 from ckpt.plans import Plan
+from ckpt.policy import Policy
 
 _ATTACHMENT = "_ckpt_attachment"
 _REPLICATE = "_replicate_for_data_parallel"
@@ -121,6 +123,16 @@ def layer_of(module: nn.Module) -> Layer | None:
     return None if attachment is None else attachment.layer
 
 
+def layers_in(model: nn.Module) -> list[Layer]:
+    return [layer for module in model.modules() if (layer := layer_of(module)) is not None]
+
+
+def policy_of(model: nn.Module) -> Policy:
+    """The one that most of its layers are under."""
+    policies = collections.Counter(layer.stack.policy for layer in layers_in(model))
+    return policies.most_common(1)[0][0] if policies else vars(model).get(_PLAN) or Policy()
+
+
 def suspended(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """The model runs as with no policy for a while."""
     return _with_other_layers(model, lambda layers: [None] * len(layers))
@@ -148,10 +160,6 @@ def note_plan(model: nn.Module, plan: Plan | None) -> None:
     """A plan with room to spare attaches nothing, yet is the model's policy."""
     if plan is not None:
         vars(model)[_PLAN] = plan
-
-
-def plan_of(model: nn.Module) -> Plan | None:
-    return vars(model).get(_PLAN)
 
 
 def mark_wrapped(module: nn.Module) -> None:

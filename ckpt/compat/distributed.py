@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -49,14 +48,6 @@ def wait_for(result: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(result)
 
 
-def is_called_by_dtensor(frame: FrameType | None, until: Any) -> bool:
-    while frame is not None and frame.f_code is not until:
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed.tensor."):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def process_group(given: Any) -> dist.ProcessGroup:
     """An operator gets its group by name, or boxed."""
     if isinstance(given, str):
@@ -69,9 +60,6 @@ def store_of(group: dist.ProcessGroup) -> Any:
 
 
 # --- FSDP2
-
-_FSDP_GROUP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-_FSDP_MOVES = frozenset({"unshard", "wait_for_unshard", "reshard"})
 
 
 @dataclass(frozen=True)
@@ -126,11 +114,3 @@ def start_fsdp(model: nn.Module) -> None:
     """Do now what the root's first forward would, which includes putting hooks on modules."""
     if hasattr(type(model), "_get_fsdp_state"):
         model._get_fsdp_state()._lazy_init()  # type: ignore[operator]
-
-
-def is_moving_fsdp_weights(frame: FrameType | None, until: Any) -> bool:
-    while frame is not None and frame.f_code is not until:
-        if frame.f_code.co_name in _FSDP_MOVES and frame.f_globals.get("__name__") == _FSDP_GROUP_MODULE:
-            return True
-        frame = frame.f_back
-    return False

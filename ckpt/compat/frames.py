@@ -1,13 +1,16 @@
-"""Which custom autograd Function a frame of the call stack belongs to, and what that Function was handed.
+"""Every look at a stack frame. `self_check.py` tries each of them on the torch that is installed.
 
-Up to torch 2.13, the frame of `Function.apply` tells both. From 2.14 that is C++, and the Function's methods tell.
+Hooks could tell which module runs, but they would show on the model. Nothing but its frames tells that a custom
+autograd Function runs: `Function.apply` goes past every mode, and patching it would reach the whole process.
 """
 
 from __future__ import annotations
 
 import inspect
+import sys
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -15,33 +18,123 @@ import torch
 
 from ckpt.compat import internals
 
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code__", None)  # C++ from torch 2.14
+
+_FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_FSDP_MOVES = frozenset({"unshard", "wait_for_unshard", "reshard"})
+
+
+_WAITING = frozenset({"threading", "queue", "selectors", "concurrent", "multiprocessing"})
+
+
+def call_layer(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Its frame marks where a layer's call stack begins."""
+    return forward(*args, **kwargs)
+
+
+_LAYER_ENTRY = call_layer.__code__
+
+
+def _frames_in_layer() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _LAYER_ENTRY:
+        yield frame
+        frame = frame.f_back
+
+
+def module_path(paths: dict[int, str]) -> str:
+    """The innermost running submodule of the layer that `paths` has, by its `id`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (code := frame.f_code) is not _LAYER_ENTRY:
+        if code is MODULE_CALL and (path := paths.get(id(frame.f_locals["self"]))) is not None:
+            return path
+        frame = frame.f_back
+    return ""
+
+
+def module_or_marker(paths: dict[int, str], marker: CodeType, until: CodeType) -> str | None:
+    """The innermost running module that `paths` has, or None if the function `marker` is met before one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (code := frame.f_code) is not until:
+        if code is marker:
+            return None
+        if code is MODULE_CALL and paths and (path := paths.get(id(frame.f_locals["self"]))) is not None:
+            return path
+        frame = frame.f_back
+    return ""
+
+
+def calling_package() -> str:
+    """The Python module whose code called into ckpt."""
+    names = (frame.f_globals.get("__name__", "") for frame in _frames_in_layer())
+    return next((name for name in names if not name.startswith("ckpt.")), "")
+
+
+def is_inside(function_name: str) -> bool:
+    return any(frame.f_code.co_name == function_name for frame in _frames_in_layer())
+
+
+def is_called_by_dtensor() -> bool:
+    return any(f.f_globals.get("__name__", "").startswith("torch.distributed.tensor.") for f in _frames_in_layer())
+
+
+def is_moving_fsdp_weights() -> bool:
+    frames = _frames_in_layer()
+    return any(f.f_code.co_name in _FSDP_MOVES and f.f_globals.get("__name__") == _FSDP_MODULE for f in frames)
+
+
+def other_threads_are_at_work() -> bool:
+    """Not daemons, such as a progress bar's or a logger's, nor those that wait, such as an idle pool's."""
+    if threading.active_count() == 1:
+        return False
+    others = [t.ident for t in threading.enumerate() if not t.daemon and t is not threading.current_thread()]
+    tops = sys._current_frames() if others else {}
+    modules = [tops[other].f_globals.get("__name__", "") for other in others if other in tops]
+    tops.clear()  # it has this very frame, which would hold it in turn
+    return any(module.partition(".")[0] not in _WAITING for module in modules)
+
+
+# --- Custom Functions. Up to torch 2.13 the frame of `Function.apply` tells all. Later, the Function's methods tell.
+
 
 class FunctionCall(NamedTuple):
     function: type
-    handed: list[Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    frame: object  # the same object for as long as this call runs
 
 
 # For each code that has been met: the Functions that it is a method of, or None.
 _OWNERS: weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[type] | None] = weakref.WeakKeyDictionary()
 
 
-def calls_in(frame: FrameType) -> list[FunctionCall]:
-    """Several, if they share a decorator and no context says which one runs."""
+def running_functions() -> list[FunctionCall]:
+    """Outermost first. One frame gives several if Functions share a decorator and no context says which one runs."""
+    calls: list[FunctionCall] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (code := frame.f_code) is not _LAYER_ENTRY:
+        if code is FUNCTION_APPLY:
+            variables = frame.f_locals
+            calls.append(FunctionCall(variables["cls"], variables["args"], variables["kwargs"], frame))
+        elif FUNCTION_APPLY is None:
+            calls += _calls_by_method(frame)
+        frame = frame.f_back
+    return calls[::-1]
+
+
+def _calls_by_method(frame: FrameType) -> list[FunctionCall]:
     code = frame.f_code
-    if code is internals.FUNCTION_APPLY:
-        return [FunctionCall(frame.f_locals["cls"], [frame.f_locals["args"], frame.f_locals["kwargs"]])]
-    if internals.FUNCTION_APPLY is not None:
-        return []
     if code not in _OWNERS:
         _list_methods()
     if (owners := _OWNERS.setdefault(code, None)) is None:
         return []  # without reading the frame's locals, which would hold on to them
-    handed = _arguments(frame)
-    if (function := internals.function_of(handed[0])) is not None:
-        return [FunctionCall(function, handed[1:])]
+    args, kwargs = _arguments(frame)
+    if args and (function := internals.function_of(args[0])) is not None:
+        return [FunctionCall(function, args[1:], kwargs, frame)]
     if not owners:  # a factory's earlier Functions are gone
         _list_methods()
-    return [FunctionCall(function, handed) for function in owners if _has_no_context(function)]
+    return [FunctionCall(function, args, kwargs, frame) for function in owners if _has_no_context(function)]
 
 
 def _list_methods() -> None:
@@ -63,6 +156,7 @@ def _has_no_context(function: Any) -> bool:
     return function.setup_context is not torch.autograd.Function.setup_context
 
 
-def _arguments(frame: FrameType) -> list[Any]:
+def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     names, rest, keywords, values = inspect.getargvalues(frame)
-    return [*map(values.get, names), *(values.get(rest or "") or ()), values.get(keywords or "")]
+    positional = names[: frame.f_code.co_argcount]
+    return (*map(values.get, positional), *(values.get(rest or "") or ())), dict(values.get(keywords or "") or {})

@@ -1,19 +1,18 @@
-"""The home of torch's private API, with the two modules named like it. What a release moves is mended here."""
+"""torch's private API for tensors, operators, modes, autograd, settings, the profiler and simulation."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
-_NO_CONTEXT = contextlib.nullcontext()
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # --- Operators
@@ -24,6 +23,13 @@ Operator = Any  # an OpOverload or a higher-order operator
 def schema_of(op: Operator) -> Any:
     """None for a higher-order operator, such as FlexAttention."""
     return op._schema if isinstance(op, torch._ops.OpOverload) else None
+
+
+def namespace_of(function: object) -> str | None:
+    """Of a function from `torch.ops`, and None for any other."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0]  # type: ignore[no-any-return]
+    return function.namespace if isinstance(function, torch._ops.OpOverload) else None
 
 
 def direct_call(op: Operator) -> Callable[..., Any]:
@@ -47,7 +53,6 @@ def set_versions(tensors: Iterable[torch.Tensor], versions: Iterable[int]) -> No
             _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
-counter_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # raises for an inference tensor
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 identity_of: Callable[[torch.Generator], int] = operator.attrgetter("_cdata")
 is_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor  # forward-mode AD's zeros, with no memory
@@ -60,6 +65,21 @@ def holds_own_data(kind: type[torch.Tensor]) -> bool:
     """False for subclasses that wrap other tensors or redefine operators, such as DTensor."""
     simulated = kind is torch._subclasses.FakeTensor or issubclass(kind, Dataless)
     return simulated or kind.__torch_dispatch__ is _C._disabled_torch_dispatch_impl
+
+
+def count_tensors_on(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's storage, itself included. The storage's Python object is one more user."""
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # type: ignore[no-any-return]
+
+
+def overrides_functions(kind: type[torch.Tensor]) -> bool:
+    return kind is not torch.Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
+
+
+def same_state(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of two generators. They are real tensors, even in a simulation."""
+    with no_dispatch(), no_torch_function():
+        return torch.equal(one, other)
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -89,6 +109,63 @@ def user_modes() -> list[TorchDispatchMode]:
     """Active dispatch modes, outermost first, without those that stand in for the kernels (fake tensors)."""
     modes = (_C._get_dispatch_stack_at(index) for index in range(count_modes()))
     return [mode for mode in modes if not (hasattr(mode, "_mode_key") or hasattr(mode, "replaces_kernels"))]
+
+
+@contextlib.contextmanager
+def mode_inserted(mode: TorchDispatchMode, above: int) -> Iterator[None]:
+    """On the dispatch stack, with only the `above` outermost of the user's modes below it."""
+    inner = [pop_mode() for _ in user_modes()[above:]]
+    for each in (mode, *reversed(inner)):
+        push_mode(each)
+    try:
+        yield
+    finally:
+        for _ in range(len(inner) + 1):
+            pop_mode()
+        for each in reversed(inner):
+            push_mode(each)
+
+
+class without_function_modes:
+    """Unlike `no_torch_function`, it lets other modes be pushed, and leaves subclasses their own behaviour."""
+
+    def __enter__(self) -> None:
+        self.modes = [pop_function_mode() for _ in range(count_function_modes())]
+
+    def __exit__(self, *error: object) -> None:
+        for mode in reversed(self.modes):
+            push_function_mode(mode)
+
+
+def under_function_modes(modes: Sequence[Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for mode in modes:
+            push_function_mode(mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            for _ in modes:
+                pop_function_mode()
+
+    return call if modes else function
+
+
+def is_repeatable(mode: Any) -> bool:
+    """Whether a function mode does the same to a call each time. `torch.device` and a simulation's do."""
+    return hasattr(mode, "replaces_kernels") or type(mode).__module__ == "torch.utils._device"
+
+
+@functools.cache
+def without_overrides(function: Any) -> Callable[..., Any]:
+    """A function mode is off while a function that it was handed runs. This copy of one does not hand itself over."""
+    scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    with without_function_modes(), no_dispatch(), _C._DisableAutocast():
+        yield
 
 
 class Mode(TorchDispatchMode):
@@ -127,21 +204,15 @@ def _keys(*names: str) -> Any:
 
 
 _BATCHING = _keys("VmapMode", "FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
+_OLD_VMAP = _keys("VmapMode")
 _AUTOGRAD = _keys("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
 with _C._PreserveDispatchKeyGuard(), _C._DisableAutocast():
     _ABOVE_KERNELS = _C._dispatch_tls_local_exclude_set() | _AUTOGRAD | _BATCHING
 
 
 def kernels_only() -> Any:
-    """Operators go straight to their kernels, as they did below the tape: no autograd, autocast or vmap."""
+    """Operators go straight to their kernels, with no autograd, autocast or vmap."""
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
-
-
-@contextlib.contextmanager
-def outside_transforms() -> Iterator[None]:
-    """Tensors that are made here are ordinary ones, even inside `inference_mode` or `torch.func`."""
-    with _C._DisableFuncTorch(), torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT:
-        yield
 
 
 def saved_as_input(tensor: torch.Tensor, nodes: int) -> bool:
@@ -151,24 +222,28 @@ def saved_as_input(tensor: torch.Tensor, nodes: int) -> bool:
 
 def outside_vmap() -> Any:
     """Leaves a vmap around the backward. With none there, a vmap inside the layer must keep working."""
-    return _C._ExcludeDispatchKeyGuard(_BATCHING if _C._are_functorch_transforms_active() else _keys("VmapMode"))
+    return _C._ExcludeDispatchKeyGuard(_BATCHING if in_functorch() else _OLD_VMAP)
 
 
 # --- Autograd
-
-FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code__", None)  # C++ from torch 2.14
-MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 
 # Forward-mode AD is switched off inside a custom Function's forward, and not by `no_grad`.
 outside_function: Callable[[], bool] = _C._is_fwd_grad_enabled
 nodes_created: Callable[[], int] = _C._autograd._get_sequence_nr
 current_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside one
+set_grad_mode: Callable[[bool], None] = _C._set_grad_enabled
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 push_saved_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 
 
+def number_of(node: Any) -> int:
+    """When autograd made this node, on the count of `nodes_created`."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
 def node_number(tensor: torch.Tensor) -> int:
-    """When autograd made the tensor that this is a view of, on the count of `nodes_created`. -1 for a leaf."""
+    """That of the tensor that this is a view of. -1 for a leaf."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
     return -1 if node is None else node._sequence_nr()
 
@@ -238,19 +313,52 @@ def _set_deterministic(on: bool) -> None:
     _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only())
 
 
-KERNEL_SETTINGS: tuple[Setting, ...] = (
+_AUTOCAST_DEVICES = tuple({"cpu": None, "cuda": None, getattr(_C._accelerator_getAccelerator(), "type", "cpu"): None})
+_any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled if "mps" not in _AUTOCAST_DEVICES else lambda: True
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    """The devices for which this thread has autocast on, each with its dtype."""
+    if not _any_autocast():
+        return ()
+    return tuple([(on, torch.get_autocast_dtype(on)) for on in _AUTOCAST_DEVICES if torch.is_autocast_enabled(on)])
+
+
+def _autocast_dtype(device: str) -> Setting:
+    return functools.partial(torch.get_autocast_dtype, device), functools.partial(torch.set_autocast_dtype, device)
+
+
+def _set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
+    for device in _AUTOCAST_DEVICES:
+        torch.set_autocast_enabled(device, device in dict(state))
+
+
+# What any call depends on, what a matmul does as well, and what a convolution, attention or unknown code does.
+CALL_SETTINGS: tuple[Setting, ...] = (
+    *map(_autocast_dtype, _AUTOCAST_DEVICES),
+    (autocast_state, _set_autocast),
     (torch.get_default_dtype, torch.set_default_dtype),
+)
+MATMUL_SETTINGS: tuple[Setting, ...] = (
+    *CALL_SETTINGS,
     (_C._get_deterministic_algorithms, _set_deterministic),
-    *(_precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv")),
-    *map(_setting, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")),
+    *(_precision(backend, "matmul") for backend in ("cuda", "mkldnn")),
+    _setting("mkldnn_enabled"),
     *map(_setting, (f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16"))),
 )
-ATTENTION_SETTINGS: tuple[Setting, ...] = (
+KERNEL_SETTINGS: tuple[Setting, ...] = (
+    *MATMUL_SETTINGS,
+    *(_precision(backend, "conv") for backend in ("cuda", "mkldnn")),
+    *map(_setting, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+)
+EVERY_SETTING: tuple[Setting, ...] = (
+    *KERNEL_SETTINGS,
     (_C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
     (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
     (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
     (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
     (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
+    (_C._get_math_sdp_allow_fp16_bf16_reduction, _C._set_math_sdp_allow_fp16_bf16_reduction),
 )
 
 # --- Profiler

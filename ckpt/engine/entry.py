@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from ckpt.compat import compiler, internals
-from ckpt.engine.call import needs_gradient
+from ckpt.engine.call import LayerCall, needs_gradient
+from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.compile import lowering, pieces, region
 from ckpt.engine.compile.lowering import Forward
 from ckpt.engine.layer import Layer
-from ckpt.engine.repeat import run_call
-from ckpt.engine.rerun.layer_node import is_recomputing
+from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.integrations import own_checkpointing
 
-_CHECKPOINTS = ("torch.utils.checkpoint", run_call.__module__)  # by where their saved-tensor hooks are defined
+_CHECKPOINTS = ("torch.utils.checkpoint", Recorder.__module__)  # by where their saved-tensor hooks are defined
 _FRAMES: weakref.WeakKeyDictionary[type, dict[str, Forward]] = weakref.WeakKeyDictionary()
 _FRAME_NUMBERS = itertools.count()
 _BROKEN: weakref.WeakSet[Layer] = weakref.WeakSet()  # those whose running call Dynamo could not trace whole
@@ -85,13 +85,15 @@ def _run_broken(
     _BROKEN.add(layer)
     if not dynamo or compiler.declines(type(module).forward):
         return _run_eagerly(layer, module, forward, args, kwargs)
-    if layer.selective:
+    if layer.spec.selective:
         return pieces.call_lowered(dynamo, layer, recipe, module, forward, args, kwargs)
-    return _run_eagerly(layer, module, pieces.under_engine(dynamo, layer, forward), args, kwargs)
+    return _run_eagerly(layer, module, pieces.under_engine(dynamo, layer, forward), args, kwargs, broken=True)
 
 
 @internals.never_compiled
-def _run_eagerly(layer: Layer, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_eagerly(
+    layer: Layer, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any], broken: bool = False
+) -> Any:
     if is_recomputing() or internals.being_traced():
         return forward(*args, **kwargs)
     if obstacle := _obstacle(module):
@@ -99,7 +101,7 @@ def _run_eagerly(layer: Layer, module: nn.Module, forward: Forward, args: Any, k
         return forward(*args, **kwargs)
     if not needs_gradient(module, args, kwargs):
         return forward(*args, **kwargs)
-    return run_call(layer, module, forward, args, kwargs)
+    return LayerCall(layer, module, forward, args, kwargs, sees_operators=broken).run()
 
 
 def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
@@ -117,7 +119,7 @@ def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
             "Leave gradient_checkpointing off, or call ckpt.apply after enabling it.",
         )
     hooks = internals.outer_saved_hooks()
-    recorded = internals.count_modes() and any(isinstance(mode, Recorder) for mode in internals.user_modes())
+    recorded = internals.count_function_modes() and any(type(mode) is CallMode for mode in internals.function_modes())
     if recorded or (hooks and getattr(hooks[0], "__module__", "") in _CHECKPOINTS):
         return ("checkpointed-twice", "it runs inside another checkpoint", "Remove one of the two.")
     return None

@@ -1,64 +1,70 @@
-"""What lasts from call to call: a stack's options, and what each of its layers has shown of itself."""
+"""What lasts from call to call: what the policy asks of each layer, and what the layer has shown of itself.
+
+Pickled models refer to `Layer`, `Stack` and `Notices` in this module.
+"""
 
 from __future__ import annotations
 
-import warnings
+import dataclasses
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ckpt.compat import distributed
-from ckpt.engine.capture.tape import Tape
-from ckpt.engine.graph.op_info import OpInfo
-from ckpt.engine.graph.values import Name, Value
-from ckpt.engine.habit import Habit
+from ckpt.compat import distributed, self_check
+from ckpt.engine.diagnostics import LastCall, Notices, Path, log_change
+from ckpt.engine.graph.values import Placement
 from ckpt.engine.parallel.agreement import require_agreement
 from ckpt.engine.parts import Parts
-from ckpt.engine.runtime.handover import Handover
+from ckpt.engine.runtime.handover import Handover, Output
 from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.engine.runtime.residual import SavedTensorHooks
 from ckpt.engine.runtime.saved import Group
-from ckpt.errors import RecomputeWarning
-from ckpt.integrations.attention import UNFUSED
-from ckpt.plans import Plan
+from ckpt.errors import RecomputeError
+from ckpt.plans import Plan, ValueName
 from ckpt.policy import Policy
-
-
-class Notices:
-    """Warns once per cause for a whole model, and remembers the causes for reports."""
-
-    def __init__(self, given: dict[str, str] | None = None) -> None:
-        self.given = dict(given or {})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Notices, (self.given,)
-
-    def warn(self, code: str, message: str) -> None:
-        if code not in self.given:
-            self.given[code] = message
-            warnings.warn(message, RecomputeWarning, stacklevel=3)
 
 
 @dataclass(eq=False)
 class Stack:
+    """Like layers under one policy. The fields are what a copy or a pickle of it has."""
+
     policy: Policy
     engine: str
     check: str
     notices: Notices
     split: SavedTensorHooks | None = None
-    compares_handovers: bool = False
-    keeps_to_routines: bool = True  # until one layer leaves its own, which costs that call some memory
-    open_group: weakref.ref[Group] | None = None
-    agreed: frozenset[tuple[str, str]] = frozenset()  # process groups, each with what all its ranks will add
 
     def __post_init__(self) -> None:
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
+        self.kinds: dict[Any, Any] = {}  # what was learnt of each kind of call, in any of the layers
+        self.has_checked_torch = False
+        self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
+        self.compares_handovers = False
+        self.open_group: weakref.ref[Group] | None = None
+        self.agreed: frozenset[tuple[str, str]] = frozenset()  # process groups, each with what all its ranks will add
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "open_group": None, "agreed": frozenset()}
+        return {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({item.name: state[item.name] for item in dataclasses.fields(self)})
+        self.__post_init__()
+
+    def check_torch(self, layer: str) -> None:
+        """Without the names of submodules training is still exact. Without anything else it might not be."""
+        failures = self_check.failures()
+        found = f"{layer}: torch {torch.__version__} does not work as ckpt assumes: {', and '.join(failures)}."
+        remedy = "Use a torch from 2.11 to 2.14, and remove any library that patches that part of torch"
+        if set(failures) - {self_check.MODULE_FRAMES}:
+            raise RecomputeError(f"{found} {remedy}, or call ckpt.remove(model).")
+        self.has_checked_torch = True
+        if failures:
+            effect = "Training is exact, but named parts and plans cannot find their tensors, and may save nothing."
+            self.notices.warn("self-check", f"{found} {effect} {remedy}.")
 
     def agree_with(self, peers: Iterable[Any], layer: str, addition: str = "gathers") -> None:
         """Before the backward first adds a collective on one of these process groups."""
@@ -71,8 +77,8 @@ class Stack:
         group.handover = handover
         self.open_group = weakref.ref(group)
 
-    def join(self, inputs: Sequence[Tensor], layer: str) -> tuple[Group, list[tuple[Tensor, Value]]]:
-        """The group for a layer with these inputs, and those of them that the group can rebuild."""
+    def join(self, inputs: Sequence[Tensor], layer: str) -> tuple[Group, list[tuple[Tensor, Output]]]:
+        """The group for a layer with these inputs, and those of them that the group can recompute."""
         group = self.open_group() if self.open_group is not None else None
         if group is not None and (handover := group.handover) is not None:
             group.handover = None
@@ -91,112 +97,78 @@ class Stack:
         return Group(), []
 
 
-@dataclass
-class Experience:
-    """Bounded by the layer's code: nothing here grows with shapes or steps."""
+@dataclass(frozen=True)
+class LayerSpec:
+    """What the policy asks of one layer."""
 
-    paths: dict[int, str] = field(default_factory=dict)
-    seen: set[tuple[str, OpInfo]] = field(default_factory=set)
-    decisions: dict[Name, bool] = field(default_factory=dict)
-    habit: Habit = field(default_factory=Habit)
-    stale: bool = True  # the layer has run operators that the decisions do not cover
-    doubt: str | None = None
-    always_check: bool = False
+    selective: bool = False  # it saves some of its own values; if not, a rerun does as well as a replay
+    parts: Parts | None = None
+    listed: frozenset[ValueName] | None = None
+    planned: bool = False  # a plan, and not the stack's group size, says where groups end
+    grouped: bool = False
+    rebuilds: int = 0
+    next_drops_input: bool = False
+
+    @staticmethod
+    def of(policy: Policy, parts: Parts | None, index: int) -> LayerSpec:
+        if not isinstance(policy, Plan):
+            return LayerSpec(policy.kind == "selective", parts)
+        plan, *later = policy.layers[index : index + 2]
+        listed = frozenset(plan.listed) if plan.keeps == "listed" else None
+        drops = any(other.drops_input for other in later)
+        return LayerSpec(plan.keeps != "input", parts, listed, True, plan.grouped, plan.rebuilds, drops)
+
+
+@dataclass
+class LayerState:
+    """What was learnt of one layer. It is bounded by the layer's code: nothing here grows with shapes or steps."""
+
+    paths: dict[int, str] = field(default_factory=dict)  # of its submodules, by their `id`
+    seen: set[tuple[str, str]] = field(default_factory=set)  # submodules with their operators
+    placements: dict[ValueName, Placement] = field(default_factory=dict)
+    stale: bool = True  # it has made values that the placements do not cover
+    checks_next_call: bool = True
+    always_check: bool = False  # only a checksum has shown a write, so only checksums will show the next
     holds_units: bool = False  # some submodule is a unit of FSDP
     attention: set[str] = field(default_factory=set)
-    engine: str = "none"
-    why: str = "it has not run with gradients yet"
+    # What the last call needed. The next one gets it too, and the one after only if it is needed again.
+    needs_snapshot: bool = False
+    needs_spares: bool = False
+    needs_operators: bool = False
+    distributed: bool = False
+    saves: int = 0  # how many tensors autograd saved
+    last: LastCall = field(default_factory=LastCall)
+    engine: str = "none"  # with `why`, for reports
+    why: str = LastCall().why
 
 
 class Layer:
     def __init__(self, name: str, stack: Stack, parts: Parts | None, index: int = 0) -> None:
-        self.name, self.stack, self.parts, self.index = name, stack, parts, index
-        self.experience = Experience()
-        plans = stack.policy.layers[index : index + 2] if isinstance(stack.policy, Plan) else ()
-        self.plan = plans[0] if plans else None
-        self.next_drops_input = len(plans) == 2 and plans[1].drops_input
-        # Whether it keeps some of its own values. If not, a rerun does as well as a replay.
-        self.selective = self.plan.keeps != "input" if self.plan else stack.policy.kind == "selective"
-        self.listed = frozenset(self.plan.listed) if self.plan and self.plan.keeps == "listed" else None
+        self.name, self.stack, self.index = name, stack, index
+        self.spec = LayerSpec.of(stack.policy, parts, index)
+        self.state = LayerState()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self.name, self.stack, self.parts, self.index)  # a copy has other submodules, and learns anew
+        """A copy has other submodules, and learns anew."""
+        return Layer, (self.name, self.stack, self.spec.parts, self.index)
 
-    @property
-    def may_repeat(self) -> bool:
-        """Whether a call needs nothing of the tape but its own graph."""
-        stack, known = self.stack, self.experience
-        alone = stack.group_size == 1 and not self.next_drops_input and not (self.plan and self.plan.drops_input)
-        usual = stack.split is None and stack.engine != "rerun" and stack.check != "always"
-        return alone and usual and stack.keeps_to_routines and known.doubt is None and not known.always_check
-
-    def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Value]]]:
-        """The group for a call with these inputs, and those of them that earlier layers can rebuild."""
-        if self.plan is None or self.plan.grouped:
+    def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Output]]]:
+        """The group for a call with these inputs, and those of them that earlier layers can recompute."""
+        if not self.spec.planned or self.spec.grouped:
             return self.stack.join(inputs, self.name)
-        handed_over = self.stack.join(inputs, self.name)[1] if self.plan.rebuilds else []
-        for _, value in handed_over:
-            value.rebuilds = value.rebuilds or self.plan.rebuilds
+        handed_over = self.stack.join(inputs, self.name)[1] if self.spec.rebuilds else []
+        for _, output in handed_over:
+            output.value.rebuilds = output.value.rebuilds or self.spec.rebuilds
         return Group(), handed_over
 
     def hands_over(self, group: Group) -> bool:
-        return self.next_drops_input or group.length < self.stack.group_size
+        return self.spec.next_drops_input or group.length < self.stack.group_size
+
+    def note(self, last: LastCall, engine: str, why: str) -> None:
+        state = self.state
+        log_change(self.name, state.last, last)
+        state.last, state.engine, state.why = last, engine, why
 
     def stand_aside(self, code: str, cause: str, remedy: str) -> None:
-        self.experience.engine, self.experience.why = "none", cause
+        self.note(LastCall(Path.NONE, cause), "none", cause)
         self.stack.notices.warn(code, f"{self.name}: {self.stack.policy} saves nothing here, as {cause}. {remedy}")
-
-    def learn(self, tape: Tape, doubt: str | None, reran: bool) -> None:
-        known, stack = self.experience, self.stack
-        novel = not known.seen.issuperset(tape.counts)
-        known.seen.update(tape.counts)
-        known.stale = novel and not known.stale
-        known.doubt = known.doubt or tape.slots.doubt
-        known.always_check = known.always_check or tape.slots.unseen_write
-        known.engine = "rerun" if reran else "replay"
-        if stack.engine != "auto" and known.engine == stack.engine:
-            known.why = f"engine={stack.engine!r} was asked for"
-        elif reran:
-            known.why = doubt or ""
-        elif known.doubt is not None:
-            known.why = f"{known.doubt}, and what that touches is kept"
-        else:
-            known.why = "the tape sees every kernel"
-
-        if tape.altered:
-            self.stand_aside(
-                "outer-mode",
-                "a dispatch mode around the layer changes results, so they are kept and not recomputed",
-                "Enter that mode inside the layer, or leave it off while training.",
-            )
-        elif doubt is not None and not reran and tape.slots.careful:
-            remedy = "Leave engine='auto'" if stack.engine == "replay" else "Write to buffers with torch's operators"
-            stack.notices.warn(
-                "kept-opaque",
-                f"{self.name}: {stack.policy} keeps more than the layer's input, as {doubt}. "
-                f"{remedy}, so that the layer can be run again.",
-            )
-        if self.parts is not None and self.parts.core and tape.slots.careful and UNFUSED not in known.attention:
-            self._warn_of_no_core()
-
-    def warn_of_nothing_to_drop(self, doubt: str) -> None:
-        if self.selective and self.parts is None and self.listed is None:
-            self.stack.notices.warn(
-                "nothing-reachable",
-                f"{self.name}: {self.stack.policy} saves nothing here, as all that the layer saves comes from kernels "
-                f"that the tape cannot replay ({doubt}). Use full or block:K, which run the layer again.",
-            )
-
-    def _warn_of_no_core(self) -> None:
-        if kernels := sorted(self.experience.attention):
-            self.stack.notices.warn(
-                "fused-attention",
-                f"{self.name}: recomputing core_attn saves nothing, as attention ran fused ({', '.join(kernels)}) and "
-                "never stores the score matrix. Use selective, which drops norms and activations, or full.",
-            )
-        else:
-            self.stack.notices.warn(
-                "no-attention",
-                f"{self.name}: recomputing core_attn saves nothing, as the layer ran no softmax attention that the "
-                "tape can see. Use selective, which drops norms and activations, or full.",
-            )

@@ -11,8 +11,7 @@ import contextlib
 import copy
 import sys
 import weakref
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,32 +33,59 @@ def tracker_states() -> dict[str, Any]:
     return module.get_all_rng_states() if module else {}
 
 
-def only_compares_pointers(frame: FrameType) -> bool:
+def only_compares_pointers(module: str) -> bool:
     """Its attention reads the addresses of q, k and v to tell whether they are packed, and writes through none."""
-    return frame.f_globals.get("__name__") == _ATTENTION_UTILS
+    return module == _ATTENTION_UTILS
+
+
+def state_of_layer(name: str, layer: nn.Module, keywords: dict[str, Any]) -> Fp8State | None:
+    """For a layer that is about to run. None unless `te.autocast` can matter to it."""
+    if _QUANTIZATION not in sys.modules or not any("fp8_meta" in vars(module) for module in layer.modules()):
+        return None
+    state = Fp8State(name)
+    for module in layer.modules():
+        scaling = vars(module).get("fp8_meta", {}).get("scaling_fwd")
+        if getattr(scaling, "amax_history", None) is not None:  # only delayed scaling has one
+            state.note_scale(scaling.scale, scaling.amax_history[0])
+    if (refills := keywords.get("is_first_microbatch")) is not None:
+        count = _CACHE_FILLS.setdefault(layer, [0])
+        count[0] += bool(refills)
+        state.cache = count, count[0]
+    return state
+
+
+def state_of_function(function: type, shared: Iterable[Any]) -> Fp8State | None:
+    """For one of its Functions that has just started. Its quantizers are among the objects that cannot be copied."""
+    if not function.__module__.startswith("transformer_engine.") or _QUANTIZATION not in sys.modules:
+        return None
+    state = Fp8State(function.__name__)
+    for item in {id(item): item for item in shared if hasattr(item, "set_usage")}.values():
+        state.quantizers.append((item, dict(vars(item))))
+        if isinstance(getattr(item, "scale", None), Tensor):
+            state.note_scale(item.scale, item.amax)
+    return state
 
 
 class Fp8State:
-    """What `te.autocast` had set, and the scales of a layer's modules, when the layer was called."""
+    """What `te.autocast` had set, and the scales of delayed scaling, at one moment."""
 
-    def __init__(self, name: str, layer: nn.Module, keywords: dict[str, Any]) -> None:
+    def __init__(self, name: str) -> None:
+        if not hasattr(_manager(), "quantization_state"):
+            raise RecomputeError(
+                f"{name}: this version of Transformer Engine keeps its FP8 state where ckpt cannot restore it. "
+                "Upgrade to transformer-engine 2.20 or later, or leave its layers out with layers=."
+            )
         self.name = name
+        self.settings = copy.copy(_manager().quantization_state)
+        self.recipe = type(self.settings.fp8_recipe) if self.settings.fp8_enabled else None
         self.cache: tuple[list[int], int] | None = None
-        self.settings: Any = None
         self.scales: list[tuple[Tensor, Tensor]] = []
         self.maxima: list[Tensor] = []
-        if _QUANTIZATION not in sys.modules:
-            return
-        self.settings = copy.copy(_manager().quantization_state)
-        for module in layer.modules():
-            scaling = vars(module).get("fp8_meta", {}).get("scaling_fwd")
-            if getattr(scaling, "amax_history", None) is not None:  # only delayed scaling has one
-                self.scales.append((scaling.scale, scaling.scale.clone()))
-                self.maxima.append(scaling.amax_history[0])
-        if (refills := keywords.get("is_first_microbatch")) is not None:
-            count = _CACHE_FILLS.setdefault(layer, [0])
-            count[0] += bool(refills)
-            self.cache = count, count[0]
+        self.quantizers: list[tuple[Any, dict[str, Any]]] = []
+
+    def note_scale(self, scale: Tensor, maximum: Tensor) -> None:
+        self.scales.append((scale, scale.clone()))
+        self.maxima.append(maximum)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -70,10 +96,11 @@ class Fp8State:
                 "other scales. Finish a step's backwards before the next step's first forward, or leave that flag out."
             )
         with contextlib.ExitStack() as undo:
-            if self.settings is not None:
-                _swap(undo, _manager(), "quantization_state", self._detached_settings())
-                # `checkpoint_core_attention` queues a flag here, for a backward that the rerun never gets.
-                _swap(undo, sys.modules[_DISTRIBUTED].activation_recompute_forward, "_is_first_fp8_module", [])
+            _swap(undo, _manager(), "quantization_state", self._detached_settings())
+            # `checkpoint_core_attention` queues a flag here, for a backward that the rerun never gets.
+            _swap(undo, sys.modules[_DISTRIBUTED].activation_recompute_forward, "_is_first_fp8_module", [])
+            for quantizer, attributes in self.quantizers:  # a backward tells them to make other layouts
+                _swap(undo, quantizer, "__dict__", dict(attributes))
             for tensor in (*self.maxima, *(scale for scale, _ in self.scales)):
                 undo.callback(tensor.data.copy_, tensor.clone())
             for scale, then in self.scales:

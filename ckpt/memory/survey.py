@@ -13,7 +13,6 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import is_plain
 from ckpt.engine.graph.values import Value, reachable
-from ckpt.engine.routine_rebuild import RoutineGroup
 from ckpt.engine.runtime.saved import Group, Saved
 
 
@@ -40,17 +39,16 @@ class Survey:
             for item in internals.saved_by(node):
                 if isinstance(item, Saved):
                     groups.setdefault(item.group, item.layer)
-                    keep = item.value and item.value.keep
-                    item = item.tensor if item.value is None else keep and keep.tensor
+                    residual = item.value and item.value.residual
+                    item = item.tensor if item.value is None else residual and residual.tensor
                 if isinstance(item, Tensor) and is_plain(item):
                     self.saved_for[item.untyped_storage()] = node.name()
         counted: set[Value] = set()
         for group, layer in groups.items():
-            self.spared[layer] += group.routine.spared if isinstance(group, RoutineGroup) else 0
-            dropped = {value for _, value in group.dropped() if value.keep is None}
+            dropped = {value for _, value in group.dropped() if value.residual is None}
             self.spared[layer] += sum(value.nbytes for value in dropped)
             for value in reachable(dropped) - counted:
                 counted.add(value)
-                if value.keep is not None and not value.weight:
-                    self.kept.add(value.keep.held)
-                    self.spared[layer] -= value.keep.held.nbytes() * (value.keep.held not in self.saved_for)
+                if value.residual is not None and not value.resident:
+                    self.kept.add(value.residual.held)
+                    self.spared[layer] -= value.residual.held.nbytes() * (value.residual.held not in self.saved_for)

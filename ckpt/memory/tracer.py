@@ -84,17 +84,13 @@ class Tracer:
             yield kernels
 
     @contextlib.contextmanager
-    def after_forward(self, policy: Policy, engine: str) -> Iterator[Tensor]:
-        """Yields the loss, with the modes off."""
+    def after_forward(self, policy: Policy, engine: str) -> Iterator[tuple[Tensor, Kernels]]:
+        """Yields the loss, with the function modes off as they are for a recompute."""
         with self._simulating(policy, engine) as kernels:
             losses = [require_loss(self.job.step(self.job.model)) for _ in range(self.job.in_flight)]
             loss = functools.reduce(torch.add, losses)
-            internals.pop_mode()
-            try:
-                with internals.no_torch_function():
-                    yield loss
-            finally:
-                internals.push_mode(kernels)
+            with internals.without_function_modes():
+                yield loss, kernels
 
     def trace(self, policy: Policy | None) -> Trace:
         """A steady step, after a first forward from which the engine learns."""

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ckpt.compat import distributed, internals
 from ckpt.engine.graph.storage import is_plain, layout_of
-from ckpt.engine.rerun.ambient import Generators
-from ckpt.engine.rerun.snapshot import Snapshot
+from ckpt.engine.runtime.generators import Generators
+from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.memory.survey import nodes_behind
 
 Step = Callable[[Any], Tensor]

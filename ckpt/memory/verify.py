@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ckpt.attach.forward import layer_of, suspended
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import tensors_in
-from ckpt.engine.rerun.layer_node import is_recomputing
+from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.errors import RecomputeError
 from ckpt.memory.trial import Step, Trial, require_step
 

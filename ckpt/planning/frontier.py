@@ -13,8 +13,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import networkx
-
+from ckpt.engine.partition import cut
 from ckpt.planning.layer_graph import LayerGraph, members
 
 # Bounds on the work, in operators visited, so that a layer with hundreds of experts is still quick.
@@ -90,19 +89,12 @@ def _hull(graph: LayerGraph) -> list[Point]:
 
 
 def _cut(graph: LayerGraph, seconds_per_byte: float) -> int:
-    """The source side holds the values that the backward needs and the operators that it runs."""
-    source, sink, first_operator = -1, -2, len(graph.sizes)
-    network = networkx.DiGraph()
-    network.add_nodes_from((source, sink))
-    network.add_edges_from((source, value) for value in members(graph.saved))
-    for index, (reads, makes, seconds) in enumerate(graph.operators, first_operator):
-        network.add_edge(index, sink, capacity=round(16 * seconds / seconds_per_byte))
-        network.add_edges_from((index, value) for value in members(reads))
-        for value in members(makes):
-            network.add_edge(value, index, capacity=16 * graph.sizes[value])
-    needed = networkx.minimum_cut(network, source, sink, flow_func=networkx.algorithms.flow.boykov_kolmogorov)[1][0]
-    idle = (operator for index, operator in enumerate(graph.operators, first_operator) if index not in needed)
-    return sum({1 << value for operator in idle for value in members(operator.makes) if value in needed})
+    steps = [
+        cut.Step([*members(reads)], [*members(makes)], round(16 * seconds / seconds_per_byte))
+        for reads, makes, seconds, _ in graph.operators
+    ]
+    prices = {value: 16 * size for value, size in enumerate(graph.sizes)}
+    return sum(1 << value for value in cut.minimum_cut(members(graph.saved), steps, prices))
 
 
 def _neighbours(graph: LayerGraph, kept: int, swaps: bool) -> Iterator[int]:

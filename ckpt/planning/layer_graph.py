@@ -1,28 +1,28 @@
-"""A layer's tape reduced to what a choice depends on: values with sizes, and operators with times."""
+"""A layer's graph reduced to what a choice depends on: values with sizes, and nodes with times."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph.values import Blank, OpNode, Read, Value, reachable
-from ckpt.engine.partition.partitioners import stored_name
+from ckpt.engine.graph.values import Node, Value, reachable
+from ckpt.engine.runtime.executor import Executor
 from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.memory.survey import nodes_behind
 from ckpt.planning.price import price
 from ckpt.plans import ValueName
-from ckpt.simulation.outcomes import Outcomes
-from ckpt.simulation.roofline import Extent
+from ckpt.simulation.kernels import Kernels
 
 
 class Operator(NamedTuple):
     reads: int
     makes: int
     seconds: float
+    also_makes: int = 0  # the products of its parts, which then need not run
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,13 @@ class LayerGraph:
     saved: int
 
     def price(self, kept: int) -> tuple[int, float]:
-        """Those of `kept` that the backward really needs, and the time to rebuild the rest of what it does."""
-        needed, seconds, dropped = self.saved, 0.0, ~kept
-        for reads, makes, time in self.operators:
-            if needed & makes & dropped:
+        """Those of `kept` that the backward really needs, and the time to recompute the rest of what it does."""
+        needed, seconds, missing = self.saved, 0.0, ~kept
+        for reads, makes, time, also_makes in self.operators:
+            if needed & makes & missing:
                 needed |= reads
                 seconds += time
+                missing &= ~also_makes
         return needed & kept, seconds
 
     def bytes_of(self, values: int) -> int:
@@ -57,44 +58,59 @@ def members(values: int) -> Iterator[int]:
         values ^= lowest
 
 
-def graphs_behind(loss: Tensor, outcomes: Outcomes) -> dict[str, LayerGraph]:
-    """By the layer's name, after a forward under `full` on the replay engine."""
+def graphs_behind(loss: Tensor, kernels: Kernels) -> dict[str, LayerGraph]:
+    """By the layer's name, after a simulated forward in which each layer names its values and keeps none."""
     groups: dict[str, Group] = {}
     for node in nodes_behind([loss]):
         groups.update((item.layer, item.group) for item in internals.saved_by(node) if isinstance(item, Saved))
-    times: dict[Any, float] = {}
-    return {name: _reduced([value for _, value in group.dropped()], outcomes, times) for name, group in groups.items()}
+    times: dict[Any, list[float]] = {}
+    return {name: _reduced([value for _, value in group.dropped()], kernels, times) for name, group in groups.items()}
 
 
-def _reduced(saved: list[Value], outcomes: Outcomes, times: dict[Any, float]) -> LayerGraph:
-    made = {value: stored_name(value.name) for value in reachable(saved) if value.node and value.name}
-    nodes = sorted({value.node for value in made if isinstance(value.node, OpNode)}, key=lambda node: node.order)
+class _Timer(Executor):
+    """Recomputes a layer in the simulation, and reads each node's price off the allocation log."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.log, self.target = kernels.ledger, kernels.outcomes.target
+        self.seconds: dict[Node, float] = {}
+
+    def time(self, values: Iterable[Value]) -> dict[Node, float]:
+        for value in values:
+            self._expect(value)
+        for value in values:
+            self._take(value, None, False)
+        return self.seconds
+
+    def _run(self, node: Node, batch: Sequence[Node]) -> None:
+        start = len(self.log.seconds)
+        super()._run(node, batch)
+        self.seconds[node] = price(self.target, sum(self.log.seconds[start:]), sum(self.log.flops[start:]))
+
+
+def _reduced(saved: list[Value], kernels: Kernels, times: dict[Any, list[float]]) -> LayerGraph:
+    values = [value for value in reachable(saved) if value.node and value.name]
+    made: dict[Node, list[Value]] = {}
     sizes: dict[ValueName, int] = {}
-    for value in (value for node in nodes for value in node.made() if value in made):
-        sizes[made[value]] = sizes.get(made[value], 0) + value.nbytes
+    for value in sorted(values, key=lambda value: (value.node and value.node.order, value.position)):
+        assert value.node is not None and value.name is not None
+        made.setdefault(value.node, []).append(value)
+        sizes[value.name] = sizes.get(value.name, 0) + value.nbytes
     bits = {name: 1 << index for index, name in enumerate(sizes)}
 
     def as_set(values: Iterable[Value]) -> int:
-        return sum({bits[made[value]] for value in values if value in made})
+        return sum({bits[value.name] for value in values if value.name in bits and value.node in made})
 
-    def seconds(node: OpNode) -> float:
-        args, kwargs = _described(node.args), {key: _described(item) for key, item in node.kwargs.items()}
-        if (key := (node.info, repr((args, kwargs)))) not in times:
-            try:
-                outcome = outcomes.work_out(node.info, args, kwargs)
-            except RuntimeError:  # the shape of its result depends on values
-                outcome = outcomes.price(node.info, args, kwargs, None)
-            times[key] = price(outcomes.target, outcome.seconds, outcome.flops)
-        return times[key]
+    def parts_of(whole: Node) -> int:
+        return sum(as_set(made[node]) for node in parts if node.whole and node.whole() is whole)
 
-    operators = (Operator(as_set(node.inputs), as_set(node.made()), seconds(node)) for node in reversed(nodes))
-    return LayerGraph(tuple(sizes), tuple(sizes.values()), tuple(operators), as_set(saved))
-
-
-def _described(item: Any) -> Any:
-    if isinstance(item, Read | Blank):
-        dtype, size, stride = item.geometry[:3]
-        return Extent(dtype, tuple(size), stride)
-    if isinstance(item, list | tuple):
-        return [_described(entry) for entry in item]
-    return None if hasattr(item, "clone_state") else item
+    parts = [node for node in made if node.whole is not None]
+    key = tuple(sizes.items()), tuple(source.nbytes for node in made for source in node.inputs)
+    if key not in times:  # like layers take the same time
+        seconds = _Timer(kernels).time(saved)
+        times[key] = [seconds[node] for node in made]
+    operators = [
+        Operator(as_set(node.inputs), as_set(products), time, parts_of(node))
+        for (node, products), time in zip(made.items(), times[key], strict=True)
+    ]
+    return LayerGraph(tuple(sizes), tuple(sizes.values()), tuple(reversed(operators)), as_set(saved))

@@ -75,7 +75,7 @@ class Moves:
 
     @functools.cached_property
     def _costs(self) -> dict[int, dict[LayerPlan, Cost]]:
-        plain, classes = self.plain, self._classes()
+        plain, classes = self.plain, self.classes()
         most_rounds = max(_LAYERS_TRACED // max(len(plain.order), 1), 1)
         trials: list[dict[int, LayerPlan]] = [{} for _ in range(most_rounds)]
         for graph, layers in classes.items():
@@ -93,9 +93,10 @@ class Moves:
                     costs[other][choice] = costs[other][_EVERYTHING].plus(change)
         return costs
 
-    def _classes(self) -> dict[LayerGraph, list[int]]:
-        with self.tracer.after_forward(self.full(), engine="replay") as loss:
-            graphs = graphs_behind(loss, self.tracer.outcomes)
+    def classes(self) -> dict[LayerGraph, list[int]]:
+        naming = self.plan_with(dict.fromkeys(self.plain.order, LayerPlan("", "listed")))
+        with self.tracer.after_forward(naming, engine="replay") as (loss, kernels):
+            graphs = graphs_behind(loss, kernels)
         classes = collections.defaultdict(list)
         for layer in self.plain.order:
             if (graph := graphs.get(self.names[layer])) is not None:  # else it is frozen, and saves nothing

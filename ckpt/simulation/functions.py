@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +23,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 class Functions(torch.overrides.TorchFunctionMode):
     """Puts ghosts in place of the tensors that a step closes over, and the target's operators in place of the CPU's."""
+
+    replaces_kernels = True
 
     def __init__(self, kernels: Kernels, attention: str | None) -> None:
         self.kernels, self.target, self.attention = kernels, kernels.outcomes.target, attention
@@ -49,8 +50,7 @@ class Functions(torch.overrides.TorchFunctionMode):
         if not _UNCHANGED.issuperset(map(type, args)):
             args = kernels.ghosts_in(args)
         kwargs = dict(kernels.ghosts_in(kwargs)) if kwargs else {}
-        # In the backward, a meta tensor is the engine's placeholder for a shape.
-        if kwargs.get("device") is not None and not (kernels.in_backward and kwargs["device"] == "meta"):
+        if kwargs.get("device") is not None:
             kwargs["device"] = _CPU
         if kernels.is_cuda and torch.is_autocast_enabled("cpu"):
             name = getattr(func, "__name__", "")
@@ -70,9 +70,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             return attention.attend(self.target, self.attention, call)
 
     def _look_inside(self, function: Any) -> Callable[..., Any]:
-        """A mode is off while the function that it was handed runs. This copy does not hand itself over."""
-        scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
-        copy = types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+        copy = internals.without_overrides(function)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

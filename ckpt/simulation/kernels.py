@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import frames, internals
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.runtime.saved import Saved
@@ -22,16 +20,16 @@ from ckpt.simulation.outcomes import Outcome, Outcomes, Same, describe, has_rule
 from ckpt.simulation.roofline import Extent
 
 _aten = torch.ops.aten
-_ITEM, _META = _aten._local_scalar_dense.default, torch.device("meta")
-_REBUILDING = Saved.unpack.__code__
+_ITEM = _aten._local_scalar_dense.default
+_RECOMPUTING = Saved.unpack.__code__
 _BACKWARD = internals.run_backward.__code__
 # Under any dispatch mode, autograd calls these where it would otherwise write into fresh zeros.
 _WRITES_INTO_ZEROS = frozenset(f"aten::{name}" for name in ("index_put", "scatter", "scatter_add", "index_add"))
 # A Python number becomes a tensor on the CPU, unseen by modes. Autograd may save it.
 _BYTES_PER_NUMBER = 8
 _SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor, _aten.div_.Tensor))
-# To draw again from the CPU's default generator, the engine holds three of its states.
-_GENERATOR_STATES = 3 * 5056
+# To draw again from the CPU's default generator, the engine holds four of its states.
+_GENERATOR_STATES = 4 * 5056
 _CUDA_ROUNDING = 512
 _ONLY_GHOSTS = frozenset({Ghost})
 
@@ -73,7 +71,7 @@ class Kernels(internals.Mode):
                 elif not tensor.is_floating_point():
                     lease.content = contents.Ones(held.nbytes())
                 self._storages[held] = row.untyped_storage()
-            ghost = window(self._storages[held], *storage.geometry_of(tensor)[:4]).requires_grad_(tensor.requires_grad)
+            ghost = window(self._storages[held], *storage.layout_of(tensor)[:4]).requires_grad_(tensor.requires_grad)
         if is_parameter:
             internals.mark_as_parameter(ghost)
         self._ghosts[id(tensor)] = tensor, ghost
@@ -176,8 +174,6 @@ class Kernels(internals.Mode):
         return self._compute(info, (args[0], indices), kwargs)
 
     def _compute(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if info.allocates and kwargs.get("device") == _META:  # the engine's placeholder for a shape
-            return info.call(*args, **kwargs)
         ghosts = _tensors_of(info, args, kwargs)
         if not _ONLY_GHOSTS.issuperset(map(type, ghosts)):
             return self._compute(info, *self.ghosts_in((args, kwargs)))
@@ -209,7 +205,7 @@ class Kernels(internals.Mode):
         if outcome.assumption:
             self.assumptions.add(outcome.assumption)
         if len(ledger.blocks) > first:
-            path, replayed = self._origin(sys._getframe(3))
+            path, replayed = self._origin()
             if replayed and info.random and info.generator is None and not self.is_cuda:
                 ledger.free(ledger.allocate(_GENERATOR_STATES, info.name))
             for block in ledger.blocks[first:]:
@@ -232,16 +228,10 @@ class Kernels(internals.Mode):
         held.lease = Lease(self.ledger, self.ledger.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
         return ghost
 
-    def _origin(self, frame: FrameType | None) -> tuple[str, bool]:
-        """The module that is running, and whether the engine is rebuilding."""
-        while frame is not None and (code := frame.f_code) is not _BACKWARD:
-            if code is _REBUILDING:
-                return "", True
-            in_module = code is internals.MODULE_CALL and not self.in_backward
-            if in_module and (path := self.paths.get(id(frame.f_locals["self"]))) is not None:
-                return path, False
-            frame = frame.f_back
-        return "", False
+    def _origin(self) -> tuple[str, bool]:
+        """The module that is running, and whether the engine is recomputing."""
+        path = frames.module_or_marker({} if self.in_backward else self.paths, _RECOMPUTING, _BACKWARD)
+        return path or "", path is None
 
     def _note_contents(self, info: OpInfo, args: Any, kwargs: Any, ghosts: list[Tensor], made: list[Tensor]) -> None:
         """Floats that depend on anything unknown stay unknown, so nearly every operator of a layer stops here."""

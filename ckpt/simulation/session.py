@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.compat import internals
-from ckpt.engine.rerun.ambient import Generators
-from ckpt.engine.rerun.snapshot import Snapshot
+from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.errors import RecomputeWarning
 from ckpt.simulation import autocast
 from ckpt.simulation.functions import Functions

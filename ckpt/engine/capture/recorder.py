@@ -1,10 +1,9 @@
-"""The hooks into torch that feed a tape: a dispatch mode, a function mode and saved-tensor hooks."""
+"""Feeding a recording: each torch call goes to its recorder, or to the dispatch mode where only its operators will do."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from types import FrameType
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,285 +11,263 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ckpt.compat import distributed, frames, internals
-from ckpt.engine.capture.tape import Tape
+from ckpt.engine.capture import early_drops
+from ckpt.engine.capture.calls import Call
+from ckpt.engine.capture.functions import Functions
+from ckpt.engine.capture.modes import CallMode, OperatorMode
+from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording
+from ckpt.engine.capture.routes import Route, name_of
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
-from ckpt.engine.graph.values import wait_for_all
-from ckpt.engine.journal import QUESTIONS, Journal
-from ckpt.engine.parallel import units, wrappers
-from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
+from ckpt.engine.graph.arguments import Unsupported
+from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
+from ckpt.engine.parallel import units
+from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.saved import Saved, unpack
-from ckpt.integrations import attention, functions, transformer_engine
+from ckpt.integrations import transformer_engine
 
-_EXPOSES = {
-    getattr(Tensor, name): f"a tensor's memory is exposed through {name}"
-    for name in ("numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage")
-} | {Tensor.__cuda_array_interface__.__get__: "a tensor's memory is exposed through __cuda_array_interface__"}
-SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_VIEW, _VIEW_AS = Kind.VIEW, Tensor.view_as
-_SEEN_THROUGH = (Kind.CHEAP, Kind.MATMUL, Kind.ATTENTION, Kind.INTENSIVE)
-_NO_KEYWORDS: dict[str, Any] = {}
-_COMMUNICATES = "the layer exchanges tensors with other ranks"
-_UNKNOWN_FUNCTION = "a custom autograd Function runs"
+_CALL, _VIEW = Route.CALL, Route.VIEW
+DISTRIBUTED = "the layer has DTensors, or gathers weights inside itself"
 
 
-def call_layer(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Its frame marks where a layer's call stack begins."""
-    return forward(*args, **kwargs)
+class Recorder:
+    """With `sees_operators`, the dispatch mode is on for the whole layer, and finds what no torch function shows.
 
+    That is TorchScript, extensions that call operators, collectives, and the inside of a Function that is new.
+    """
 
-_LAYER_ENTRY = call_layer.__code__
+    holds_units = False  # FSDP gathers weights inside the layer
+    redoes_collectives = True
+    distributed = False  # every call is recorded by its operators
+    follows_views = False
+    by_operator: str | None = None  # why the first call that was recorded by its operators was
 
+    def __init__(self, recording: Recording, kinds: dict[Any, Any], main: Tensor | None, sees_operators: bool) -> None:
+        self.recording, self.storages, self.kinds = recording, recording.storages, kinds
+        self.functions = Functions(recording, kinds, main)
+        self.sees_operators = sees_operators
+        self.call_mode, self.operator_mode = CallMode(self), OperatorMode(self)
+        self.watchers = internals.user_modes() if internals.count_modes() else []
+        self.depth = internals.count_modes() + sees_operators
+        self.call: Call | None = None  # the one that is running
+        self.delegating = False  # a call's operators are being recorded in its place
+        self.serves_operators = False
+        self.drops_at: list[int] = []  # counts of saved tensors at which to drop some, the last first
 
-def module_path(frame: FrameType | None, paths: dict[int, str]) -> str:
-    """The submodule that is running, read off the call stack. Hooks would tell too, but would show on the model."""
-    while frame is not None:
-        code = frame.f_code
-        if code is internals.MODULE_CALL:
-            path = paths.get(id(frame.f_locals["self"]))
-            if path is not None:
-                return path
-        elif code is _LAYER_ENTRY:
-            break
-        frame = frame.f_back
-    return ""
-
-
-def take_apart(mode: OwnMode, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Wrappers work below autograd, where `reshape` and its like arrive whole, and may copy unseen."""
-    internals.push_mode(mode)
-    try:
-        return internals.call_composite(op, args, kwargs)
-    finally:
-        internals.pop_mode()
-
-
-def may_copy_unseen(info: OpInfo) -> bool:
-    return info.kind is _VIEW and info.name.startswith("aten::") and internals.is_composite(info.op)
-
-
-class Recorder(OwnMode):
-    def __init__(self, tape: Tape, paths: dict[int, str], selective: bool, holds_units: bool) -> None:
-        self.tape = tape
-        self.paths = paths
-        self.selective = selective
-        self.holds_units = holds_units  # FSDP gathers weights inside the layer
-        self.distributed = holds_units  # some operators may be FSDP's or DTensor's own business
-        self.watched = bool(internals.count_modes() and internals.user_modes())
-        self.busy = False  # the tensor methods being called are the tape's own
-        self.function: tuple[int, str | None] = -1, None
-        self.returned: Tensor | None = None  # see `view_as`
-
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], journal: Journal | None) -> Any:
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.follows_views = self.serves_operators = self.distributed
         internals.push_saved_hooks(self.pack, unpack)
-        internals.push_function_mode(PointerWatch(self, journal))
-        internals.push_mode(self)
+        internals.push_function_mode(self.call_mode)
+        if self.sees_operators:
+            internals.push_mode(self.operator_mode)
         try:
-            return call_layer(forward, args, kwargs)
+            return frames.call_layer(forward, args, kwargs)
         finally:
-            internals.pop_mode()
+            if self.sees_operators:
+                internals.pop_mode()
             internals.pop_function_mode()
             internals.pop_saved_hooks()
-            self.close()
+
+    def end(self, outputs: Iterable[Tensor]) -> None:
+        self.functions.finish()
+        if self.functions.ended:
+            self._identify(outputs)
 
     def close(self) -> None:
-        if self.returned is not None:
-            self._meet_maker_of_returned()
-        del self.tape  # autograd holds `pack` for as long as any tensor that it saved
+        """Autograd holds `pack`, and so this object, for as long as any tensor that it saved."""
+        vars(self).clear()
 
-    @internals.never_compiled
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.returned is not None:
-            self._meet_maker_of_returned()
-        info = OP_INFO[op]
-        kwargs = kwargs or _NO_KEYWORDS
-        if types and wrappers.any_wrapper(types):
-            self.distributed = True
-            with internals.no_torch_function():
-                self.tape.slots.meet_wrappers(storage.tensors_in([args, kwargs]))
-            return NotImplemented  # the wrapper now makes local calls, which come here
-        if self.distributed and not self.busy:
-            if distributed.is_faking() or self._is_moving_weights():
-                return info.call(*args, **kwargs)
-            if may_copy_unseen(info):
-                return take_apart(self, op, args, kwargs)
-        if info.reads_values:
-            self.tape.reads_values = True
-        outside = internals.outside_function()
-        if (outside and info.kind is _VIEW) or self.busy:
-            return info.call(*args, **kwargs)
-        self.busy = True
-        try:
-            path = module_path(sys._getframe(1), self.paths)
-            if outside and not self.watched and info.kind in _SEEN_THROUGH:
-                return self.tape.record(info, args, kwargs, path, None, ())
-            with Unwatched() as modes:
-                doubt = self._doubt(info, args, kwargs, outside)
-                if info.kind not in (_VIEW, Kind.RESHAPE_IN_PLACE):
-                    result = self.tape.record(info, args, kwargs, path, doubt, modes)
-                    if info.functional and self.tape.slots.checked:
-                        wait_for_all(result)  # before a checksum reads it
-                    return result
-                if doubt and info.wraps_array and self.tape.slots.find(args[0]) is None:
-                    self.tape.slots.add_unseen(args[0], doubt)
-                if info.kind is Kind.RESHAPE_IN_PLACE and storage.is_plain(args[0]):
-                    self.tape.slots.before_reshape(args[0])
-            return info.call(*args, **kwargs)
-        finally:
-            self.busy = False
+    def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.holds_units and frames.is_moving_fsdp_weights():
+            return function(*args, **kwargs)
+        functions, obstacle = self.functions, None
+        if internals.outside_function():
+            functions.finish()
+            if self.drops_at and len(self.recording.saves) >= self.drops_at[-1]:
+                self._drop_early()
+        elif torch.is_inference_mode_enabled():
+            obstacle = "a part of the layer runs in inference mode"
+        elif (running := functions.current(by_python=True)) is not None:
+            self.follows_views = True
+            return functions.on_call(running, route, function, args, kwargs)
+        if functions.ended and route is not Route.QUERY:
+            self._identify((args, kwargs))
 
-    def _doubt(self, info: OpInfo, args: Any, kwargs: dict[str, Any], outside: bool) -> str | None:
-        """Why this call cannot be replayed, having distrusted whatever it may write unseen."""
-        doubt = None if outside else self.enter_function()
-        if info.kind is Kind.COLLECTIVE:
-            return self._doubt_of_collective(info, args, kwargs, doubt)
-        if info.kind is Kind.FOREIGN:
-            doubt = doubt or f"{info.name} is not one of torch's own operators"
-        if doubt and info.kind is not _VIEW:
-            self._distrust([args, kwargs], doubt)
-        return doubt
+        if route is _CALL and not (obstacle or self.distributed):
+            try:
+                call = self._call_of(function, args, kwargs)
+            except Unsupported as unsupported:
+                obstacle = str(unsupported)
+            else:
+                return self._run_call(call)
+        elif route is Route.POINTER:
+            self._expose(args[0], name_of(function))
+        elif route is Route.SET_DATA:
+            return self._assign_data(*args)
+        if route is _CALL or route is Route.OPERATORS or (route is _VIEW and self.distributed):
+            self.by_operator = self.by_operator or obstacle or f"the layer calls {name_of(function)}"
+            return self._run_by_operators(function, args, kwargs)
+        return function(*args, **kwargs)
 
-    def _doubt_of_collective(self, info: OpInfo, args: Any, kwargs: dict[str, Any], doubt: str | None) -> str | None:
-        """Ranks that run one program replay in one order. Only DTensor promises that, so the others need a rerun."""
-        if doubt or not info.functional:
-            self._distrust([args, kwargs], "")  # they write in place, undeclared and later
-            doubt = doubt or ""
-        elif self.selective:
-            doubt = ""
-        elif doubt is None and not distributed.is_called_by_dtensor(sys._getframe(1), _LAYER_ENTRY):
-            doubt = _COMMUNICATES
-        if info.group is not None:
-            self.tape.peers.append((argument(info.group, args, kwargs), doubt is None))
-        return doubt
+    def _drop_early(self) -> None:
+        self.drops_at.pop()
+        with internals.no_torch_function(), Unwatched():
+            early_drops.drop_finished(self.recording)
 
-    def _is_moving_weights(self) -> bool:
-        return self.holds_units and distributed.is_moving_fsdp_weights(sys._getframe(1), _LAYER_ENTRY)
+    def _identify(self, arguments: Any) -> None:
+        with internals.no_torch_function():
+            for tensor in storage.tensors_in(arguments):
+                self.functions.identify(tensor)
 
-    def enter_function(self) -> str | None:
-        """Distrust what the running custom Function was handed. Returns the cause, or None if it is transparent."""
-        if torch.is_inference_mode_enabled():
-            return ""
-        number = internals.nodes_created()  # it moves on with each Function
-        if number != self.function[0]:
-            self.function = number, self._inspect_functions(sys._getframe(1))
-        return self.function[1]
-
-    def _inspect_functions(self, frame: FrameType | None) -> str | None:
-        doubt, found = None, False
-        while frame is not None and frame.f_code is not _LAYER_ENTRY:
-            for function, handed in frames.calls_in(frame):
-                found, doubt = True, self._meet_function(function, handed) or doubt
-            if frame.f_code.co_name == "flex_attention":  # compiled, it runs no operator of that name
-                self.tape.attention.add(attention.FLEX)
-                self.tape.raw_attention = True
-            frame = frame.f_back
-        return doubt if found else _UNKNOWN_FUNCTION
-
-    def _meet_function(self, function: type, handed: Any) -> str | None:
-        if kernel := functions.fused_attention(function):
-            self.tape.attention.add(kernel)
-            self.tape.raw_attention = True
-        self.tape.slots.meet_wrappers(storage.tensors_in(handed))
-        doubt = None if functions.is_transparent(function) else f"{function.__name__} is a custom autograd Function"
-        if doubt:
-            self._distrust(handed, doubt)
-        if internals.is_compiled(function):
-            self.tape.slots.compiled_function = internals.nodes_created()
-        return doubt
-
-    def view_as(self, *args: Any) -> Tensor:
-        """A Function that runs only its own kernel may first show itself here, as autograd views a returned argument.
-
-        Its frames are gone by then, so it is known only once the view has a node.
-        """
-        view = Tensor.view_as(*args)
-        if self.function[1] is _UNKNOWN_FUNCTION:
-            self.returned = view
-        return view
-
-    @internals.never_compiled
-    def _meet_maker_of_returned(self) -> None:
-        view, self.returned, self.busy = self.returned, None, True
-        assert view is not None
-        try:
+    def _call_of(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+        if internals.count_modes() != self.depth or internals.in_functorch():
+            raise Unsupported("the layer enters a dispatch mode or a torch.func transform")
+        modes = internals.function_modes() if internals.count_function_modes() else ()
+        if modes and not all(map(internals.is_repeatable, modes)):
+            raise Unsupported("the layer runs under a torch function mode")
+        if not (modes or self.depth):
+            call = Call(self.recording, self.kinds, function, args, kwargs, is_operator=False)
+        else:
             with internals.no_torch_function(), Unwatched():
-                if (function := internals.function_of(view.grad_fn)) is None:
-                    self._distrust(view, _UNKNOWN_FUNCTION)
-                else:
-                    self._meet_function(function, view)
-        finally:
-            self.busy = False
+                call = Call(self.recording, self.kinds, function, args, kwargs, is_operator=False)
+            call.invoke = internals.under_function_modes(modes, function)
+            call.key += tuple(map(type, modes))
+        call.occurrence = self.call_mode.counts[function]
+        call.look_up()
+        return call
 
-    def _distrust(self, item: Any, why: str) -> None:
-        slots = self.tape.slots
-        for tensor in map(wrappers.local_of, storage.tensors_in(item)):
+    def _run_call(self, call: Call) -> Any:
+        self.call = call
+        try:
+            if not self.depth and call.invoke is call.function:
+                return call.run()
+            with internals.without_function_modes(), Unwatched():
+                return call.run(self.watchers)
+        finally:
+            self.call = None
+
+    def _run_by_operators(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The dispatch mode goes below the modes that the layer has entered, so it sees what really runs."""
+        self.delegating, before = True, self.delegating
+        try:
+            if self.sees_operators:
+                return function(*args, **kwargs)
+            with internals.mode_inserted(self.operator_mode, above=len(self.watchers)):
+                return function(*args, **kwargs)
+        finally:
+            self.delegating = before
+
+    def on_wrappers(self, tensors: Iterable[Tensor]) -> None:
+        self.distributed = self.follows_views = self.recording.needs_operators = True
+        self.by_operator = DISTRIBUTED
+        self.storages.meet_wrappers(tensors)
+
+    def on_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.holds_units and frames.is_moving_fsdp_weights():
+            return info.call(*args, **kwargs)
+        inference = torch.is_inference_mode_enabled()
+        if not (internals.outside_function() or inference):
+            if (running := self.functions.current(by_python=False)) is not None:
+                return self.functions.on_operator(running, info, args, kwargs)
+        if info.kind is Kind.VIEW:
+            return info.call(*args, **kwargs)
+        self.functions.finish()
+        if self.functions.ended:
+            self._identify((args, kwargs))
+        if not self.delegating and _matters(info, args, kwargs):
+            self.recording.needs_operators = True
+            self.by_operator = self.by_operator or f"{info.name} is run by TorchScript, an extension or a process group"
+        opaque = self._reason_to_save_collective(info, args, kwargs) if info.kind is Kind.COLLECTIVE else None
+        with Unwatched() as watchers:
+            try:
+                if info.higher_order or (info.kind is Kind.COLLECTIVE and not info.functional):
+                    raise Unsupported("" if info.kind is Kind.COLLECTIVE else f"{info.name} is a higher-order operator")
+                call = Call(self.recording, self.kinds, info.op, args, kwargs, is_operator=True)
+            except Unsupported as unsupported:
+                self._before_opaque_operator(info, args, kwargs, str(unsupported))
+                opaque = str(unsupported)
+            else:
+                call.look_up()
+                call.opaque = "" if inference else opaque
+                call.occurrence = self.operator_mode.counts[info.op] if self.serves_operators else 0
+                if info.functional:
+                    call.again = functools.partial(_collect, info)
+                    call.invoke = call.again if self.recording.checked else call.invoke  # before a checksum reads it
+                return call.run(watchers)
+        result = info.call(*args, **kwargs)
+        for tensor in filter(storage.is_plain, storage.tensors_in(result)):
+            if self.storages.find(tensor) is None:
+                self.storages.add(tensor, self.storages.opaque_value(tensor, opaque))
+        return result
+
+    def _before_opaque_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any], why: str) -> None:
+        """A collective that is not functional writes in place, undeclared and later."""
+        places = written_places(info, args, kwargs)
+        targets = [args, kwargs] if info.kind is Kind.COLLECTIVE else [argument(at, args, kwargs) for at in places]
+        for tensor in storage.tensors_in(targets):
             if storage.is_plain(tensor):
-                slot = slots.slot_of(tensor)
-                if slot.value.doubt is None:  # else the kernel at hand is what changed it
-                    slots.observe(slot, tensor, settled=False)
-                slots.distrust(slot, tensor, why)
+                self.storages.expose(tensor, why, lasting=False)
+            elif tensor.grad_fn is None and not tensor.requires_grad and not info.fills:
+                self.storages.rerunnable = False  # it may be a buffer, which a rerun would advance again
+        self.storages.opaque = self.storages.opaque or why or None
+        if info.attention:
+            self.recording.attention.add(info.attention)
 
-    @internals.never_compiled
-    def notice(self, exposed: Any, why: str | None) -> None:
-        """A tensor method was called that hands out a pointer, or that shows a custom Function at work."""
-        if self._is_moving_weights():
-            return
-        self.busy = True
-        try:
-            with internals.no_torch_function(), Unwatched():
-                doubt = None if internals.outside_function() else self.enter_function()
-                if why is not None and doubt:  # the pointer is taken to last as long as the Function
-                    self._distrust(exposed, doubt)
-                elif why is not None and storage.is_plain(exposed):
-                    self.tape.slots.expose(exposed, why)
-        finally:
-            self.busy = False
+    def _reason_to_save_collective(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> str | None:
+        """Ranks that run one program replay in one order. Only DTensor promises that, so the others need a rerun."""
+        opaque = None
+        if not (info.functional and self.redoes_collectives):
+            opaque = ""
+        elif not frames.is_called_by_dtensor():
+            opaque = COMMUNICATES
+        if info.group is not None:
+            self.recording.peers.append((argument(info.group, args, kwargs), opaque is None))
+        return opaque
 
-    def assign_data(self, tensor: Tensor, data: Tensor) -> None:
+    def _expose(self, tensor: Tensor, method: str) -> None:
+        with internals.no_torch_function(), Unwatched():
+            if storage.is_plain(tensor) and not transformer_engine.only_compares_pointers(frames.calling_package()):
+                self.storages.expose(tensor, f"a tensor's memory is exposed through {method}")
+
+    def _assign_data(self, tensor: Tensor, data: Tensor) -> None:
         if isinstance(tensor, torch.nn.Parameter) and not is_lazy(tensor) and data.numel() < tensor.numel():
-            raise units.swapped_weight(self.tape.layer, tensor.shape)
+            raise units.swapped_weight(self.recording.layer, tensor.shape)
         tensor.data = data
         with internals.no_torch_function(), Unwatched():
-            self.tape.data_assigned(tensor)
+            self.recording.data_assigned(tensor)
 
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
-        return self.pack_for(tensor, sys._getframe(1))
-
-    def pack_for(self, tensor: Tensor, caller: FrameType) -> Saved:
-        if self.returned is not None:
-            self._meet_maker_of_returned()
+        if (call := self.call) is not None and call.invoke is call.function:
+            handle, save, tensor = self.recording.save(tensor)
+            call.saves.append((save, tensor))
+            return handle
         with internals.no_torch_function(), Unwatched():
-            # A Function that calls only its own kernel shows itself first by what it saves.
-            if caller.f_code is internals.FUNCTION_APPLY:
-                self._inspect_functions(caller)
-            return self.tape.pack(tensor)
+            handle, save, tensor = self.recording.save(tensor)
+            if call is not None:
+                call.saves.append((save, tensor))
+            elif (running := self.functions.current(by_python=True, saving=True)) is not None:
+                running.saves.append((save, tensor))
+                handle.by_function = self.follows_views = True
+            elif storage.is_plain(tensor):
+                self.functions.identify(tensor)
+                save.lies_in(self.storages.slot_of(tensor))
+                self.recording.needs_operators |= not (
+                    self.delegating or self.sees_operators or frames.running_functions()
+                )
+            else:
+                self.storages.opaque = self.storages.opaque or SUBCLASS
+            return handle
 
 
-class PointerWatch(torch.overrides.TorchFunctionMode):
-    """Sees the tensor methods that reach no operator. With no recorder it only stands on the stack."""
-
-    def __init__(self, recorder: Recorder | None, journal: Journal | None = None) -> None:
-        self.recorder, self.journal = recorder, journal
-
-    @internals.never_compiled
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_compiling() and (recorder := self.recorder) is not None and not recorder.busy:
-            why = _EXPOSES.get(func)
-            journal = self.journal
-            if journal is not None and (why is not None or func == SET_DATA or not internals.outside_function()):
-                journal.regular = False
-            if why is not None and transformer_engine.only_compares_pointers(sys._getframe(1)):
-                why = None
-            if why is not None or not internals.outside_function():
-                recorder.notice(args[0] if args else None, why)
-            if func == SET_DATA:
-                return recorder.assign_data(*args)
-            if func is _VIEW_AS and not kwargs and not internals.outside_function():
-                return recorder.view_as(*args)
-            if journal is not None and journal.regular and func not in QUESTIONS:
-                return journal.note(func, args, kwargs)
-        return func(*args, **kwargs) if kwargs else func(*args)
+def _matters(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether later calls must see this operator too. Another's result is just saved, as one from outside is."""
+    tensors = storage.tensors_in([args, kwargs])
+    return info.kind is Kind.COLLECTIVE or bool(info.writes) or any(tensor.requires_grad for tensor in tensors)
 
 
-_is_compiling = torch.compiler.is_dynamo_compiling
+def _collect(info: OpInfo, *args: Any, **kwargs: Any) -> Any:
+    """A functional collective, waited for."""
+    result = info.call(*args, **kwargs)
+    for tensor in storage.tensors_in(result):
+        distributed.wait_for(tensor)
+    return result

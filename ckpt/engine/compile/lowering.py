@@ -1,4 +1,4 @@
-"""A policy under `torch.compile`, where the compiler does the recomputing and a tape has nothing to see.
+"""A policy under `torch.compile`, where the compiler does the recomputing and the recorder has nothing to see.
 
 A layer becomes a region of the graph, whose operators are marked as torch's checkpoint marks them. That checkpoint
 itself would refuse a layer with side effects, and would run one with a graph break uncompiled.
@@ -22,10 +22,10 @@ Forward = Callable[..., Any]
 
 def recipe_of(layer: Layer) -> str:
     """All that shapes a layer's compiled code. Layers of one class and recipe share it."""
-    plan, stack = layer.plan, layer.stack
-    listed = None if layer.listed is None else sorted(layer.listed)
-    inputs = stack.group_size, stack.split is not None, bool(plan and plan.grouped), bool(plan and plan.rebuilds)
-    return sys.intern(repr((layer.selective, listed, layer.parts, inputs)))
+    spec, stack = layer.spec, layer.stack
+    listed = None if spec.listed is None else sorted(spec.listed)
+    inputs = stack.group_size, stack.split is not None, spec.grouped, bool(spec.rebuilds)
+    return sys.intern(repr((spec.selective, listed, spec.parts, inputs)))
 
 
 def call_lowered(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -41,12 +41,12 @@ def _note(trace: compiler.Trace) -> None:
 
 
 def report_lowered(layer: Layer) -> None:
-    layer.experience.engine, layer.experience.why = region.ENGINE, "it runs under torch.compile"
+    region.note_compiled(layer, "it runs under torch.compile")
     if layer.stack.split is not None:
         nearest = str(layer.stack.policy).partition("+")[0]
         cause = "the compiler saves whole tensors"
         region.warn_of_nearest(layer, nearest, cause, "Use sequence parallelism, or leave the layers uncompiled.")
-    if layer.plan is not None and layer.plan.rebuilds:
+    if layer.spec.rebuilds:
         region.warn_of_nearest(
             layer,
             "if this layer and its like kept their inputs",

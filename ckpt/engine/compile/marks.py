@@ -1,13 +1,12 @@
 """Marks for the compiler's partitioner: which operators of a traced layer the backward runs again.
 
 torch's selective checkpoint asks about one operator at a time, and so cannot tell a weight's product from attention's,
-or find an attention core. Here the layer's whole graph is put in the tape's terms, and chosen from as a tape is.
+or find an attention core. Here the traced layer becomes the engine's own kind of graph, and is partitioned alike.
 """
 
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
@@ -15,15 +14,24 @@ from torch import Tensor, fx
 
 from ckpt.compat import compiler
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
-from ckpt.engine.graph.values import OpNode, Value
-from ckpt.engine.partition.partitioners import minimum_cut
+from ckpt.engine.graph.values import Graph, Node, Value
+from ckpt.engine.partition.partitioners import cheapest_to_save
+from ckpt.engine.partition.parts import nodes_in
 from ckpt.engine.parts import Parts
-from ckpt.engine.runtime.residual import Residual
 
 _HANDED_OVER = (
     "ckpt_handed_over"  # on a layer's output: the nodes to recompute if it is dropped, and the group's length
 )
 _EFFECTS = ("higher_order::with_effects", "higher_order::print")
+
+
+class _Operator(Node):
+    """Only the compiler runs it."""
+
+    def __init__(self, layer: str, inputs: list[Value], path: str, info: OpInfo) -> None:
+        super().__init__(layer, inputs)
+        self.path, self.info, self.kind, self.softmax, self.sums = path, info, info.kind, info.softmax, info.sums
+        self.made: list[Value] = []
 
 
 class TracedLayer:
@@ -34,14 +42,15 @@ class TracedLayer:
     ) -> None:
         """`paths` has the layer's nodes in order. `weights` and `overwritten` are among their inputs."""
         self.name, self.weights = name, weights
+        self.graph = Graph()
         self.values: dict[fx.Node, Value] = {}  # a view has that of its base
         self.inputs: list[fx.Node] = []
-        self.operators: dict[OpNode, list[fx.Node]] = {}  # with the nodes that pick its results or view them
-        self.unrepeatable: set[OpNode] = set()
+        self.operators: dict[_Operator, list[fx.Node]] = {}  # with the nodes that pick its results or view them
+        self.unrepeatable: set[_Operator] = set()
         self.keeps_draws = False  # against the policy
-        self._stuck_draws: set[OpNode] = set()
-        self._recomputed: set[OpNode] = set()
-        self._picked_from: dict[fx.Node, OpNode] = {}
+        self._stuck_draws: set[_Operator] = set()
+        self._recomputed: set[_Operator] = set()
+        self._picked_from: dict[fx.Node, _Operator] = {}
         for node, path in paths.items():
             self._add(node, path)
         self._protect([_base(node) for node in overwritten])
@@ -66,7 +75,7 @@ class TracedLayer:
 
     def recompute_parts(self, parts: Parts) -> None:
         """The rest is left to the compiler, as it is with no policy."""
-        named = parts.select(list(self.operators))
+        named = {op for op in nodes_in(parts, self.graph) if isinstance(op, _Operator)}
         self._mark(recomputed={op for op in named if op.info.kind is not Kind.COLLECTIVE}, among=named)
 
     def recompute_cheap(self, saved: Iterable[fx.Node]) -> None:
@@ -75,11 +84,8 @@ class TracedLayer:
         }
         barred |= self.unrepeatable
         needed = dict.fromkeys(self._values_of(saved))
-        for node, value in self.values.items():
-            maker = value.node
-            if not isinstance(maker, OpNode) or maker in barred or maker.info.sums or value in needed:
-                value.keep = value.keep or Residual(_first_tensor(node), self.name)  # the cut chooses among these
-        kept = {value.node for value in minimum_cut(needed, barred, ())}
+        held = {v for v in self.graph.values if v.node is None or v.node in barred or v.node.sums or v in needed}
+        kept = {value.node for value in cheapest_to_save(self.graph, needed, held, barred)}
         self._mark(
             recomputed=(self.operators.keys() - barred - kept)
             | {op for op in self._stuck_draws if not op.compute_intensive}
@@ -93,8 +99,8 @@ class TracedLayer:
         kept = {op for op in self.operators if op.info.kind is Kind.COLLECTIVE}
         wanted, needed = set(self._values_of(listed)), set(self._values_of(saved))
         for op in self.operators:
-            if results := wanted.intersection(op.made()):
-                main = op.made()[0]
+            if results := wanted.intersection(op.made):
+                main = op.made[0]
                 if main in results or (op.info.masks and main not in needed):
                     kept.add(op)
         self._mark(recomputed=self.operators.keys() - kept)
@@ -113,12 +119,12 @@ class TracedLayer:
     def keep_outputs(self, outputs: Iterable[fx.Node], length: int) -> None:
         """Else whatever reads them would be recomputed from this layer's input, and so on down the stack."""
         for op in {value.node for value in self._values_of(outputs)}:
-            if isinstance(op, OpNode) and op in self._recomputed:
+            if isinstance(op, _Operator) and op in self._recomputed:
                 for node in self.operators[op]:
                     compiler.set_recomputed(node, False)
                     node.meta[_HANDED_OVER] = self.operators[op], length
 
-    def _mark(self, recomputed: Collection[OpNode], among: Iterable[OpNode] | None = None) -> None:
+    def _mark(self, recomputed: Collection[_Operator], among: Iterable[_Operator] | None = None) -> None:
         self.keeps_draws = not self._stuck_draws.isdisjoint(recomputed)
         self._recomputed = set(recomputed) - self.unrepeatable
         for op in self.operators if among is None else among:
@@ -136,13 +142,14 @@ class TracedLayer:
             else:
                 self.values[node] = Value(compiler.bytes_of(result))
                 self.values[node].weight = node in self.weights
+                self.graph.values.append(self.values[node])
         return self.values.get(node)
 
     def _add(self, node: fx.Node, path: str) -> None:
         if (base := _viewed(node)) is not None:
             if (value := self._value_of(base)) is not None:
                 self.values[node] = value
-                if isinstance(value.node, OpNode):
+                if isinstance(value.node, _Operator):
                     self.operators[value.node].append(node)
         elif node.target is operator.getitem:
             if (maker := self._picked_from.get(node.all_input_nodes[0])) is not None:
@@ -150,12 +157,12 @@ class TracedLayer:
         elif (op := compiler.operator_of(node)) is not None and OP_INFO[op].kind is not Kind.VIEW:
             self._add_result(node, self._operator(node, OP_INFO[op], path))
 
-    def _operator(self, node: fx.Node, info: OpInfo, path: str) -> OpNode:
+    def _operator(self, node: fx.Node, info: OpInfo, path: str) -> _Operator:
         original = compiler.decomposed_from(node)
         if original is not None and OP_INFO[original].softmax:
             info = OP_INFO[original]
-        op = OpNode(self.name, path, info, (), {})
-        op.inputs = self._values_of(node.all_input_nodes)
+        op = _Operator(self.name, self._values_of(node.all_input_nodes), path, info)
+        self.graph.nodes.append(op)
         if info.kind is Kind.MATMUL:
             # A weight may come as a buffer, or from before a graph break. Attention's products are always batched.
             op.compute_intensive = "bmm" not in info.name or any(value.weight for value in op.inputs[-2:])
@@ -173,12 +180,13 @@ class TracedLayer:
         self.operators[op] = []
         return op
 
-    def _add_result(self, node: fx.Node, op: OpNode) -> None:
+    def _add_result(self, node: fx.Node, op: _Operator) -> None:
         self.operators[op].append(node)
         if isinstance(result := compiler.result_of(node), Tensor):
             value = self.values[node] = Value(compiler.bytes_of(result), op)
             value.weight = all(source.weight for source in op.inputs)
-            op.outputs.append((len(op.outputs), weakref.ref(value)))
+            op.made.append(value)
+            self.graph.values.append(value)
         else:
             self._picked_from[node] = op
 
@@ -200,9 +208,3 @@ def _base(node: fx.Node) -> fx.Node:
 def _has_tensor(node: fx.Node) -> bool:
     result = compiler.result_of(node)
     return isinstance(result, Tensor) or (isinstance(result, list | tuple) and len(result) > 0)
-
-
-def _first_tensor(node: fx.Node) -> Tensor:
-    result = compiler.result_of(node)
-    tensor: Tensor = result if isinstance(result, Tensor) else result[0]
-    return tensor

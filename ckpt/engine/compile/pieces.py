@@ -9,22 +9,21 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
 
-from ckpt.compat import compiler, internals
-from ckpt.engine.capture.recorder import PointerWatch, call_layer, module_path
+from ckpt.compat import compiler, frames, internals
+from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.compile import region
 from ckpt.engine.layer import Layer
 
 Forward = Callable[..., Any]
 
 _RUNNING: contextvars.ContextVar[tuple[Layer, nn.Module]] = contextvars.ContextVar("running")
-_HIDDEN: contextvars.ContextVar[PointerWatch | None] = contextvars.ContextVar("hidden", default=None)
+_HIDDEN: contextvars.ContextVar[CallMode | None] = contextvars.ContextVar("hidden", default=None)
 _CALLING: contextvars.ContextVar[_Backend | None] = contextvars.ContextVar("calling", default=None)
 _BACKENDS: weakref.WeakKeyDictionary[Any, dict[str | None, _Backend]] = weakref.WeakKeyDictionary()
 
@@ -33,13 +32,13 @@ def under_engine(dynamo: Any, layer: Layer, forward: Forward) -> Forward:
     """The forward with Dynamo switched on, for an engine to call in the forward and again in the backward.
 
     Dynamo would trace into the engine's function mode, and break the graph at some tensor methods. A rerun needs the
-    mode only inside the compiled graphs. A replay needs it everywhere (rule 9).
+    mode only inside the compiled graphs. A replay needs it everywhere, to see pointers being taken.
     """
-    backend, replayed = _newest_backend(dynamo, None), layer.experience.engine == "replay"
+    backend, replayed = _newest_backend(dynamo, None), layer.state.engine == "replay"
 
     def run(*args: Any, **kwargs: Any) -> Any:
         modes = internals.function_modes()
-        if replayed or not modes or not isinstance(modes[-1], PointerWatch):
+        if replayed or not modes or not isinstance(modes[-1], CallMode):
             return backend.run(forward, args, kwargs)
         with _holding(_HIDDEN, internals.pop_function_mode()):
             try:
@@ -53,14 +52,14 @@ def under_engine(dynamo: Any, layer: Layer, forward: Forward) -> Forward:
 def call_lowered(
     dynamo: Any, layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: Any
 ) -> Any:
-    layer.experience.engine, layer.experience.why = region.ENGINE, "it runs under torch.compile, with graph breaks"
+    region.note_compiled(layer, "it runs under torch.compile, with graph breaks")
     layer.stack.notices.warn(
         "graph-break",
         f"{layer.name}: the layer has a graph break, so {layer.stack.policy} runs on each compiled piece, and also "
         "keeps the pieces' inputs and what runs uncompiled. Remove the break (fullgraph=True shows it), or use full.",
     )
     with _holding(_RUNNING, (layer, module)):
-        return call_layer(_newest_backend(dynamo, recipe).run, (forward, args, kwargs), {})
+        return frames.call_layer(_newest_backend(dynamo, recipe).run, (forward, args, kwargs), {})
 
 
 def _newest_backend(dynamo: Any, recipe: str | None) -> _Backend:
@@ -94,7 +93,7 @@ class _Backend:
         layer, module = _RUNNING.get()
         paths = region.paths_in(module)
         returned = graph.graph.output_node().all_input_nodes
-        region.note(graph.graph, layer, paths, returned, None, module_path(sys._getframe(), paths))
+        region.note(graph.graph, layer, paths, returned, None, frames.module_path(paths))
         return self.backend(compiler.as_region(graph, region.runner), inputs, **options)
 
     @internals.never_compiled

@@ -15,18 +15,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from ckpt.compat import compiler, internals
-from ckpt.engine.call import Call, needs_gradient
+from ckpt.engine.call import LayerCall, needs_gradient
 from ckpt.engine.compile.marks import TracedLayer
+from ckpt.engine.diagnostics import LastCall, Path
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, written_places
-from ckpt.engine.graph.values import results_of
+from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument, written_places
 from ckpt.engine.layer import Layer, Stack
-from ckpt.engine.partition.partitioners import stored_name
-from ckpt.engine.rerun.layer_node import is_recomputing
+from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.plans import ValueName
 from ckpt.policy import Policy
 
-ENGINE = "compiler"  # as reports name it
 # In the `meta` of the region's nodes, which is all that survives a copy of the graph.
 _REGION, _PATH, _RETURNED, _WRITES = "ckpt_region", "ckpt_path", "ckpt_returned", "ckpt_writes"
 _FRAMES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
@@ -40,6 +38,10 @@ class Region:
 
     def __deepcopy__(self, memo: object) -> Region:
         return self
+
+
+def note_compiled(layer: Layer, why: str) -> None:
+    layer.note(LastCall(Path.COMPILED, why), "compiler", why)
 
 
 def paths_in(module: nn.Module) -> dict[int, str]:
@@ -78,16 +80,16 @@ def runner(graph: fx.GraphModule, recipe: str = "") -> Callable[..., Any]:
 
 
 def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
-    """Under a backend with no partitioner, such as "eager", the tape serves. It sees a graph with no submodules."""
+    """Under a backend with no partitioner, such as "eager", the eager engine serves. It sees a graph with no submodules."""
     if region.stand_in is None:
         layer, stack = region.layer, region.layer.stack
-        policy = Policy("selective" if layer.selective and layer.listed is None else "full")
-        if layer.parts is not None or layer.listed is not None or wants_group(layer):
+        policy = Policy("selective" if layer.spec.selective and layer.spec.listed is None else "full")
+        if layer.spec.parts is not None or layer.spec.listed is not None or wants_group(layer):
             warn_of_nearest(layer, str(policy), "this backend has no partitioner", "Use inductor or aot_eager.")
         region.stand_in = Layer(layer.name, Stack(policy, stack.engine, stack.check, stack.notices, stack.split), None)
     if not needs_gradient(graph, inputs, {}):
         return graph(*inputs)
-    # Dynamo returns every intermediate too, in case a side effect needs it. The tape would keep them as outputs.
+    # Dynamo returns every intermediate too, in case a side effect needs it. The engine would keep them as outputs.
     returned = [isinstance(node, fx.Node) and node.meta[_RETURNED] for node in compiler.outputs_of(graph)]
     outputs: list[Any] = []
 
@@ -97,12 +99,12 @@ def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
             outputs.append(results)
         return list(itertools.compress(results, returned))
 
-    Call(region.stand_in, graph, forward, inputs, {}).run()
+    LayerCall(region.stand_in, graph, forward, inputs, {}).run()
     return outputs.pop()
 
 
 def wants_group(layer: Layer) -> bool:
-    return layer.stack.group_size > 1 or (layer.plan is not None and layer.plan.grouped)
+    return layer.stack.group_size > 1 or layer.spec.grouped
 
 
 def warn_of_nearest(layer: Layer, nearest: str, cause: str, remedy: str) -> None:
@@ -115,7 +117,7 @@ def warn_of_lone_layer(layer: Layer) -> None:
     if wants_group(layer):
         warn_of_nearest(
             layer,
-            "full" if layer.plan is None else "if every layer kept its input",
+            "full" if not layer.spec.planned else "if every layer kept its input",
             "the layers are compiled one by one, and each graph keeps its input",
             "Compile the whole model, with no graph break between the layers.",
         )
@@ -134,7 +136,7 @@ class _Marking(fx.Interpreter):
 
     def trace(self, inputs: Any) -> Any:
         autograd_nodes = internals.nodes_created()
-        with self.namer if self.region.layer.listed else contextlib.nullcontext():
+        with self.namer if self.region.layer.spec.listed else contextlib.nullcontext():
             outputs = self.run(*inputs)
         saved = _nodes_of(list(compiler.saved_since(autograd_nodes, list(storage.tensors_in(outputs)))))
         self._mark(saved, _nodes_of(self.returned))
@@ -162,16 +164,17 @@ class _Marking(fx.Interpreter):
             if written_later or compiler.was_written(item):
                 overwritten.update(nodes)
         traced = TracedLayer(layer.name, self.paths, weights, overwritten)
-        if layer.listed is not None:
-            traced.recompute_all_but([node for name in layer.listed for node in self.namer.named.get(name, ())], saved)
-        elif layer.parts is not None:
-            traced.recompute_parts(layer.parts)
-        elif layer.selective:
+        if layer.spec.listed is not None:
+            traced.recompute_all_but(
+                [node for name in layer.spec.listed for node in self.namer.named.get(name, ())], saved
+            )
+        elif layer.spec.parts is not None:
+            traced.recompute_parts(layer.spec.parts)
+        elif layer.spec.selective:
             traced.recompute_cheap(saved)
         else:
             traced.recompute_all()
-        grouped = layer.plan is not None and layer.plan.grouped
-        traced.keep_outputs(returned, traced.join_group(math.inf if grouped else layer.stack.group_size))
+        traced.keep_outputs(returned, traced.join_group(math.inf if layer.spec.grouped else layer.stack.group_size))
         if traced.keeps_draws:
             warn_of_nearest(
                 layer,
@@ -186,18 +189,18 @@ class _Marking(fx.Interpreter):
         layer = self.region.layer
         if companions == 1:
             warn_of_lone_layer(layer)
-        if layer.listed is not None and (unknown := sorted(layer.listed - self.namer.named.keys())):
+        if layer.spec.listed is not None and (unknown := sorted(layer.spec.listed - self.namer.named.keys())):
             path, label = unknown[0][:2]
             warn_of_nearest(
                 layer,
-                f"if {len(unknown)} of the {len(layer.listed)} tensors that this layer should keep were not listed",
+                f"if {len(unknown)} of the {len(layer.spec.listed)} tensors that this layer should keep were not listed",
                 f"the compiler traces other operators in their place (no {label} in {path or 'the layer itself'})",
                 "They are recomputed, which costs time and no memory.",
             )
 
 
 class _Namer(compiler.TracingMode):
-    """Names results as a tape would, before the compiler takes their operators apart and turns writes into copies."""
+    """Names results as the recorder would, before the compiler takes their operators apart and turns writes into copies."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -209,7 +212,8 @@ class _Namer(compiler.TracingMode):
         info, kwargs = OP_INFO[op], kwargs or {}
         result = op(*args, **kwargs)
         if info.kind not in (Kind.VIEW, Kind.RESHAPE_IN_PLACE):
-            self._name(info, results_of(result, written_places(info, args, kwargs), args, kwargs))
+            written = [argument(place, args, kwargs) for place in written_places(info, args, kwargs)]
+            self._name(info, list(storage.tensors_in([result, written])))
         if info.masks and result[0].device.type == "cpu":  # uncompiled, it scales a mask and multiplies by it
             self._name(OP_INFO[torch.ops.aten.div_.Scalar], result[1:])
             self._name(OP_INFO[torch.ops.aten.mul.Tensor], result[:1])
@@ -217,7 +221,7 @@ class _Namer(compiler.TracingMode):
 
     def _name(self, info: OpInfo, results: Sequence[Tensor]) -> None:
         for position, tensor in enumerate(results):
-            name = stored_name((self.path, info, self._counts[self.path, info], position))
+            name = self.path, info.stored_label, self._counts[self.path, info], 0 if info.attention else position
             self.named.setdefault(name, []).extend(_nodes_of(tensor))
         self._counts[self.path, info] += 1
 

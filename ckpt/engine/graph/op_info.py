@@ -21,11 +21,11 @@ class Kind(enum.Enum):
     VIEW = "makes no value: a view, or a number read from a tensor"
     RESHAPE_IN_PLACE = "changes no data, but advances the version counter"
     CHEAP = "bound by memory traffic"
-    MATMUL = "a matrix product; dear if an operand is a weight"
+    MATMUL = "a matrix product; compute-intensive if an operand is a weight"
     ATTENTION = "fused attention"
     INTENSIVE = "any other operator that selective does not redo"
     COLLECTIVE = "needs other ranks, so selective never redoes it"
-    FOREIGN = "not torch's own, so its schema is not relied on"
+    FOREIGN = "not torch's own, so it is tried out before it is recomputed"
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -37,9 +37,11 @@ _PASS_ON_RESULT = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_ten
 _POINT_TO_POINT = ("send", "recv")
 _RESIZES = _aten("resize_ resize_as_ _resize_output_")
 _ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialised array
+# Under any dispatch mode, the calls that lead to these ask for vectors as well, and get values from another routine.
+_DIFFER_UNDER_MODES = _aten("_linalg_svd _linalg_eigh linalg_eig")
 MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
 _INTENSIVE_WORDS = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
+COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
 _ALLOCATES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _READS_SHAPE_ONLY = _aten(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
@@ -70,13 +72,14 @@ _SOFTMAXES = _aten("_softmax _safe_softmax _masked_softmax") | _TE_SOFTMAXES
 
 
 class OpInfo:
-    """Everything the tape needs to know of one operator, so that a call costs one dictionary lookup."""
+    """Everything the engine needs to know of one operator, so that a call costs one dictionary lookup."""
 
     def __init__(self, op: internals.Operator) -> None:
         schema = internals.schema_of(op)
         self.op = op
         self.call: Callable[..., Any] = internals.direct_call(op)
         self.name: str = schema.name if schema else f"higher_order::{op.name()}"
+        self.higher_order, self.is_aten = schema is None, self.name.startswith("aten::")
         self.label = str(op)  # with the overload
         arguments = schema.arguments if schema else []
         tags = op.tags if schema else ()
@@ -91,6 +94,8 @@ class OpInfo:
         self.makes_tensors = bool(schema) and any("Tensor" in str(r.type) and not r.alias_info for r in schema.returns)
 
         self.attention = FUSED_OPERATORS.get(self.name)
+        # In values' names, fused attention is one operator, as its kernel may change with the batch.
+        self.stored_label = "attention" if self.attention else self.label
         self.kind = self._kind(schema, tags)
         collective = self.kind is Kind.COLLECTIVE and not any(word in self.name for word in _POINT_TO_POINT)
         self.group = places.get("group_name", places.get("process_group")) if collective else None
@@ -99,6 +104,7 @@ class OpInfo:
         self.generator = next((places[a.name] for a in arguments if "Generator" in str(a.type)), None)
         # flash-attn 2 draws its dropout without carrying the tag.
         self.random = torch.Tag.nondeterministic_seeded in tags or self.kind is Kind.ATTENTION
+        self.dropout = places.get("dropout_p") if self.attention else None
         self.reads_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
         self.allocates = self.name in _ALLOCATES
         self.reads_shape_only = self.name in _READS_SHAPE_ONLY and not self.writes
@@ -107,21 +113,22 @@ class OpInfo:
         self.never_replayed = self.name in _RESIZES | _ERRATIC
         self.decides = self.name in DECIDES
         self.unordered = self.name in _UNORDERED
+        self.convolves = "convolution" in self.name  # cuDNN's choice of algorithm is remembered for each thread
+        self.differs_under_modes = self.name in _DIFFER_UNDER_MODES
         self.softmax = self.name in _SOFTMAXES
         self.wraps_array = self.name == "aten::lift_fresh"  # `from_numpy` and `tensor` end in it
         self.sums = self.name == "aten::add"
         self.masks = self.name == "aten::native_dropout"  # its second result depends on its input's shape alone
         self.copies = self.name in ("aten::_to_copy", "aten::copy_")
         self.takes_device = places.get("device") == "device"
-        self.has_addend = self.kind is Kind.MATMUL and "beta" in places
 
     def _kind(self, schema: Any, tags: Any) -> Kind:
         namespace = self.name.partition("::")[0]
-        if schema is None:
-            return Kind.FOREIGN
         if self.attention:
             return Kind.ATTENTION
-        if namespace in _COLLECTIVES:
+        if schema is None:
+            return Kind.FOREIGN
+        if namespace in COLLECTIVES:
             return Kind.VIEW if self.name in _PASS_ON_RESULT else Kind.COLLECTIVE
         if namespace not in ("aten", "prim", "prims", "profiler") and self.name not in _TE_SOFTMAXES:
             return Kind.FOREIGN
@@ -151,6 +158,10 @@ def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(place, str):
         return kwargs.get(place)
     return args[place] if place < len(args) else None
+
+
+def draws(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
+    return info.random and (info.dropout is None or bool(argument(info.dropout, args, kwargs)))
 
 
 def written_places(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Place, ...]:

@@ -1,13 +1,12 @@
-"""Tensors seen as windows on storages: describing a window, reopening it, copying and summing what lies behind it."""
+"""Tensors seen as views of storages: describing a view, making it again, and copying or summing what lies behind it."""
 
 from __future__ import annotations
 
 import ctypes
 import dataclasses
-import weakref
 import zlib
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,26 +17,12 @@ from ckpt.compat import internals
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
 Checksum = Tensor | int  # left on the device until it is compared
 
-_T = TypeVar("_T")
+# Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
+SMALL_BUFFER = 256 * 1024
 _STRIDED = torch.strided
-_ROW = 1021  # a prime, so that rows of a fingerprint do not line up with rows of a tensor
+_ROW = 1021  # a prime, so that rows of a checksum do not line up with rows of a tensor
 _CRC_LIMIT = 256 * 1024  # above this, a dozen tensor operators beat one pass of zlib
 _NOTHING = {torch.device("cpu"): torch.empty(0, device="cpu")}
-
-
-class Followers(Generic[_T]):
-    """Objects that must hear of a write to a storage. It keeps neither alive."""
-
-    def __init__(self) -> None:
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[_T]]]
-        self._by_storage = weakref.WeakKeyDictionary()
-
-    def add(self, held: torch.UntypedStorage, refs: list[weakref.ref[_T]]) -> None:
-        known = self._by_storage.setdefault(held, [])
-        known[:] = [ref for ref in known if ref() is not None] + refs
-
-    def pop(self, held: torch.UntypedStorage) -> list[_T]:
-        return [item for ref in self._by_storage.pop(held, ()) if (item := ref()) is not None]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -49,29 +34,46 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def is_parameter(tensor: Tensor) -> bool:
+def owner_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
     base = internals.base_of(tensor)
-    return isinstance(tensor if base is None else base, torch.nn.Parameter)
+    return tensor if base is None else base
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return isinstance(owner_of(tensor), torch.nn.Parameter)
 
 
 def layout_of(tensor: Tensor) -> Layout:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()  # type: ignore[return-value]
 
 
+def is_equivalent(one: Layout, other: Layout) -> bool:
+    """The stride of a dimension of size 1 means nothing."""
+    strides = (a == b or size < 2 for size, a, b in zip(one[1], one[2], other[2], strict=True))
+    return one[:2] == other[:2] and one[3:] == other[3:] and all(strides)
+
+
+def empty_with(layout: Layout, device: Any) -> Tensor:
+    dtype, size, stride, offset, _, _ = layout
+    span = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    return torch.empty(offset + span, dtype=dtype, device=device).as_strided(size, stride, offset)
+
+
 def view_of(tensor: Tensor, layout: Layout) -> Tensor:
-    """Another window on the storage of `tensor`."""
+    """Another view of the storage of `tensor`."""
     dtype, size, stride, offset, conj, neg = layout
     if tensor.dtype is dtype and not (conj or neg or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())):
         return tensor.as_strided(size, stride, offset)
-    window = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
-    internals.set_conj(window, conj)
-    internals.set_neg(window, neg)
-    return window
+    view = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
+    internals.set_conj(view, conj)
+    internals.set_neg(view, neg)
+    return view
 
 
-def bytes_in(held: torch.UntypedStorage, like: Tensor) -> Tensor:
+def bytes_in(held: torch.UntypedStorage) -> Tensor:
     with internals.kernels_only():
-        return like.new_empty(0, dtype=torch.uint8, device=held.device).set_(held)
+        return torch.empty(0, dtype=torch.uint8, device=held.device).set_(held)
 
 
 def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -117,7 +119,7 @@ def checksum(tensor: Tensor) -> Checksum | None:
 
 
 def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
-    """A bound for storages of these sizes. Taking a fingerprint needs a few rows of sums. It then stays."""
+    """A bound for storages of these sizes. Taking a checksum needs a few rows of sums. It then stays."""
     summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
     rows = 4 * (max(summed) // _ROW + 16 * _ROW) if summed else 0
     return rows + 4 * len(summed) * (512 if on_cuda else 8)
@@ -126,6 +128,14 @@ def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
 def matches(tensor: Tensor, expected: Checksum) -> bool:
     found = checksum(tensor)
     return found is None or int(found) == int(expected)
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """True for tensors with no data."""
+    if not internals.has_data(one):
+        return True
+    rows = (tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8) for tensor in (one, other))
+    return torch.equal(*rows)
 
 
 def tensors_in(item: Any) -> Iterator[Tensor]:

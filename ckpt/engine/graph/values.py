@@ -1,212 +1,133 @@
-"""What outlives a layer's forward: values, and the nodes that can make them again.
+"""The graph of one layer call: values, the nodes that make them, and where each value is placed.
 
-Links point only from a value towards its sources, so reference counts free the graph as the backward goes (rule 7).
+Links point only from a value towards its sources, so reference counts free the graph as the backward goes.
 """
 
 from __future__ import annotations
 
+import enum
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ckpt.compat import distributed, internals
-from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import OpInfo, argument
-from ckpt.engine.graph.storage import Layout
-from ckpt.engine.runtime import outer_modes
-from ckpt.engine.runtime.randomness import Draw
-from ckpt.engine.runtime.residual import Residual
-from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.storage import Checksum, Layout
 from ckpt.errors import RecomputeError
+from ckpt.plans import ValueName
 
-# Module path, operator, occurrence, and which of its results (rule 11).
-Name = tuple[str, OpInfo, int, int]
-# Any window on a value's storage, and its layout where that is known.
+# Some view of a value's storage, and that view's layout where it is known.
 Content = tuple[Tensor, Layout | None]
-Contents = dict[Any, Content] | list[Content]  # by `Read.value`
+# A node's products are numbered: its results from 0, and from these the tensors that it saved or wrote to.
+SAVES, ARGUMENTS = 1 << 20, 1 << 21
 
 _ORDER = itertools.count()
 
 
+class Placement(enum.Enum):
+    SAVE = "held from the forward to the backward"
+    RECOMPUTE = "made again by its node"
+
+
 class Value:
-    """A storage between two writes (rule 1). It is kept, or its node can rebuild it, or it is lost."""
+    """The content of a storage between two writes. A view is no value of its own, only a layout on one.
 
-    __slots__ = (
-        "__weakref__",
-        "blank",
-        "defined",
-        "doubt",
-        "fingerprint",
-        "keep",
-        "layout",
-        "name",
-        "nbytes",
-        "node",
-        "read",
-        "rebuilds",
-        "saved",
-        "wanted",
-        "weight",
-    )  # fmt: skip
+    Once its layer has ended it has a residual, or a node that can make it again, or it is lost and nothing needs it.
+    """
 
-    def __init__(self, nbytes: int, node: Node | None = None, layout: Layout | None = None) -> None:
+    name: ValueName | None = None
+    residual: Any = None  # a `runtime.residual.Residual`
+    placement = Placement.RECOMPUTE
+    held = False  # it gets a residual when it is first read, which may be given up when the layer ends
+    read = False  # some node reads it
+    saved = False  # autograd saved it
+    weight = False  # it owes nothing to the layer's arguments
+    resident = False  # it is a weight or a buffer itself, and so is there anyway
+    blank = False  # fresh from `empty`
+    opaque: str | None = None  # why no node can make it, if running the whole layer again could
+    repeats = True  # its node gives the same bytes each time: none is uninitialised, or summed in no fixed order
+    checksum: Checksum | None = None
+    rebuilds = 0  # under nested groups, it is saved once it has been recomputed this many times
+
+    def __init__(self, nbytes: int, node: Node | None = None, position: int = 0, layout: Layout | None = None) -> None:
         self.nbytes = nbytes
         self.node = node
+        self.position = position  # among its node's products
         self.layout = layout  # as its node returns it
-        self.name: Name | None = None
-        self.keep: Residual | None = None
-        self.wanted = node is None  # to be kept, if anything turns out to need it
-        self.rebuilds = 0  # if set, it is kept once it has been rebuilt this many times
-        self.read = False  # a node depends on it
-        self.saved = False  # autograd depends on it
-        self.weight = False  # it owes nothing to the layer's arguments
-        self.blank = False  # fresh from `empty`
-        self.doubt: str | None = None  # why the tape cannot vouch for it (rule 9); empty if a rerun is no better
-        self.defined = True  # no uninitialised byte went into it
-        self.fingerprint: storage.Checksum | None = None
+        if node is None:
+            self.place(Placement.SAVE)
+
+    def place(self, placement: Placement) -> None:
+        self.placement, self.held = placement, placement is Placement.SAVE
 
     @property
     def available(self) -> bool:
-        return self.keep is not None or self.node is not None
+        return self.residual is not None or self.node is not None
 
 
-class Read:
-    """A tensor argument: a window on a value. In a routine, the value is a place among the node's inputs."""
+class Verdict:
+    """Whether code that is not torch's own gave the same bytes when it was called again. None until it is tried."""
 
-    __slots__ = ("layout", "value")
-
-    def __init__(self, value: Any, layout: Layout) -> None:
-        self.value = value
-        self.layout = layout
-
-    def open(self, contents: Contents) -> Tensor:
-        tensor, layout = contents[self.value]
-        return tensor if layout == self.layout else storage.view_of(tensor, self.layout)
-
-
-class Blank:
-    """A tensor argument whose content does not matter."""
-
-    __slots__ = ("device", "layout")
-
-    def __init__(self, tensor: Tensor, device: torch.device | str) -> None:
-        self.layout = storage.layout_of(tensor)
-        self.device = device
-
-    def open(self, contents: Contents) -> Tensor:
-        dtype, size, stride, offset, _, _ = self.layout
-        span = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-        return torch.empty(offset + span, dtype=dtype, device=self.device).as_strided(size, stride, offset)
-
-
-class Reads(list[Any]):
-    """A list argument that holds tensors."""
-
-    def open(self, contents: Contents) -> list[Any]:
-        return [fill(item, contents) for item in self]
-
-
-_PLACEHOLDERS = frozenset({Read, Reads, Blank})
-
-
-def fill(item: Any, contents: Contents) -> Any:
-    return item.open(contents) if type(item) in _PLACEHOLDERS else item
+    passed: bool | None = None
 
 
 class Node:
-    """Something that can run again. `run` may write to the values in `overwrites`, and gets scratch copies of them."""
+    """Something that can run again: a torch call, an operator, a custom Function or a whole layer."""
 
-    __slots__ = ("inputs", "layer", "order", "outputs", "overwrites")
+    path = ""  # of the submodule that ran it
+    label = ""
+    kind = Kind.CHEAP
+    compute_intensive = False
+    softmax = False
+    sums = False
+    attention_core = False  # unfused attention in one call, up to its last product
+    overwrites: Sequence[Value] = ()  # `run` may write to these inputs, and gets copies of those that others need
+    whole: weakref.ref[Node] | None = None  # for a part of a call: the node that makes the same products and more
+    verdict: Verdict | None = None
 
-    def __init__(self, layer: str) -> None:
-        self.layer = layer
+    def __init__(self, layer: str, inputs: list[Value]) -> None:
+        self.layer, self.inputs = layer, inputs
         self.order = next(_ORDER)
-        self.inputs: list[Value] = []
-        self.overwrites: Sequence[Value] = ()
-        self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # each with its position in the result of `run`
 
-    def run(self, contents: dict[Value, Content], watchers: Sequence[Any]) -> Sequence[Tensor]:
+    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
+        """Its products by position, with no autograd history."""
         raise NotImplementedError
 
-    def made(self) -> list[Value]:
-        return [value for _, ref in self.outputs if (value := ref()) is not None]
-
     def mismatch(self, difference: str) -> RecomputeError:
-        raise NotImplementedError
-
-    @property
-    def repeats_exactly(self) -> bool:
-        return True
-
-
-class OpNode(Node):
-    """One operator call. Its results are the tensors that it returned, and then those that it wrote."""
-
-    __slots__ = ("args", "compute_intensive", "draw", "grad", "info", "kwargs", "path", "settings", "writes")
-
-    def __init__(self, layer: str, path: str, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
-        Node.__init__(self, layer)
-        self.path = path
-        self.info = info
-        self.args = list(args)
-        self.kwargs = dict(kwargs)
-        self.writes: Sequence[int | str] = ()
-        self.compute_intensive = False
-        self.grad = False
-        self.draw: Draw | None = None
-        self.settings: Settings | None = None  # only where they differ from the layer's
-
-    def run(self, contents: dict[Value, Content], watchers: Sequence[Any]) -> Sequence[Tensor]:
-        return self.run_with(contents, self.draw, watchers)
-
-    def run_with(self, contents: Contents, draw: Draw | None, watchers: Sequence[Any]) -> Sequence[Tensor]:
-        with internals.kernels_only():
-            args = [fill(item, contents) for item in self.args]
-            kwargs = {key: fill(item, contents) for key, item in self.kwargs.items()} if self.kwargs else self.kwargs
-            result = self._call(args, kwargs) if draw is None else draw.again(self._call, args, kwargs, self.layer)
-            if watchers:
-                outer_modes.show(watchers, self.info, args, kwargs, result)
-        return results_of(result, self.writes, args, kwargs)
-
-    def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.settings is None and not self.grad:
-            return self.info.call(*args, **kwargs)
-        # Some recurrent kernels return their workspace only while grad mode is on.
-        with torch.set_grad_enabled(self.grad), (self.settings or Settings(())).restored():
-            result = self.info.call(*args, **kwargs)
-        if self.info.functional:
-            wait_for_all(result)
-        return result
-
-    def mismatch(self, difference: str) -> RecomputeError:
-        site = f"{self.info.name} in {self.path}" if self.path else self.info.name
+        site = f"{self.label} in {self.path}" if self.path else self.label
         return RecomputeError(
             f"{self.layer}: replaying {site} gave {difference} than in the forward. A weight or an input "
             "was probably changed through .data or a raw pointer in between; make that change after the backward."
         )
 
-    @property
-    def repeats_exactly(self) -> bool:
-        return not self.info.unordered
 
+class Graph:
+    """Both lists have sources first. The recorder, the planner and the compiler all describe a layer with one."""
 
-def results_of(result: Any, writes: Sequence[int | str], args: Any, kwargs: dict[str, Any]) -> Sequence[Tensor]:
-    if not writes:
-        return (result,) if isinstance(result, Tensor) else list(storage.tensors_in(result))
-    return list(storage.tensors_in([result, [argument(place, args, kwargs) for place in writes]]))
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.nodes: list[Node] = []
 
+    def products(self) -> dict[Node, list[Value]]:
+        made: dict[Node, list[Value]] = {node: [] for node in self.nodes}
+        for value in self.values:
+            if value.node in made:
+                made[value.node].append(value)
+        return made
 
-def wait_for_all(result: Any) -> None:
-    for tensor in storage.tensors_in(result):
-        distributed.wait_for(tensor)
+    def needed_for(self, roots: Iterable[Value]) -> set[Value]:
+        """These, and what recomputing them reads. It does not follow a value into an earlier layer."""
+        needed = set(roots)
+        for value in reversed(self.values):
+            if value.node is not None and value in needed:
+                needed.update(value.node.inputs)
+        return needed
 
 
 def reachable(values: Iterable[Value]) -> set[Value]:
-    """These, and all that rebuilding them reads."""
+    """These, and all that recomputing them reads, through any number of layers."""
     found: set[Value] = set()
     pending = list(values)
     while pending:

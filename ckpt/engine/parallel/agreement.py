@@ -1,4 +1,4 @@
-"""Making sure that a group's ranks will all add the same collectives to the backward (rule 10).
+"""Making sure that a group's ranks will all add the same collectives to the backward.
 
 A rank with another policy, or none, would not join a collective that asked. So the ranks meet in the group's key-value
 store, where waiting has a time limit and disturbs no other collective.

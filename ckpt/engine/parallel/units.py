@@ -1,4 +1,4 @@
-"""Weights that are whole only while their module runs (rule 13).
+"""Weights that are whole only while their module runs.
 
 FSDP2's can be gathered for a rebuild. Those that hooks swap through `.data` cannot, so they are refused.
 """

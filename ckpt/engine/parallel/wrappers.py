@@ -1,4 +1,4 @@
-"""DTensors and pending results of collectives, seen as the local tensors inside them (rule 12).
+"""DTensors and pending results of collectives, seen as the local tensors inside them.
 
 Recording their own calls would hide the collectives that they issue, and would leave no storage to keep or drop.
 """

@@ -1,131 +1,118 @@
-"""Which values of a layer to keep.
+"""From a graph to placements: one partitioner for each kind of policy.
 
-`full` keeps none of its own. `selective` could simply keep every weight matmul's result, but that holds both halves of
-an adapter where their sum would do, and a last projection that nothing needs. So it takes a minimum cut, once, and
-remembers the outcome by name (rule 11).
+`full` saves nothing of its own. `selective` could simply save every weight matmul's result, but that holds both halves
+of an adapter where their sum would do, and a last projection that nothing needs. So it takes a minimum cut, once, and
+remembers the outcome by the values' names, which do not depend on shapes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-
-# Not imported lazily: an import leaves garbage that holds the calling frames, and so a layer's tensors.
-import networkx
+from collections.abc import Collection
 
 from ckpt.engine.graph.op_info import Kind
-from ckpt.engine.graph.values import Name, Node, OpNode, Value
+from ckpt.engine.graph.values import Graph, Node, Placement, Value
+from ckpt.engine.partition import cut
+from ckpt.engine.partition.parts import covers, nodes_in
 from ckpt.engine.parts import Parts
 from ckpt.plans import ValueName
 
-# Keeping a byte is worth moving this many in a replay. Bytes decide, except for values as small as a norm's statistics.
-_BYTES_MOVED_PER_BYTE_KEPT = 512
+SAVE, RECOMPUTE = Placement.SAVE, Placement.RECOMPUTE
+# Saving a byte is worth moving this many in a recompute. Bytes decide, but for values as small as a norm's statistics.
+_BYTES_MOVED_PER_BYTE_SAVED = 512
 
 
-class Choice:
-    """Keeps nothing that can be rebuilt."""
+class Partitioner:
+    """Recomputes all that can be recomputed."""
 
+    needs_names = False
     solving = False
 
-    def keeps_result(self, node: OpNode, name: Name) -> bool:
+    def place(self, node: Node, name: ValueName | None) -> Placement:
+        """Asked as each value is made, since one that is to be saved must be held before the layer lets go of it."""
+        return RECOMPUTE
+
+    def finish(self, graph: Graph, saved: Collection[Value]) -> None:
+        """The layer has ended. The values that autograd `saved` are still there, and may be placed anew."""
+
+    def never_recomputes(self, node: Node) -> bool:
         return False
 
-    def keeps_saved(self, value: Value) -> bool:
-        return False
 
+class ListedPartitioner(Partitioner):
+    """Saves what a plan lists. What the plan has not seen is recomputed, which costs time and never memory."""
 
-class ListedChoice(Choice):
-    """Keeps what a plan lists. What the plan has not seen is rebuilt, which costs time and never memory."""
+    needs_names = True
 
     def __init__(self, listed: Collection[ValueName]) -> None:
         self.listed = listed
 
-    def keeps_result(self, node: OpNode, name: Name) -> bool:
-        return stored_name(name) in self.listed
+    def place(self, node: Node, name: ValueName | None) -> Placement:
+        return SAVE if name in self.listed else RECOMPUTE
 
 
-def stored_name(name: Name) -> ValueName:
-    """Fused attention has one name for all its kernels and results, as the kernel may change with the batch."""
-    path, info, occurrence, position = name
-    return (path, "attention", occurrence, 0) if info.attention else (path, info.label, occurrence, position)
+class SelectivePartitioner(Partitioner):
+    """With no parts named, saves what is compute-intensive. With parts, saves everything else."""
 
+    needs_names = True
 
-class SelectiveChoice(Choice):
-    """With no parts named, keeps what is dear. With parts, keeps everything else."""
+    def __init__(self, parts: Parts | None, placements: dict[ValueName, Placement], solving: bool) -> None:
+        self.parts, self.placements, self.solving = parts, placements, solving
 
-    def __init__(self, parts: Parts | None, decisions: dict[Name, bool], solving: bool) -> None:
-        self.parts = parts
-        self.decisions = decisions
-        self.solving = solving
-
-    def keeps_result(self, node: OpNode, name: Name) -> bool:
+    def place(self, node: Node, name: ValueName | None) -> Placement:
         if self.solving:  # the candidates, beside what autograd saves
-            return node.compute_intensive or node.info.sums
-        decision = self.decisions.get(name)
-        if not node.compute_intensive:
-            return bool(decision)
-        if self.parts is None or node.info.kind is Kind.ATTENTION:
-            return True
-        return not self.parts.cover(node.path) if decision is None else decision
+            return SAVE if node.compute_intensive or node.sums else RECOMPUTE
+        if node.kind is Kind.ATTENTION or name is None or name not in self.placements:
+            return SAVE if self.never_recomputes(node) else RECOMPUTE
+        return self.placements[name]
 
-    def keeps_saved(self, value: Value) -> bool:
-        if self.parts is None or value.name is None or self.solving or value.name in self.decisions:
-            return False
-        return not self.parts.cover(value.name[0])
+    def never_recomputes(self, node: Node) -> bool:
+        named = self.parts is not None and node.kind is not Kind.ATTENTION and covers(self.parts, node.path)
+        return node.compute_intensive and not named
 
-    def solve(self, nodes: Sequence[OpNode], values: Sequence[Value], saved: Collection[Value]) -> None:
-        if self.parts is None:
-            barred: set[Node] = {node for node in nodes if node.compute_intensive}
-            fixed: set[Value] = set()
-        else:
-            named = self.parts.select(nodes)
-            barred = {node for node in nodes if node.compute_intensive and node not in named}
-            fixed = set(saved).difference(value for node in named for value in node.made())
-        kept = minimum_cut(saved, barred, fixed)
-        for value in values:
-            if value.name is not None and value.node is not None:
-                value.wanted = self.decisions[value.name] = value in kept or value.node in barred
+    def finish(self, graph: Graph, saved: Collection[Value]) -> None:
+        if self.solving:
+            self._solve(graph, saved)
+        elif self.parts is not None:
+            for value in saved:
+                if value.node and value.name not in self.placements and not covers(self.parts, value.node.path):
+                    value.place(SAVE)
+
+    def _solve(self, graph: Graph, saved: Collection[Value]) -> None:
+        named = set() if self.parts is None else nodes_in(self.parts, graph)
+        barred = {node for node in graph.nodes if node.compute_intensive and node not in named}
+        fixed = set() if self.parts is None else {value for value in saved if value.node not in named}
+        held = {value for value in graph.values if value.residual is not None or value in saved}
+        chosen = cheapest_to_save(graph, saved, held, barred, fixed)
+        for value in graph.values:
+            if value.node is not None:
+                value.place(SAVE if value in chosen else RECOMPUTE)
+                # Two kinds of call may need different matmuls. Holding one that is not needed costs only this layer.
+                settled = value.node in barred and self.placements.get(value.name) is SAVE  # type: ignore[arg-type]
+                if value.name is not None and not settled:
+                    self.placements[value.name] = value.placement
 
 
-def minimum_cut(saved: Collection[Value], barred: Collection[Node], fixed: Collection[Value]) -> set[Value]:
-    """The cheapest values to keep so that all of `saved` can be had without running a barred node.
-
-    The source side holds what the backward needs: values, and the nodes that it runs. A value cut off from its node is
-    kept, at the price of its bytes, and a node that runs pays for the bytes that it moves.
-    """
-    source, sink = -1, -2
-    numbers: dict[Value | Node, int] = {}  # the graph has reference cycles, so it must not hold tensors
-    graph = networkx.DiGraph()
-    graph.add_nodes_from((source, sink))
-    pending: list[Value | Node] = []
-
-    def link(start: int, end: Value | Node, capacity: int | None = None) -> None:
-        if end not in numbers:
-            numbers[end] = len(numbers)
-            pending.append(end)
-        graph.add_edge(start, numbers[end], **({} if capacity is None else {"capacity": capacity}))
-
-    for value in saved:
-        link(source, value)
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Node):
-            made = sum(value.nbytes for value in item.made())
-            graph.add_edge(numbers[item], sink, capacity=1 + made + sum(value.nbytes for value in item.inputs))
-            for value in item.inputs:
-                link(numbers[item], value)
-        elif item not in fixed:
-            price = None if item.keep is None else item.nbytes * _BYTES_MOVED_PER_BYTE_KEPT
-            if item.node is not None and item.node not in barred:
-                link(numbers[item], item.node, price)
-            elif price is None:
-                graph.add_edge(numbers[item], sink)
-            elif item.node is not None or item.doubt is not None:  # else it came from outside, and is there anyway
-                graph.add_edge(numbers[item], sink, capacity=price)
-
-    flow = networkx.algorithms.flow.shortest_augmenting_path
-    needed = networkx.minimum_cut(graph, source, sink, flow_func=flow)[1][0]
-    return {
-        item
-        for item, number in numbers.items()
-        if isinstance(item, Value) and number in needed and numbers.get(item.node) not in needed  # type: ignore[arg-type]
-    } | set(fixed)
+def cheapest_to_save(
+    graph: Graph,
+    saved: Collection[Value],
+    held: Collection[Value],
+    barred: Collection[Node],
+    fixed: Collection[Value] = (),
+) -> set[Value]:
+    """The fewest bytes among `held` from which all of `saved` can be had with no barred node. `fixed` ones are free."""
+    number = {value: index for index, value in enumerate(graph.values)}
+    prices = {number[value]: value.nbytes * _BYTES_MOVED_PER_BYTE_SAVED for value in graph.values if value in held}
+    # What came from outside the layer is there anyway.
+    outside = (value for value in graph.values if value in held and value.node is None and value.name is None)
+    prices |= {number[value]: 0 for value in (*fixed, *outside) if value.opaque is None or value in fixed}
+    steps = [
+        cut.Step(
+            [number[value] for value in node.inputs],
+            [number[value] for value in made],
+            1 + sum(value.nbytes for value in (*made, *node.inputs)),
+        )
+        for node, made in graph.products().items()
+        if node not in barred
+    ]
+    needed = [number[value] for value in graph.values if value in saved]
+    return {graph.values[index] for index in cut.minimum_cut(needed, steps, prices)} | set(fixed)

@@ -1,203 +1,238 @@
-"""The rerun engine: a whole call of a layer as one node, for layers whose kernels the tape cannot replay.
+"""The rerun engine: a whole call of a layer as one node. It is the last resort, for what no other node can repeat.
 
-The forward is recorded all the same. The tape tells which generators were drawn from, which outside tensors were read
-and which were overwritten, none of which torch's own checkpoint can know.
+The forward is recorded all the same. That tells which generators were drawn from, which outside tensors were read and
+which were overwritten, none of which torch's own checkpoint can know.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import distributed, internals
-from ckpt.engine.capture.recorder import PointerWatch, call_layer, may_copy_unseen, module_path, take_apart
-from ckpt.engine.capture.slots import SMALL_BUFFER, Slot, Slots
-from ckpt.engine.capture.tape import Tape
+from ckpt.compat import distributed, frames, internals
+from ckpt.engine.capture.modes import CallMode
+from ckpt.engine.capture.recording import Recording, Save
+from ckpt.engine.capture.storages import Slot, Storages
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import OP_INFO, OpInfo
-from ckpt.engine.graph.values import Content, Name, Node, OpNode, Read, Value
+from ckpt.engine.graph.op_info import OpInfo
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Content, Node, Value
 from ckpt.engine.parallel import wrappers
-from ckpt.engine.rerun.ambient import Ambient
-from ckpt.engine.rerun.snapshot import Snapshot
-from ckpt.engine.rerun.stand_in import StandIn
-from ckpt.engine.runtime import outer_modes
+from ckpt.engine.rerun.serving import Server, Skipped
+from ckpt.engine.runtime.call_node import StopRecompute
+from ckpt.engine.runtime.function_node import recomputing
+from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.saved import Saved
+from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.snapshot import Snapshot
+from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.errors import RecomputeError
-from ckpt.integrations.transformer_engine import Fp8State
+from ckpt.integrations import transformer_engine
 
 
-class _Thread(threading.local):
-    rerunning = False
+class LayerNode(Node):
+    """Made before the layer runs. Its products are the layer's outputs and what autograd saved in it."""
 
-
-_THREAD = _Thread()
-
-
-def is_recomputing() -> bool:
-    """True while the rerun engine calls a layer a second time. The replay engine never does."""
-    return _THREAD.rerunning
-
-
-class Rerun(Node):
-    """Made before the layer runs. Its results are the saved tensors in order, and then the layer's outputs."""
+    inner_units: Sequence[distributed.FsdpUnit] = ()
+    saves = 0
+    stop_after: int | None = None  # this many saves
 
     def __init__(
         self, layer: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
-        super().__init__(layer)
+        super().__init__(layer, [])
         self.forward = forward
-        self.stand_ins: list[StandIn] = []
-        self.snapshot = Snapshot(module, (args, kwargs), self._freeze, StandIn)
-        devices = {stand_in.device for stand_in in self.stand_ins}
-        self.ambient = Ambient(devices, self.snapshot.stateful, Fp8State(layer, module, kwargs))
-        self.paths: dict[int, str] = {}
-        self.inner_units: Sequence[distributed.FsdpUnit] = ()
-        self.saved_count = 0
-        self.unordered = False
-        self.expected: dict[int, storage.Checksum | None] = {}
+        self.snapshot = Snapshot(module, (args, kwargs), StandIn, StandIn)
+        self.generators = Generators({stand_in.device for stand_in in self.snapshot.tokens}, self.snapshot.stateful)
+        self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
+        self.function_modes = internals.function_modes()
+        self.settings = Settings(())
+        self.expected: dict[int, storage.Checksum] = {}  # of a checked call's outputs
         self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
-        self.served: dict[Name, tuple[Any, Any]] = {}  # results that selective keeps, each with its draw
-
-    def _freeze(self, tensor: Tensor) -> StandIn:
-        self.stand_ins.append(StandIn(tensor))
-        return self.stand_ins[-1]
+        self.skipped: dict[tuple[Any, int], Skipped] = {}
 
     def small_buffers(self) -> list[Tensor]:
-        tensors = (item.tensor for item in self.stand_ins if item.layout and not item.requires_grad)
-        buffers = (tensor for tensor in tensors if tensor is not None and not isinstance(tensor, nn.Parameter))
-        return [
-            tensor for tensor in map(wrappers.local_of, buffers) if tensor.untyped_storage().nbytes() <= SMALL_BUFFER
-        ]
+        tensors = (item.tensor for item in self.snapshot.tokens if item.layout and not item.requires_grad)
+        buffers = (wrappers.local_of(t) for t in tensors if t is not None and not isinstance(t, nn.Parameter))
+        return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= storage.SMALL_BUFFER]
 
-    def serve(self, slots: Slots, name: Name, node: OpNode, result: Any) -> None:
-        """Keep a dear operator's result, to hand it to the rerun in place of a second call."""
-        reads = []
-        for item in result if isinstance(result, tuple) else (result,):
-            if isinstance(item, Tensor):
-                slot = slots.slot_of(item)
-                if not slot.value.wanted or node.writes:
-                    return
-                slots.hold(slot, item)
-                slot.value.read = True
-                item = Read(slot.value, storage.layout_of(item))
-            reads.append(item)
-        self.served[name] = (tuple(reads) if isinstance(result, tuple) else reads[0]), node.draw
+    def adopt(self, recording: Recording, keeps_some: bool, returned: Collection[Slot]) -> None:
+        """Take the graph's place: every saved tensor that is not held anyway will come from the rerun."""
+        # Read now, since torch may change its own order of attention kernels at the first call of one.
+        self.settings = Settings(internals.EVERY_SETTING)
+        self.saves = len(recording.saves)
+        for draw in recording.draws:
+            self.generators.include(draw.generator, draw.before)
+        self._bind_inputs(recording.storages)
+        inside_skipped = self._skip_intensive_calls(recording)
+        last = 0
+        for position, handle, slot in recording.handles():
+            if slot in returned or (slot is None and handle.tensor.is_nested):  # a rerun's has another ragged size
+                continue
+            if slot is not None and self._has_without_rerun(slot, keeps_some):
+                if slot.value.node is not None:
+                    handle.drop(slot.value)
+                continue
+            last = position + 1
+            if position not in inside_skipped:
+                self._make_from_rerun(handle, slot, position, recording.checked and not recording.unordered)
+            elif slot is not None and self._can_make(slot.value):
+                handle.drop(slot.value)
+        if (
+            last
+            and not (recording.checked or recording.peers or self.inner_units)
+            and _are_final(recording.saves[:last])
+        ):
+            self.stop_after = last
 
-    def adopt(self, tape: Tape, paths: dict[int, str], keeps_some: bool) -> None:
-        """Take over from the tape: every saved tensor that is not kept anyway will come from the rerun."""
-        self.paths = paths
-        self.saved_count = len(tape.saved)
-        self.unordered = any(info.unordered for _, info in tape.counts)
-        for draw in tape.draws:
-            self.ambient.generators.include(draw.generator, draw.before)
-        self._bind_inputs(tape.slots)
-        self._bind_served()
-        for position, (ref, slot) in enumerate(tape.saved):
-            saved = ref()
-            if saved is None or saved.tensor.is_nested:  # a rerun's would have a ragged size of its own
-                continue
-            if slot is not None and self._stays(slot, saved, keeps_some):
-                if saved.value is not None:
-                    saved.drop(slot.value)
-                continue
-            value = self.output(position, 0 if slot is None else slot.value.nbytes, saved.layout)
-            value.saved = True
-            if slot is not None and slot.value.name is not None and not slot.external:
-                value.fingerprint = slot.value.fingerprint
-            saved.drop(value)
+    def output(self, position: int, nbytes: int) -> Value:
+        """For the next layer of a group."""
+        self.stop_after = None
+        value = Value(nbytes, self, position)
+        value.saved = True  # autograd may hold it too, so nothing may write over it
+        return value
 
     def expect(self, outputs: Sequence[Tensor]) -> None:
         """Note a checked call's outputs. Not on a GPU, where a raw kernel may add in no fixed order."""
         for position, tensor in enumerate(outputs):
-            if storage.is_plain(tensor) and tensor.is_cpu and tensor.nbytes == tensor.untyped_storage().nbytes():
-                self.expected[position] = storage.checksum(tensor)
+            whole = storage.is_plain(tensor) and tensor.is_cpu and tensor.nbytes == tensor.untyped_storage().nbytes()
+            if whole and (checksum := storage.checksum(tensor)) is not None:
+                self.expected[position] = checksum
 
-    def output(self, position: int, nbytes: int, layout: storage.Layout | None) -> Value:
-        value = Value(nbytes, self, layout)
-        self.outputs.append((position, weakref.ref(value)))
-        return value
+    def _has_without_rerun(self, slot: Slot, keeps_some: bool) -> bool:
+        if slot.external or slot.argument:
+            return not (slot.argument and slot.written)
+        return keeps_some and slot.value.node is None and slot.value.opaque is None
 
-    def _stays(self, slot: Slot, saved: Saved, keeps_some: bool) -> bool:
-        if slot.external:
-            return not (slot.argument and slot.origin is not None and slot.origin.copied)
-        return keeps_some and slot.value.keep is not None and slot.value.doubt is None
+    def _make_from_rerun(self, handle: Saved, slot: Slot | None, position: int, compare: bool) -> None:
+        layout = None if slot is None else storage.layout_of(handle.tensor)
+        value = Value(0 if slot is None else slot.value.nbytes, self, SAVES + position, layout)
+        value.saved = True
+        if compare and slot is not None and slot.value.repeats and slot.value.name is not None:
+            value.checksum = slot.value.checksum
+        handle.drop(value, plain=slot is not None)
 
-    def _bind_inputs(self, slots: Slots) -> None:
-        sources: dict[Slot, Value] = {}
+    def _can_make(self, value: Value) -> bool:
+        """Of what a skipped call saved: it is an argument of that call, or a cast or copy of its arguments."""
+        node = value.node
+        sources = [value] if node is self or node is None else node.inputs
+        return all(v.node is self or v in self.inputs or (v.node is None and v.available) for v in sources)
+
+    def _bind_inputs(self, storages: Storages) -> None:
         overwrites = []
-        for slot in slots.entered:
+        for slot in storages.entered:
             value = slot.first
-            if slot.origin is not None:
-                value = Value(value.nbytes)
-                value.keep, value.weight = slot.origin, not slot.argument
-            sources[slot] = value
-            copied = slot.origin is None or slot.origin.copied
-            if slot.argument and slot.overwritten and copied:
-                overwrites.append(value)
-            elif slot.pin is not None and copied and not slot.argument:
-                self.rewinds.append((slot.pin.detach(), value))
-        self.inputs, self.overwrites = list(sources.values()), overwrites
-        for stand_in in self.stand_ins:
-            stand_in.bind(slots, sources)
-        self.stand_ins = []
+            if slot.spare is not None and not (slot.argument or slot.written or value.read):
+                continue  # a buffer that was only set aside
+            if not value.available:  # a raw kernel was handed it, but nothing shows that it wrote
+                value = slot.first = Value(value.nbytes)
+                value.residual, value.resident = slot.origin, not slot.argument
+                storages.graph.values.append(value)
+            self.inputs.append(value)
+            if slot.written and (value.residual is None or value.residual.copied):
+                if slot.argument:
+                    overwrites.append(value)
+                elif slot.pin is not None:
+                    self.rewinds.append((slot.pin, value))
+        self.overwrites = overwrites
+        for stand_in in self.snapshot.tokens:
+            if stand_in.layout is None or stand_in.tensor is None:
+                continue
+            slot = storages.find(wrappers.local_of(stand_in.tensor))
+            stand_in.overwritten = slot is not None and slot.written
+            if slot is not None and slot.argument:
+                stand_in.bind(slot.first)
+            elif slot is None and not stand_in.leaf:  # never read, as the other layers' entries in a cache
+                stand_in.tensor = None
 
-    def _bind_served(self) -> None:
-        for name, (result, _) in list(self.served.items()):
-            values = [item.value for item in (result if isinstance(result, tuple) else (result,)) if type(item) is Read]
-            if all(value.keep is not None for value in values):
-                self.inputs.extend(values)
-                self.overwrites = [*self.overwrites, *(value for value in values if value.keep and value.keep.copied)]
-            else:
-                del self.served[name]
+    def _skip_intensive_calls(self, recording: Recording) -> set[int]:
+        """Returns the places of the tensors that they saved."""
+        inside: set[int] = set()
+        wanted: list[tuple[Skipped, int, Value, storage.Layout]] = []
+        for call in recording.intensive or ():
+            skipped = Skipped(call.result, len(call.saves), call.draw)
+            if all(value.node is None and value.residual is not None for value in skipped.values()):
+                self.skipped[call.function, call.occurrence] = skipped
+                self.inputs += skipped.values()
+                self.overwrites = [*self.overwrites, *(value for value in skipped.values() if value.residual.copied)]
+                inside.update(call.saves)
+                for index, ((value, layout, _), slot) in enumerate(call.arguments):
+                    if type(value) is Value and value is slot.value and value.node and not _is_input(slot):
+                        wanted.append((skipped, index, value, layout))
+        for position, (skipped, index, value, layout) in enumerate(wanted, ARGUMENTS):
+            if value.node is not self:
+                skipped.arguments[index] = value.position = position
+                value.node, value.layout, value.residual, value.saved = self, layout, None, True
+        return inside
 
-    def run(self, contents: dict[Value, Content], watchers: Sequence[Any]) -> Sequence[Tensor]:
-        saved: list[tuple[Tensor, Tensor]] = []
+    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
+        saves: list[tuple[Tensor, Tensor] | None] = []
+
+        def skip_saves(count: int) -> None:
+            saves.extend([None] * count)
+            if self.stop_after is not None and len(saves) >= self.stop_after:
+                raise StopRecompute
 
         def pack(tensor: Tensor) -> Tensor:
-            with outer_modes.Unwatched():
+            with internals.no_torch_function():
                 alias = tensor.detach()
-            # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
-            saved.append((alias, tensor if internals.saved_as_input(tensor, internals.nodes_created()) else alias))
+                # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
+                saves.append((alias, tensor if internals.saved_as_input(tensor, internals.nodes_created()) else alias))
+            skip_saves(0)
             return alias
 
+        server = Server(self.skipped, contents, set(self.overwrites), skip_saves) if self.skipped else None
+        try:
+            with self._as_it_was(contents, pack, server) as (args, kwargs):
+                try:
+                    outputs = wrappers.locals_in(frames.call_layer(self.forward, args, kwargs))
+                except StopRecompute:
+                    outputs = []
+            if len(saves) < (self.stop_after or self.saves) or len(saves) > self.saves:
+                raise self.mismatch(f"{len(saves)} saved tensors for {self.saves}, so it took another path")
+            products = {
+                at: wrappers.local_of(_current(*pair), wait=True) for at, pair in enumerate(saves, SAVES) if pair
+            }
+        finally:
+            saves.clear()  # the rerun's own autograd graph holds `pack`, and these hold that graph
+        for position, expected in self.expected.items():
+            if not (position < len(outputs) and storage.matches(outputs[position], expected)):
+                raise self.mismatch("another output")
+        products.update((position, tensor.detach()) for position, tensor in enumerate(outputs))
+        return products if server is None else products | server.products
+
+    @contextlib.contextmanager
+    def _as_it_was(self, contents: Mapping[Value, Content], pack: Any, server: Server | None) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
-            stack.callback(saved.clear)  # the rerun's own graph holds `pack`, and these hold that graph
-            stack.enter_context(internals.outside_vmap())
+            stack.enter_context(recomputing())
             stack.enter_context(torch.enable_grad())
             for tensor, then in self.rewinds:
                 stack.enter_context(_rewound(tensor, contents[then][0]))
-            args, kwargs = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))
+            arguments = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))
             for unit in self.inner_units:  # the snapshot has their shards, and their hooks see nothing to gather
                 if unit.is_gathered:
                     unit.put_on_modules()
-            stack.enter_context(self.ambient.restored())
-            stack.callback(setattr, _THREAD, "rerunning", _THREAD.rerunning)
-            _THREAD.rerunning = True
+            stack.enter_context(self.generators.restored())
+            stack.enter_context(self.fp8.restored() if self.fp8 else contextlib.nullcontext())
+            stack.callback(Settings.revert, self.settings.apply())
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            if internals.autocast_state():  # or casts made here would live until the next autocast block ends
+                torch.set_autocast_cache_enabled(False)
             internals.push_saved_hooks(pack, lambda tensor: tensor)
             stack.callback(internals.pop_saved_hooks)
             # Dynamo compiles a function anew for each stack of modes, and two builds may round differently.
-            internals.push_function_mode(PointerWatch(None))
-            stack.callback(internals.pop_function_mode)
-            if watchers or self.served:
-                internals.push_mode(_Server(self, contents, watchers))
-                stack.callback(internals.pop_mode)
-            outputs = wrappers.locals_in(call_layer(self.forward, args, kwargs))
-            if len(saved) != self.saved_count:
-                raise self.mismatch(f"{len(saved)} saved tensors for {self.saved_count}, so it took another path")
-            results = [
-                tensor.detach() for tensor in (*wrappers.locals_in([_current(*pair) for pair in saved]), *outputs)
-            ]
-        for position, expected in () if self.unordered else self.expected.items():
-            if expected is not None and not (position < len(outputs) and storage.matches(outputs[position], expected)):
-                raise self.mismatch("another output")
-        return results
+            for mode in (*self.function_modes, server.call_mode if server else CallMode(None)):
+                internals.push_function_mode(mode)
+                stack.callback(internals.pop_function_mode)
+            if server is not None:
+                stack.callback(server.close)
+                if any(isinstance(function, OpInfo) for function, _ in self.skipped):
+                    internals.push_mode(server.operator_mode)
+                    stack.callback(internals.pop_mode)
+            yield arguments
 
     def mismatch(self, difference: str) -> RecomputeError:
         return RecomputeError(
@@ -206,13 +241,21 @@ class Rerun(Node):
             "runs the layer's Python once."
         )
 
-    @property
-    def repeats_exactly(self) -> bool:
-        return not self.unordered
+
+def _are_final(saves: Sequence[Save]) -> bool:
+    """Whether nothing is written to these after the last of them is saved, so that a rerun can stop there."""
+    slots = ((save.slot, save.value) for save in saves if save.slot is not None)
+    unchanged = all(not slot.exposed and (value is slot.value or not (value or slot.written)) for slot, value in slots)
+    return unchanged and saves[-1].value is not None
+
+
+def _is_input(slot: Slot) -> bool:
+    return slot.argument and slot.value is slot.first
 
 
 def _current(alias: Tensor, tensor: Tensor) -> Tensor:
-    return tensor if storage.is_plain(tensor) and tensor.untyped_storage() is not alias.untyped_storage() else alias
+    moved = tensor is not alias and storage.is_plain(tensor) and tensor.untyped_storage() is not alias.untyped_storage()
+    return tensor.detach() if moved else alias
 
 
 @contextlib.contextmanager
@@ -222,8 +265,8 @@ def _rewound(tensor: Tensor, then: Tensor) -> Iterator[None]:
 
     def overwrite(source: Tensor) -> None:
         with internals.kernels_only():
-            data = storage.whole(source)
-            storage.whole(tensor)[: len(data)].copy_(data)
+            content = storage.whole(source)
+            storage.whole(tensor)[: len(content)].copy_(content)
 
     overwrite(then)
     try:
@@ -231,37 +274,3 @@ def _rewound(tensor: Tensor, then: Tensor) -> Iterator[None]:
     finally:
         overwrite(now)
         internals.set_versions([tensor], [version])
-
-
-class _Server(outer_modes.OwnMode):
-    """Answers the calls whose results were kept, and shows the others to the modes that watch the backward."""
-
-    def __init__(self, rerun: Rerun, contents: dict[Value, Content], watchers: Sequence[Any]) -> None:
-        self.rerun, self.contents, self.watchers = rerun, contents, watchers
-        self.counts: dict[tuple[str, OpInfo], int] = {}
-        self.distributed = False
-
-    @internals.never_compiled
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info, kwargs = OP_INFO[op], kwargs or {}
-        if types and wrappers.any_wrapper(types):  # the forward counted local calls
-            self.distributed = True
-            return NotImplemented
-        if self.distributed and distributed.is_faking():
-            return info.call(*args, **kwargs)
-        if self.distributed and may_copy_unseen(info):
-            return take_apart(self, op, args, kwargs)
-        key = module_path(sys._getframe(1), self.rerun.paths), info
-        occurrence = self.counts[key] = self.counts.get(key, -1) + 1
-        if (served := self.rerun.served.get((*key, occurrence, 0))) is not None:
-            result, draw = served
-            if draw is not None:
-                draw.generator.set_state(draw.after.get_state())
-            return tuple(map(self._open, result)) if isinstance(result, tuple) else self._open(result)
-        result = info.call(*args, **kwargs)
-        if self.watchers:
-            outer_modes.show(self.watchers, info, args, kwargs, result)
-        return result
-
-    def _open(self, item: Any) -> Any:
-        return storage.view_of(self.contents[item.value][0], item.layout) if type(item) is Read else item

@@ -1,8 +1,8 @@
-"""Rebuilding dropped values during a backward.
+"""Recomputing dropped values during a backward.
 
-A value is rebuilt when autograd first asks for it or for something made from it, and freed after its last use. Uses are
-counted before anything runs, so no node runs twice in one backward. Rebuilding a whole layer at the first request would
-be simpler, but `selective` would then peak as high as `full`.
+A value is recomputed when autograd first asks for it or for something made from it, and freed after its last use. Uses
+are counted before anything runs, so no node runs twice in one backward. Recomputing a whole layer at the first request
+would be simpler, but `selective` would then peak as high as `full`.
 """
 
 from __future__ import annotations
@@ -10,129 +10,158 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Content, Node, Value
 from ckpt.engine.parallel.units import Unit
-from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
-from ckpt.engine.runtime.residual import Residual
-from ckpt.engine.runtime.settings import Settings
-from ckpt.errors import RecomputeError
+from ckpt.engine.runtime import outer_modes
+from ckpt.engine.runtime.residual import Residual, publish
 
 _BY_ORDER = operator.attrgetter("order")
 
 
 class Executor:
-    """What one backward has rebuilt of one group of layers."""
+    """What one backward has recomputed of one group of layers."""
 
     def __init__(self) -> None:
         self.borrowed: list[Unit] = []  # gathered for the nodes that are running
         self.clear()
 
     def clear(self) -> None:
-        self.owner: object = None
+        self.group: object = None
         self.unread: set[int] = set()
         self.uses: dict[Value, int] = {}
-        self.pending: set[Node] = set()
-        self.rebuilt: dict[Value, Content] = {}
-        self.comparing = True
-        self.replay: Any = None  # in place of the rest, for a call that followed a routine
+        self.pending: dict[Node, list[Value]] = {}  # each with those of its products that are needed
+        self.recomputed: dict[Value, Content] = {}
 
-    def begin(self, owner: object, readers: Iterable[tuple[int, Value]]) -> None:
+    def begin(self, group: object, readers: Iterable[tuple[int, Value]]) -> None:
         """Autograd has moved on to another group, so whatever is left of the last belongs to branches it skipped."""
         self.clear()
-        self.owner = owner
+        self.group = group
         for reader, value in readers:
             self.unread.add(reader)
             self._expect(value)
+        for part in [node for node in self.pending if node.whole is not None]:
+            self._merge(part)
 
-    def take(self, reader: int, value: Value, settings: Settings) -> Content:
+    def take(self, reader: int, value: Value, layout: storage.Layout | None, may_write: bool = False) -> Tensor:
         if reader in self.unread:
             self.unread.remove(reader)
         else:  # read again, as a custom Function may
             self._expect(value)
-        if value not in self.rebuilt:
-            try:
-                with Unwatched() as modes, settings.restored():
-                    watchers = [mode for mode in modes if not isinstance(mode, OwnMode)]
-                    nodes = self._missing(value)
-                    for node in nodes:
-                        self._run(node, watchers, nodes)
-            except BaseException:
-                self.clear()
-                raise
-            finally:
-                while self.borrowed:
-                    self.borrowed.pop().release()
-        content = self.rebuilt[value]
+        try:
+            if internals.count_modes() or internals.count_function_modes():
+                with outer_modes.only_watching():
+                    return self._take(value, layout, may_write)
+            return self._take(value, layout, may_write)
+        except BaseException:
+            self.clear()
+            raise
+        finally:
+            while self.borrowed:
+                self.borrowed.pop().release()
+
+    def run_alone(self, node: Node) -> Mapping[int, Tensor]:
+        """All the products of one node, outside any backward."""
+        for value in node.inputs:
+            self._expect(value)
+        for value in node.inputs:
+            self._recompute(value)
+        return node.run(self._contents(node, [node]))
+
+    def _take(self, value: Value, layout: storage.Layout | None, may_write: bool) -> Tensor:
+        self._recompute(value)
+        tensor, found = self.recomputed[value] if value.residual is None else value.residual.fetch()
         self._release(value)
-        return content
+        if layout is None:
+            return tensor
+        if may_write and any(value in node.inputs for node in self.pending):
+            tensor, found = storage.copy_storage(tensor), None
+        return tensor if found == layout else storage.view_of(tensor, layout)
 
     def _expect(self, value: Value) -> None:
         uses, pending, stack = self.uses, self.pending, [value]
         while stack:
             value = stack.pop()
-            node = value.node
-            if node is not None and value.keep is None:
-                uses[value] = uses.get(value, 0) + 1
-                if node not in pending and value not in self.rebuilt:
-                    pending.add(node)
-                    stack.extend(node.inputs)
+            if value in uses:
+                uses[value] += 1
+                continue
+            uses[value] = 1
+            if value.residual is None and (node := value.node) is not None:
+                if node in pending:
+                    pending[node].append(value)
+                else:
+                    pending[node] = [value]
+                    stack += node.inputs
+
+    def _merge(self, part: Node) -> None:
+        """A dropout's mask has a node of its own, which is not needed where the dropout's result is recomputed too."""
+        whole = part.whole and part.whole()
+        if whole in self.pending:
+            for value in self.pending.pop(part):
+                value.node = whole
+                self.pending[whole].append(value)
+            for value in part.inputs:
+                self._release(value)
 
     def _release(self, value: Value) -> None:
-        left = self.uses.get(value)
-        if left == 1:
+        left = self.uses[value] - 1
+        if left:
+            self.uses[value] = left
+        else:
             del self.uses[value]
-            self.rebuilt.pop(value, None)
-        elif left:
-            self.uses[value] = left - 1
+            self.recomputed.pop(value, None)
 
-    def _missing(self, value: Value) -> list[Node]:
-        nodes: set[Node] = set()
-        stack = [value]
+    def _recompute(self, value: Value) -> None:
+        recomputed, missing, stack = self.recomputed, set(), [value]
         while stack:
             value = stack.pop()
-            node = value.node
-            if node is not None and value.keep is None and node not in nodes and value not in self.rebuilt:
-                nodes.add(node)
-                stack.extend(node.inputs)
-        return sorted(nodes, key=_BY_ORDER)
+            if value.residual is None and value not in recomputed and (node := value.node) not in missing:
+                assert node is not None, "a value is dropped only if all its sources are available"
+                missing.add(node)
+                stack += node.inputs
+        nodes = sorted(missing, key=_BY_ORDER)
+        for node in nodes:
+            self._run(node, nodes)
 
-    def _run(self, node: Node, watchers: Sequence[Any], batch: Sequence[Node]) -> None:
+    def _run(self, node: Node, batch: Sequence[Node]) -> None:
+        products = node.run(self._contents(node, batch))
+        for value in self.pending.pop(node):
+            tensor = products.get(value.position)
+            if tensor is None:
+                raise node.mismatch("fewer tensors")
+            layout = storage.layout_of(tensor)
+            if value.layout is not None and layout != value.layout and not storage.is_equivalent(layout, value.layout):
+                raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(value.layout[1])})")
+            if value.checksum is not None and not storage.matches(tensor, value.checksum):
+                raise node.mismatch("other values")
+            self.recomputed[value] = tensor, layout
+            if value.rebuilds:
+                self._count_rebuild(value, tensor, node.layer)
+
+    def _contents(self, node: Node, batch: Sequence[Node]) -> dict[Value, Content]:
         contents: dict[Value, Content] = {}
         for value in node.inputs:
-            if value.keep is not None:
-                if (unit := value.keep.unit) is not None and not unit.is_gathered:
-                    self._gather(unit, batch[batch.index(node) :])
-                contents[value] = value.keep.fetch(), None
-                if value in self.uses:  # it has only just been kept
-                    self._release(value)
-            elif value.node is not None:
-                contents[value] = self.rebuilt[value]
-                self._release(value)
+            if (residual := value.residual) is None:
+                contents[value] = self.recomputed[value]
             else:
-                raise lost(node.layer)
+                if residual.unit is not None and not residual.unit.is_gathered:
+                    self._gather(residual.unit, batch[batch.index(node) :])
+                contents[value] = residual.fetch()
+            self._release(value)
         for value in node.overwrites:
-            if value.keep is not None or value.saved or value in self.uses:  # rule 3
+            if value.residual is not None or value.saved or value in self.uses:
                 contents[value] = storage.copy_storage(contents[value][0]), None
-        results = node.run(contents, watchers)
-        self.pending.discard(node)
-        for position, ref in node.outputs:
-            made = ref()
-            if made is not None and made in self.uses and made not in self.rebuilt:
-                self._check(node, made, results[position])
-                self.rebuilt[made] = results[position], made.layout
-                if made.rebuilds:
-                    self._count_rebuild(made, results[position], node.layer)
+        return contents
 
     def _gather(self, unit: Unit, remaining: Sequence[Node]) -> None:
         """A unit that was prefetched for its own backward stays. That costs no more memory, and spares a gather."""
-        needed = {value.keep.unit for node in remaining for value in node.inputs if value.keep is not None}
+        needed = {value.residual.unit for node in remaining for value in node.inputs if value.residual is not None}
         for finished in [borrowed for borrowed in self.borrowed if borrowed not in needed]:
             self.borrowed.remove(finished)
             finished.release()
@@ -141,41 +170,26 @@ class Executor:
         unit.gather()
 
     def _count_rebuild(self, value: Value, tensor: Tensor, layer: str) -> None:
-        """Nested groups: a layer's input that is rebuilt on the way to a later one is kept for the layers between."""
+        """Nested groups: a layer's input that is recomputed on the way to a later one is saved for those between."""
         value.rebuilds -= 1
         if not value.rebuilds:
-            value.keep = Residual(tensor, layer)
-            value.keep.seal()
-
-    def _check(self, node: Node, value: Value, tensor: Tensor) -> None:
-        if value.layout is not None and storage.layout_of(tensor) != value.layout:
-            raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(value.layout[1])})")
-        if self.comparing and value.fingerprint is not None and not storage.matches(tensor, value.fingerprint):
-            if node.repeats_exactly:
-                raise node.mismatch("other values")
-            self.comparing = False  # two plain runs differ from here on too
+            value.residual = Residual(tensor, layer)
+            publish([value.residual])
 
 
-# Each backward owns its workspaces, so they go when it ends or fails. Threads and streams do not share one, since
+# Each backward owns its executors, so they go when it ends or fails. Threads and streams do not share one, since
 # nothing orders their work.
-_WORKSPACES: weakref.WeakValueDictionary[tuple[int, int, int], Executor] = weakref.WeakValueDictionary()
+_EXECUTORS: weakref.WeakValueDictionary[tuple[int, int, int], Executor] = weakref.WeakValueDictionary()
 
 
-def current_workspace(stream: int) -> Executor | None:
+def current_executor(device: torch.device) -> Executor | None:
     """None outside a backward."""
     backward = internals.current_backward()
     if backward < 0:
         return None
-    key = backward, threading.get_ident(), stream
-    workspace = _WORKSPACES.get(key)
-    if workspace is None:
-        workspace = _WORKSPACES[key] = Executor()
-        internals.after_backward(workspace.clear)
-    return workspace
-
-
-def lost(layer: str) -> RecomputeError:
-    return RecomputeError(
-        f"{layer}: a kernel that the tape cannot see overwrote a tensor that is needed for recomputing. The layer is "
-        "checked on every call from now on, so run the step again; check='always' does that from the start."
-    )
+    key = backward, threading.get_ident(), internals.current_stream(device)
+    executor = _EXECUTORS.get(key)
+    if executor is None:
+        executor = _EXECUTORS[key] = Executor()
+        internals.after_backward(executor.clear)
+    return executor

@@ -1,4 +1,4 @@
-"""Passing a layer's outputs to the next layer of its `uniform` group, without owning the loop that calls them."""
+"""Passing a layer's outputs to the next layer of its group, without owning the loop that calls them."""
 
 from __future__ import annotations
 
@@ -13,58 +13,55 @@ from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.parallel.wrappers import counter_of, local_of
 from ckpt.engine.runtime.residual import Residual
-from ckpt.engine.runtime.saved import follow_write
+from ckpt.engine.runtime.saved import Saved
 
 
-class _Output:
-    def __init__(self, output: Tensor, value: Value, compare: bool) -> None:
+class Output:
+    """One that the group can recompute. What autograd `saved` of it is dropped once the next layer leaves it alone."""
+
+    def __init__(self, output: Tensor, value: Value, saved: Sequence[Saved], compare: bool) -> None:
         tensor = local_of(output)
         self.ref = weakref.ref(tensor.untyped_storage())
         counters = [storage.hollow(tensor.detach()), *([] if tensor is output else [counter_of(output)])]
-        self.witnesses = [(counter, internals.version_of(counter)) for counter in counters]
+        self.guards = [(counter, internals.version_of(counter)) for counter in counters]
         self.value = value
+        self.saved = [weakref.ref(item) for item in saved]
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
         self.checksum = _checksum(tensor) if compare or tensor.is_cpu else None
 
 
 def _checksum(tensor: Tensor) -> int | None:
     """A number and not a tensor, since the last group of a stack holds it until the backward."""
-    fingerprint = storage.checksum(tensor)
-    return None if fingerprint is None else int(fingerprint)
+    checksum = storage.checksum(tensor)
+    return None if checksum is None else int(checksum)
 
 
 class Handover:
-    """The outputs that the group can rebuild, the layer's main one first."""
+    """`outputs` has the layer's main one first. A recompute reads `residuals`, and has to gather `units`."""
 
-    def __init__(
-        self, outputs: Sequence[tuple[Tensor, Value]], keeps: Sequence[Residual], compare: bool, units: Sequence[Unit]
-    ) -> None:
-        self.units = units  # that a rebuild has to gather
-        self.outputs = [_Output(tensor, value, compare) for tensor, value in outputs]
-        self.keeps = [weakref.ref(keep) for keep in keeps]
+    def __init__(self, outputs: Sequence[Output], residuals: Sequence[Residual], units: Sequence[Unit]) -> None:
+        self.outputs, self.units = outputs, units
+        self.residuals = [weakref.ref(residual) for residual in residuals]
         self.unseen_write = False
         self.weights_freed = False
 
-    def match(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Value]]:
+    def match(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Output]]:
         """The inputs that are the last layer's outputs, untouched. Empty if the group must end here."""
-        keeps = [keep for ref in self.keeps if (keep := ref()) is not None]
-        if not all(keep.is_intact() for keep in keeps):
-            self.weights_freed = any(keep.is_freed() for keep in keeps)  # they are back only for its own backward
+        residuals = [residual for ref in self.residuals if (residual := ref()) is not None]
+        if not all(residual.is_intact() for residual in residuals):
+            self.weights_freed = any(map(Residual.is_freed, residuals))  # they are back only for its own backward
             return []
         found = []
         for output in self.outputs:
             tensor = next((tensor for tensor in inputs if tensor.untyped_storage() is output.ref()), None)
             if tensor is not None and self._is_untouched(output, tensor):
-                found.append((tensor, output.value))
+                found.append((tensor, output))
             elif not found:
                 break
         return found
 
-    def _is_untouched(self, output: _Output, tensor: Tensor) -> bool:
-        if any(internals.version_of(counter) != version for counter, version in output.witnesses):
+    def _is_untouched(self, output: Output, tensor: Tensor) -> bool:
+        if any(internals.version_of(counter) != version for counter, version in output.guards):
             return False
-        if output.checksum is not None and _checksum(tensor) != output.checksum:
-            self.unseen_write = True
-            follow_write(tensor)
-            return False
-        return True
+        self.unseen_write = output.checksum is not None and _checksum(tensor) != output.checksum
+        return not self.unseen_write

@@ -1,4 +1,4 @@
-"""Living under other dispatch modes (rule 8).
+"""Living under other dispatch modes.
 
 A mode may only watch, as a FLOP counter does, or change results, and its class does not say which. So in the forward a
 probe below all of them checks that each call reached its kernel untouched. In the backward a replay runs with no mode
@@ -7,12 +7,16 @@ in the way and is then shown to them, already computed.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ckpt.compat import internals
-from ckpt.engine.graph.op_info import OP_INFO, OpInfo, argument
+import torch
+
+from ckpt.compat import distributed, internals
+from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.graph.storage import is_plain, tensors_in
+from ckpt.engine.parallel.wrappers import any_wrapper
 
 
 class Unwatched:
@@ -59,13 +63,17 @@ class _Probe(OwnMode):
         return op(*args, **kwargs)
 
     def call_through(self, modes: Sequence[Any]) -> Any:
-        for mode in (self, *modes):
-            internals.push_mode(mode)
-        try:
-            return self.info.op(*self.args, **self.kwargs)
-        finally:
-            for _ in range(len(modes) + 1):
-                internals.pop_mode()
+        return _call_under((self, *modes), self.info.op, self.args, self.kwargs)
+
+
+def _call_under(modes: Sequence[Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    for mode in modes:
+        internals.push_mode(mode)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        for _ in modes:
+            internals.pop_mode()
 
 
 def call_through(modes: Sequence[Any], info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -75,9 +83,31 @@ def call_through(modes: Sequence[Any], info: OpInfo, args: Any, kwargs: dict[str
     return result, probe.tampered or not probe.done or not _same(result, probe.result)
 
 
-def show(modes: Sequence[Any], info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-    """Let `modes` see a call that has run already. Nothing that they do reaches its tensors."""
-    _Probe(info, args, kwargs, done=True, result=result).call_through(modes)
+class _Show(OwnMode):
+    """Runs each operator, and then lets `modes` see it. Nothing that they do reaches its tensors."""
+
+    def __init__(self, modes: Sequence[Any]) -> None:
+        self.modes = modes
+
+    @internals.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any_wrapper(types):  # its local operators come here next
+            return NotImplemented
+        info, kwargs = OP_INFO[op], kwargs or {}
+        with internals.no_torch_function():
+            result = info.call(*args, **kwargs)
+            if not distributed.is_faking():
+                _Probe(info, args, kwargs, done=True, result=result).call_through(self.modes)
+        return result
+
+
+@contextlib.contextmanager
+def only_watching() -> Iterator[None]:
+    """For a recompute: the dispatch modes around the backward see it, and no mode can change it."""
+    with internals.without_function_modes(), Unwatched() as modes:
+        watchers = [mode for mode in modes if not isinstance(mode, OwnMode)]
+        with internals.mode_inserted(_Show(watchers), above=0) if watchers else contextlib.nullcontext():
+            yield
 
 
 def _storages(item: Any) -> set[int]:
@@ -93,6 +123,8 @@ def _same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if hasattr(one, "clone_state"):  # each crossing of the dispatcher wraps a generator anew
         return hasattr(other, "clone_state") and internals.identity_of(one) == internals.identity_of(other)
+    if isinstance(one, torch.ScriptObject):  # such as a process group, which cannot be compared
+        return isinstance(other, torch.ScriptObject)
     if any(tensors is not None for tensors in tensors_in([one, other])):
         return False
     return bool(one == other or (one != one and other != other))

@@ -1,19 +1,18 @@
-"""Drawing the same random numbers twice, and leaving the generator as if they were drawn once (rule 5)."""
+"""Drawing the same random numbers twice, and leaving the generator as if they were drawn once."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from ckpt.engine.graph.op_info import OpInfo, argument
+from ckpt.compat import internals
+from ckpt.engine.graph.op_info import Place
 from ckpt.errors import RecomputeError
 
-Call = Callable[[Any, dict[str, Any]], Any]
-
-# Some operators can only draw from the default generator, which all threads share.
+# Most calls can only draw from the default generator, which all threads share.
 _SHARED_GENERATOR = threading.RLock()
 _ATTEMPTS = 5
 
@@ -33,68 +32,65 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def generator_of(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
-    """The generator that this call draws from, if it can be copied."""
+def generator_of(arguments: Iterable[Any], device: torch.device) -> torch.Generator | None:
+    """The generator that a call with these arguments draws from, if it can be copied."""
     if is_capturing():
         return None
-    if info.generator is not None and (given := argument(info.generator, args, kwargs)) is not None:
-        return given  # type: ignore[no-any-return]
-    tensors = (item.device for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor))
-    return default_generator(kwargs.get("device") or next(tensors, torch.device("cpu")))
+    return next((item for item in arguments if isinstance(item, torch.Generator)), None) or default_generator(device)
 
 
 class Draw:
-    """One operator's use of a generator. The copies are generators, so they take no tensor memory."""
+    """One call's use of a generator. The copies are generators, so they take no tensor memory.
 
-    __slots__ = ("after", "before", "generator", "info")
+    `place` is where an operator takes a generator. It then draws from a copy, which no other thread can move.
+    """
 
-    def __init__(self, info: OpInfo, generator: torch.Generator) -> None:
-        self.info = info
-        self.generator = generator
-        self.before = self.after = generator
+    __slots__ = ("after", "before", "generator", "place")
 
-    def first(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.info.generator is None:
-            return self.around(lambda: call(args, kwargs))
-        with _SHARED_GENERATOR:
-            # Drawing from a copy leaves no gap in which another thread could move the generator.
-            self.before = self.generator.clone_state()
-            self.after = self.before.clone_state()
-            result = call(*self._using(self.after, args, kwargs))
-            self.generator.set_state(self.after.get_state())
-        return result
+    def __init__(self, generator: torch.Generator, place: Place | None = None) -> None:
+        self.generator, self.place = generator, place
+        self.before = self.after = generator.clone_state()
 
-    def around(self, call: Callable[[], Any]) -> Any:
-        """Note the generator on both sides of a call in which the operator draws from it."""
+    def end(self) -> None:
+        self.after = self.generator.clone_state()
+
+    def first(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with _SHARED_GENERATOR:
             self.before = self.generator.clone_state()
-            result = call()
-            self.after = self.generator.clone_state()
+            if self.place is None:
+                result = function(*args, **kwargs)
+                self.end()
+            else:
+                self.after = self.before.clone_state()
+                result = self._using(self.after, function, args, kwargs)
+                self.generator.set_state(self.after.get_state())
         return result
 
-    def again(self, call: Call, args: Any, kwargs: dict[str, Any], layer: str) -> Any:
-        if self.info.generator is not None:
-            return call(*self._using(self.before.clone_state(), args, kwargs))
-        start, end = self.before.get_state(), self.after.get_state()
-        if torch.equal(start, end):  # attention with no dropout
-            return call(args, kwargs)
-        with _SHARED_GENERATOR:
-            now = self.generator.get_state()
-            try:
-                for _ in range(_ATTEMPTS):
-                    self.generator.set_state(start)
-                    result = call(args, kwargs)
-                    if torch.equal(self.generator.get_state(), end):
-                        return result
-            finally:
-                self.generator.set_state(now)
+    def again(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], site: str) -> Any:
+        with internals.outside_vmap():
+            if self.place is not None:
+                return self._using(self.before.clone_state(), function, args, kwargs)
+            with _SHARED_GENERATOR:
+                start, end = self.before.get_state(), self.after.get_state()
+                if internals.same_state(start, end):
+                    return function(*args, **kwargs)
+                now = self.generator.get_state()
+                try:
+                    for _ in range(_ATTEMPTS):
+                        self.generator.set_state(start)
+                        result = function(*args, **kwargs)
+                        reached = self.generator.get_state()
+                        # If it has not moved, it was another thread that drew during the forward.
+                        if internals.same_state(reached, end) or internals.same_state(reached, start):
+                            return result
+                finally:
+                    self.generator.set_state(now)
         raise RecomputeError(
-            f"{layer}: {self.info.name} cannot draw the same random numbers again, because another thread used the "
-            "default generator at the same moment. Give that thread a torch.Generator of its own."
+            f"{site} cannot draw the same random numbers again, because another thread used the default generator "
+            "at the same moment. Give that thread a torch.Generator of its own."
         )
 
-    def _using(self, generator: torch.Generator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        place = self.info.generator
-        if isinstance(place, int) and place < len(args):
-            return (*args[:place], generator, *args[place + 1 :]), kwargs
-        return args, {**kwargs, "generator": generator}
+    def _using(self, generator: torch.Generator, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if isinstance(self.place, int) and self.place < len(args):
+            return function(*args[: self.place], generator, *args[self.place + 1 :], **kwargs)
+        return function(*args, **{**kwargs, "generator": generator})

@@ -1,9 +1,12 @@
-"""A storage held for recomputing, with the means to tell that nobody wrote to it since (rules 3 and 6)."""
+"""A tensor that is held for recomputing, with the means to tell that nobody wrote to it since.
+
+Saved-tensor hooks switch off autograd's own version check, and a recompute reads tensors that autograd never saved.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,106 +14,79 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
+from ckpt.engine.graph.values import Content
 from ckpt.engine.parallel.units import Unit
 from ckpt.errors import RecomputeError
 
-# How to put a tensor away and get it back: outer saved-tensor hooks, or a split across ranks.
+# How to put a tensor away and get it back: the hooks around the layer, or a split across ranks.
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-
-# Lets a later forward find what earlier ones hold, and have it copied before a write.
-_SEALED: storage.Followers[Residual] = storage.Followers()
 
 
 class Residual:
-    """Holds the forward's own tensors while a layer runs, and aliases with no graph after `seal`."""
+    """It is on the device, or behind saved-tensor hooks, or sharded. It has no autograd history."""
 
-    __slots__ = (
-        "__weakref__",
-        "checksum",
-        "copied",
-        "held",
-        "layer",
-        "nbytes",
-        "shape",
-        "stowed",
-        "tensor",
-        "unit",
-        "witnesses",
-    )
+    copied = False
+    unit: Unit | None = None  # refills the storage, if sharding empties it
+    checksum: storage.Checksum | None = None
+    packed: tuple[Any, Callable[[Any], Tensor], storage.Checksum | None] | None = None
+    listed_in: list[Any] | None = None
 
-    def __init__(self, tensor: Tensor, layer: str) -> None:
-        self.tensor = tensor
-        self.layer = layer
-        self.shape = tensor.shape
-        self.held = tensor.untyped_storage()
+    def __init__(self, tensor: Tensor, layer: str, layout: storage.Layout | None = None) -> None:
+        self.tensor = alias = tensor.detach()
+        self.layer, self.layout, self.shape = layer, layout, alias.shape
+        self.held = alias.untyped_storage()
         self.nbytes = self.held.nbytes()
-        self.copied = False
-        self.unit: Unit | None = None  # refills the storage, if sharding empties it
-        self.checksum: storage.Checksum | None = None
-        self.stowed: tuple[Any, Callable[[Any], Tensor], storage.Checksum | None] | None = None
         # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
-        self.witnesses = [_witness(tensor)]
+        self.guards = [(alias, internals.version_of(alias))]
+        self.owner = weakref.ref(owner := storage.owner_of(tensor))
+        self.of_parameter = isinstance(owner, torch.nn.Parameter)
 
     def watch(self, tensor: Tensor) -> None:
-        if not self.copied and (witness := _witness(tensor))[0] is not self.witnesses[-1][0]:
-            self.witnesses.append(witness)
-
-    def window(self) -> Tensor:
-        """Some window on the storage. The tensor that showed it may have been given other `.data` since."""
-        return self.tensor if self.tensor.untyped_storage() is self.held else storage.bytes_in(self.held, self.tensor)
+        """Guard the version counter of another tensor on the same storage."""
+        if not self.copied and (owner := storage.owner_of(tensor)) is not self.owner():
+            self.owner = weakref.ref(owner)
+            self.guards.append((tensor.detach(), internals.version_of(tensor)))
 
     def copy(self, made: Tensor | None = None) -> None:
         """Move to a private copy, because the original is about to be overwritten, or to one `made` in time."""
         whole = self.held.nbytes() >= self.nbytes
-        if not self.copied and self.stowed is None and (made is not None or (whole and self.is_intact())):
-            self.tensor = storage.copy_storage(self.window()) if made is None else made
+        if not self.copied and self.packed is None and (made is not None or (whole and self.is_intact())):
+            self.tensor = storage.copy_storage(self.tensor) if made is None else made
             self.held = self.tensor.untyped_storage()
-            self.witnesses, self.unit = [], None
+            self.guards, self.unit, self.layout = [], None, None
             self.copied, self.checksum = True, None
 
-    def seal(self) -> None:
-        """Let go of the forward's graph, which holds this in turn: a cycle through C++ that no collector sees."""
-        if self.copied:
-            return
-        # Memory that NumPy shares can be refilled with no version counter moving.
-        if not self.held.resizable() and self.tensor.is_cpu and not storage.is_parameter(self.tensor):
-            self.checksum = storage.checksum(self.window())
-        self.witnesses = [(tensor.detach(), version) for tensor, version in self.witnesses]
-        self.tensor = self.witnesses[0][0]
-        self.tensor = self.window()
-        _SEALED.add(self.held, [weakref.ref(self)])
-
-    def stow(self, stowage: SavedTensorHooks, checked: bool) -> None:
-        if self.stowed is None and self.nbytes % self.tensor.dtype.itemsize == 0:
-            pack, unpack = stowage
+    def pack(self, hooks: SavedTensorHooks, checked: bool) -> None:
+        if self.packed is None and self.nbytes % self.tensor.dtype.itemsize == 0:
             row = storage.whole(self.tensor, self.tensor.dtype).detach()
-            self.stowed = pack(row), unpack, storage.checksum(row) if checked else None
-            self.witnesses = [(storage.hollow(tensor), version) for tensor, version in self.witnesses]
-            self.tensor = row.new_empty(0)
+            self.packed = hooks[0](row), hooks[1], storage.checksum(row) if checked else None
+            self.guards = [(storage.hollow(tensor), version) for tensor, version in self.guards]
+            self.tensor, self.layout = row.new_empty(0), None
             self.held = self.tensor.untyped_storage()
 
-    def is_intact(self) -> bool:
-        for tensor, version in self.witnesses:
+    def was_written(self) -> bool:
+        for tensor, version in self.guards:  # noqa: SIM110 (a generator would take twice as long)
             if internals.version_of(tensor) != version:
-                return False
-        if self.stowed is not None:
+                return True
+        return False
+
+    def is_intact(self) -> bool:
+        if self.was_written():
+            return False
+        if self.packed is not None or (self.unit is not None and not self.unit.is_gathered):
             return True
-        if self.unit is not None and not self.unit.is_gathered:
-            return True
-        return self.held.nbytes() >= self.nbytes and (
-            self.checksum is None or storage.matches(self.tensor, self.checksum)
-        )
+        return not self.is_freed() and (self.checksum is None or storage.matches(self.tensor, self.checksum))
 
     def is_freed(self) -> bool:
         """By sharding that the engine cannot undo."""
-        return self.unit is None and self.stowed is None and self.held.nbytes() < self.nbytes
+        return self.unit is None and self.packed is None and self.held.nbytes() < self.nbytes
 
-    def fetch(self) -> Tensor:
+    def fetch(self) -> Content:
         if not self.is_intact():
             raise self._spoiled()
-        if self.stowed is None:
-            return self.window()
-        packed, unpack, expected = self.stowed
+        if self.packed is None:
+            return self.tensor, self.layout
+        packed, unpack, expected = self.packed
         row = unpack(packed).contiguous()
         row = row.clone() if row.storage_offset() else row
         if row.dtype is not self.tensor.dtype or (expected is not None and not storage.matches(row, expected)):
@@ -120,11 +96,11 @@ class Residual:
                 "Use hooks that lose nothing. With sequence parallelism the ranks' inputs differ, and are split "
                 "already: drop --distribute-saved-activations."
             )
-        return row
+        return row, None
 
     def _spoiled(self) -> RecomputeError:
         what = f"{self.layer}: a tensor of shape {list(self.shape)} that is needed for recomputing"
-        if self.stowed is not None or self.held.nbytes() >= self.nbytes:
+        if not self.is_freed():
             return RecomputeError(
                 f"{what} was modified in place after the forward read it. Pass the layer a clone, or make the "
                 "change (an optimizer step, a refilled mask) after the backward."
@@ -135,11 +111,25 @@ class Residual:
         )
 
 
-def _witness(tensor: Tensor) -> tuple[Tensor, int]:
-    base = internals.base_of(tensor)
-    return (base if base is not None and storage.is_plain(base) else tensor), internals.version_of(tensor)
+class _Listing(list[weakref.ref[Residual]]):
+    """The residuals of one layer call. Each of them holds it, so it goes with the last."""
+
+
+_LISTINGS: weakref.WeakValueDictionary[int, _Listing] = weakref.WeakValueDictionary()
+
+
+def publish(residuals: Iterable[Residual]) -> None:
+    """Let later forwards find these, and have them copied before a write."""
+    listing = _Listing()
+    for residual in residuals:
+        if not residual.copied:
+            listing.append(weakref.ref(residual))
+            residual.listed_in = listing
+    _LISTINGS[id(listing)] = listing
 
 
 def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:
-    for keep in _SEALED.pop(written):
-        keep.copy()
+    for listing in _LISTINGS.valuerefs():
+        for ref in listing() or ():
+            if (residual := ref()) is not None and residual.held is written:
+                residual.copy()

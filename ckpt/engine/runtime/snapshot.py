@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import enum
+import functools
 import operator
 import random
 import sys
@@ -24,6 +25,8 @@ from torch import Tensor, nn
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
+_PLAIN = frozenset({dict, collections.OrderedDict, list, set})
+_SHARED, _COPIED = (nn.Module, *STATEFUL), (tuple, *_CONTAINERS)
 _HEAP_TYPE = 1 << 9
 # Objects further down, and larger containers, are shared with the program as they are.
 _MAX_OBJECT_DEPTH = 4
@@ -31,29 +34,46 @@ _MAX_LENGTH = 10_000
 
 
 class _Copier:
-    def __init__(self, leaf: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> None:
-        self.leaf, self.is_leaf = leaf, is_leaf
+    def __init__(self, leaf: Callable[[Any], Any], leaf_type: type) -> None:
+        self.leaf, self.leaf_type = leaf, leaf_type
         self.done: dict[int, Any] = {}
+        self.leaves: list[Any] = []
         self.modules: list[nn.Module] = []
-        self.stateful: list[Any] = []  # shared, as others may point at them; `ambient` rewinds them in place
+        self.stateful: list[Any] = []  # shared, as others may point at them; `Generators` rewinds them in place
+        self.shared: list[Any] = []  # objects that cannot be copied
 
     def copy(self, item: Any, depth: int = 0) -> Any:
         kind = type(item)
         if kind in _ATOMS:
             return item
-        if id(item) in self.done:
-            return self.done[id(item)]
-        if kind in _CONTAINERS and not item:  # most of a module's are empty
-            return self.done.setdefault(id(item), item.copy())
-        if self.is_leaf(item):
-            return self.done.setdefault(id(item), self.leaf(item))
-        if isinstance(item, (nn.Module, *STATEFUL)):
+        if (done := self.done.get(id(item))) is not None:
+            return done
+        if kind is dict or kind is collections.OrderedDict:
+            return self._dictionary(item, depth) if len(item) <= _MAX_LENGTH else item
+        if isinstance(item, self.leaf_type):
+            self.leaves.append(new := self.leaf(item))
+            return self.done.setdefault(id(item), new)
+        if isinstance(item, _SHARED):
             found: list[Any] = self.modules if isinstance(item, nn.Module) else self.stateful
             found.append(item)
             return self.done.setdefault(id(item), item)
-        if isinstance(item, (tuple, *_CONTAINERS)):
+        if isinstance(item, _COPIED):
             return self._container(item, depth) if len(item) <= _MAX_LENGTH else item
-        return self._object(item, depth + 1) if depth < _MAX_OBJECT_DEPTH and _is_plain_data(kind) else item
+        if depth < _MAX_OBJECT_DEPTH and _is_plain_data(kind):
+            return self._object(item, depth + 1)
+        self.shared.append(item)
+        return item
+
+    def _dictionary(self, item: dict[Any, Any], depth: int) -> Any:
+        new = self.done[id(item)] = item.copy()
+        done = self.done
+        for key, entry in item.items():
+            kind = type(entry)
+            if kind in _PLAIN and not entry and id(entry) not in done:  # most of a module's containers are empty
+                new[key] = done[id(entry)] = kind()
+            elif kind not in _ATOMS:
+                new[key] = self.copy(entry, depth)
+        return new
 
     def _container(self, item: Any, depth: int) -> Any:
         """A subclass may be frozen or take other arguments, so its own methods are not called."""
@@ -87,6 +107,7 @@ class _Copier:
         return new
 
 
+@functools.lru_cache(1024)
 def _is_plain_data(kind: type) -> bool:
     """Whether an instance is no more than its attributes, and owns nothing that a copy would release twice."""
     if kind in (types.SimpleNamespace, argparse.Namespace):
@@ -101,9 +122,9 @@ def _is_plain_data(kind: type) -> bool:
 class Snapshot:
     """`freeze` turns each tensor into a token of type `token`, which `restored` turns back."""
 
-    def __init__(self, root: nn.Module, extra: Any, freeze: Callable[[Tensor], Any], token: type) -> None:
+    def __init__(self, root: nn.Module | None, extra: Any, freeze: Callable[[Tensor], Any], token: type) -> None:
         self.token = token
-        copier = _Copier(freeze, lambda item: isinstance(item, Tensor))
+        copier = _Copier(freeze, Tensor)
         self.extra = copier.copy((root, extra))[1]
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         while copier.modules:
@@ -112,12 +133,12 @@ class Snapshot:
             # DDP's attributes track a C++ reducer, which cannot be taken back with them.
             if not isinstance(module, nn.parallel.DistributedDataParallel):
                 self.attributes.append((module, then))
-        self.stateful = copier.stateful
+        self.tokens, self.stateful, self.shared = copier.leaves, copier.stateful, copier.shared
 
     @contextlib.contextmanager
     def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:
         """Give the modules their attributes of that moment for a while. Yields a fresh copy of `extra`."""
-        copier = _Copier(thaw, lambda item: isinstance(item, self.token))
+        copier = _Copier(thaw, self.token)
         extra = copier.copy(self.extra)
         swaps = [(module, vars(module), copier.copy(then)) for module, then in self.attributes]
         try:

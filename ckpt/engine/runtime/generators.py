@@ -1,4 +1,4 @@
-"""The state around a call that is in neither the layer nor its arguments: generators, autocast, FP8 and backends."""
+"""The state of every generator that a layer's Python might draw from, at one moment."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from ckpt.compat import internals
-from ckpt.engine.capture.slots import SMALL_BUFFER
+from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.runtime.randomness import default_generator
-from ckpt.engine.runtime.settings import Settings
 from ckpt.integrations import megatron, transformer_engine
 
 _Source = tuple[Callable[[], Any], Callable[[Any], None]]  # how to read a state, and how to set it
@@ -39,6 +38,10 @@ class Generators:
     def include(self, generator: torch.Generator, state: torch.Generator) -> None:
         self.copies.setdefault(internals.identity_of(generator), (generator, state))
 
+    def have_moved(self) -> bool:
+        now = [*(generator for generator, _ in self.copies.values()), *(get() for get, _, _ in self.states)]
+        return not _same(now, [*(state for _, state in self.copies.values()), *(then for _, _, then in self.states)])
+
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
@@ -49,6 +52,18 @@ class Generators:
                 undo.callback(put, get())
                 put(then)
             yield
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Generator):
+        return _same(one.get_state(), other.get_state())
+    if isinstance(one, torch.Tensor):
+        return internals.same_state(one, other)
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return one.tobytes() == other.tobytes() if isinstance(one, np.ndarray) else bool(one == other)
 
 
 def _source_of(item: Any) -> _Source | None:
@@ -81,30 +96,3 @@ def _write_tracker(table: Callable[[], dict[str, Any]], states: dict[str, Any]) 
             entries[name].set_state(state.get_state())
         else:
             entries[name] = state
-
-
-class Ambient:
-    def __init__(self, devices: set[torch.device], held: Iterable[Any], fp8: transformer_engine.Fp8State) -> None:
-        self.fp8 = fp8
-        self.generators = Generators(devices, held)
-        kinds = (
-            kind for kind in {"cpu", *(device.type for device in devices)} if torch.amp.is_autocast_available(kind)
-        )
-        self.autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
-        self.attention = Settings(internals.ATTENTION_SETTINGS)
-        self.function_modes = internals.function_modes()
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.generators.restored())
-            stack.enter_context(self.fp8.restored())
-            stack.enter_context(self.attention.restored())
-            for kind, enabled, dtype in self.autocast:
-                if enabled or torch.is_autocast_enabled(kind):
-                    # With the cache on, casts made here would outlive the rerun in an enclosing autocast block.
-                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            for mode in self.function_modes:
-                internals.push_function_mode(mode)
-                stack.callback(internals.pop_function_mode)
-            yield

@@ -1,0 +1,67 @@
+"""`ckpt.status`: which path each layer's last call took, and what it kept."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ckpt.attach.api import require_module
+from ckpt.attach.forward import layers_in, policy_of
+from ckpt.policy import Policy
+from ckpt.sizes import format_bytes
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerStatus:
+    name: str
+    path: str  # steady, learning, operators, rerun, compiled or none
+    kept: int | None  # bytes, with the layer's arguments and without weights; None where the engine did not see them
+    dropped: int | None  # bytes that autograd saved and that are recomputed
+    why: str  # empty on the steady path, unless the layer kept more than the policy asks for
+
+
+@dataclass(frozen=True)
+class Status:
+    policy: Policy
+    layers: tuple[LayerStatus, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"policy": str(self.policy), "layers": [dataclasses.asdict(layer) for layer in self.layers]}
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)
+
+    def __str__(self) -> str:
+        if not self.layers:
+            return f"policy {self.policy}: no layer is recomputed"
+        rows = [("layer", "path", "kept", "dropped", "why")]
+        for (path, kept, dropped, why), run in itertools.groupby(self.layers, lambda x: dataclasses.astuple(x)[1:]):
+            names = [layer.name for layer in run]
+            span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1].rpartition('.')[2]}"
+            rows.append((span, path, _size(kept), _size(dropped), why))
+        width = max(len(row[0]) for row in rows)
+        lines = ("{:<{width}}  {:<9}  {:>11}  {:>11}  {}".format(*row, width=width).rstrip() for row in rows)
+        return "\n".join([f"policy {self.policy}: the last call of each layer, and its bytes", *lines])
+
+
+def status(model: nn.Module) -> Status:
+    """For each layer under a policy: which path its last call took, what it kept, and why if that was slow or wasteful.
+
+    It runs nothing and changes nothing. The result prints as a table and has `to_json()`. The logger named `ckpt` is
+    told whenever a layer changes its path.
+    """
+    require_module(model)
+    calls = ((layer.name, layer.state.last) for layer in layers_in(model))
+    layers = (LayerStatus(name, str(last.path), last.kept, last.dropped, last.why) for name, last in calls)
+    return Status(policy_of(model), tuple(layers))
+
+
+def _size(nbytes: int | None) -> str:
+    return "" if nbytes is None else format_bytes(nbytes)

@@ -1,0 +1,382 @@
+"""Recording a custom autograd Function as one node.
+
+NOTE [Seeing a Function]
+torch tells no mode that a Function starts or ends. It shows itself by the first torch call that its forward makes, or
+by the first tensor that it saves, and its frames then give its class and arguments. It has ended by the next call
+outside it. Its results are found when they are first used, by their `grad_fn`.
+
+So its forward may have done things before it is seen, and its kernels may write through pointers. Three things keep it
+exact. It is watched under the dispatch mode when it is first met. An argument that it may overwrite becomes a new
+value, which the Function makes. And it is tried out, by `trial.py`, before anything is dropped that depends on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from ckpt.compat import frames, internals
+from ckpt.engine.capture.modes import CallMode
+from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording, Save
+from ckpt.engine.capture.routes import GET_DATA, Route
+from ckpt.engine.capture.storages import Slot
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Value, Verdict
+from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.runtime import randomness
+from ckpt.engine.runtime.function_node import ONLY_RESULT, FunctionNode
+from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.integrations import attention, functions, transformer_engine
+
+_UNKNOWN = "a custom autograd Function runs no Python that shows its arguments"
+
+
+class FunctionInfo:
+    """What one kind of call of a Function did under the dispatch mode. Storages are noted only while it runs."""
+
+    def __init__(self) -> None:
+        self.verdict = Verdict()
+        self.opaque: str | None = None
+        self.overwrites = False  # it may write to its arguments with no notice
+        self.writes = False  # an operator writes to one of them
+        self.intensive = False
+        self.peers: list[Any] = []
+
+
+class _Operators:
+    """The storages that a Function's operators touch, while it is learnt."""
+
+    def __init__(self) -> None:
+        self.info = FunctionInfo()
+        self.born: set[Any] = set()
+        self.read: set[Any] = set()
+        self.written: set[Any] = set()
+
+
+class _Running:
+    node: FunctionNode | None = None  # made when Python in the Function is first seen
+    info: FunctionInfo | None = None
+    opaque: str | None = None
+    key: Any = None
+    returned: Tensor | None = None
+    occurrence = 0
+
+    def __init__(self, calls: list[frames.FunctionCall], number: int, checked: bool) -> None:
+        self.calls, self.number = calls, number
+        self.frame = calls[0].frame if calls else None
+        self.function = calls[0].function if calls else None
+        self.read_only = self.function is not None and functions.leaves_arguments_alone(self.function)
+        self.in_flex = checked and frames.is_inside("flex_attention")  # compiled, it runs no operator of that name
+        self.seen = False  # by the function mode or the saved-tensor hooks, and so on a steady call too
+        self.given: set[Any] = set()
+        self.at_risk: dict[Slot, Tensor] = {}  # the arguments that it might overwrite
+        self.secured: set[Slot] = set()  # those of them that were copied in time, where need be
+        self.saves: list[tuple[Save, Tensor]] = []
+        self.made: list[ref[torch.UntypedStorage]] | None = None  # if its results will have no `grad_fn`
+        self.operators = _Operators() if checked else None
+
+
+class Functions:
+    """The custom Functions of one layer call."""
+
+    def __init__(self, recording: Recording, kinds: dict[Any, Any], main: Tensor | None) -> None:
+        self.recording, self.storages, self.kinds = recording, recording.storages, kinds
+        self.main = None if main is None else self.storages.find(main)
+        self.running: _Running | None = None
+        self.number = -1  # autograd's count of nodes when the stack was last looked at; it moves with each Function
+        self.ended: dict[int, _Running] = {}  # by the number of their autograd node
+
+    def current(self, by_python: bool, saving: bool = False) -> _Running | None:
+        """The Function that runs now. None if there is none, or if it is transparent and so just its torch calls."""
+        if (number := internals.nodes_created()) != self.number:
+            self.number = number
+            found = frames.running_functions()
+            calls = [call for call in found if not functions.is_transparent(call.function)]
+            if not (calls and self.running and calls[0].frame is self.running.frame):
+                self.finish()
+                if calls or not (found or saving):
+                    self.running = _Running(calls, number, self.recording.checked)
+        running = self.running
+        if running is not None and by_python and not running.seen:
+            with internals.no_torch_function(), Unwatched():
+                self._start(running)
+        return running
+
+    def on_call(self, running: _Running, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if route is Route.POINTER or (route is Route.VIEW and function == GET_DATA):
+            self._on_pointer(running, args[0])
+        result = function(*args, **kwargs)
+        if running.function is None and function is Tensor.view_as:  # autograd views an argument that is returned
+            running.returned = result
+        elif running.made is not None and route is Route.CALL:
+            with internals.no_torch_function():
+                given = {tensor.untyped_storage() for tensor in _plain_in([args, kwargs])}
+                running.made += [ref(held) for t in _plain_in(result) if (held := t.untyped_storage()) not in given]
+        return result
+
+    def _on_pointer(self, running: _Running, tensor: Tensor) -> None:
+        """Its pointer, or its `.data`, is taken: a write may follow that moves no version counter."""
+        with internals.no_torch_function(), Unwatched():
+            if not running.read_only and storage.is_plain(tensor):
+                self._secure(running, tensor)
+                if running.operators is not None:
+                    running.operators.read.add(ref(tensor.untyped_storage()))
+
+    def on_operator(self, running: _Running, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        log = running.operators
+        if log is None:
+            return info.call(*args, **kwargs)
+        with Unwatched():
+            communicates = info.kind is Kind.COLLECTIVE
+            places = written_places(info, args, kwargs) if info.kind is not Kind.RESHAPE_IN_PLACE else ()
+            targets = args if communicates and not info.functional else [argument(at, args, kwargs) for at in places]
+            for tensor in _plain_in(targets):
+                log.written.add(ref(tensor.untyped_storage()))
+                self._secure(running, tensor)
+            if info.kind is not Kind.VIEW:
+                log.read.update(ref(t.untyped_storage()) for t in _plain_in([args[info.reads_shape_only :], kwargs]))
+        if communicates:
+            log.info.opaque = COMMUNICATES
+            log.info.peers += [argument(info.group, args, kwargs)] if info.group is not None else []
+        elif info.generator is not None and argument(info.generator, args, kwargs) is not None:
+            log.info.opaque = "a custom autograd Function draws from a generator of its own"
+        log.info.intensive |= info.kind in (Kind.ATTENTION, Kind.INTENSIVE)
+        result = info.call(*args, **kwargs)
+        if info.kind is not Kind.VIEW or info.wraps_array:
+            made = {ref(tensor.untyped_storage()) for tensor in _plain_in(result)}
+            log.born |= made - (log.read if info.kind is not Kind.VIEW else set())
+        return result
+
+    def identify(self, tensor: Tensor) -> None:
+        """If this is a Function's result, and is met for the first time, give it its value."""
+        node = tensor.grad_fn
+        if (function := internals.function_of(node)) is None:
+            return
+        with internals.no_torch_function(), Unwatched():
+            ended = self.ended.get(internals.number_of(node))
+            if ended is not None and storage.is_plain(tensor) and self.storages.find(tensor) is None:
+                if ended.function is not function:
+                    ended.opaque = ended.opaque or _UNKNOWN
+                self.storages.add(tensor, self._product(ended, tensor.output_nr, tensor))
+
+    def finish(self) -> None:
+        running, self.running = self.running, None
+        if running is not None:
+            with internals.no_torch_function(), Unwatched():
+                self._finish(running)
+
+    def _start(self, running: _Running) -> None:
+        running.seen = True
+        if running.calls and running.operators is not None:  # its variables may have been bound anew since
+            running.calls = [call for call in frames.running_functions() if not functions.is_transparent(call.function)]
+        calls = running.calls
+        self._note_arguments(running)
+        if not calls or any(call.frame is running.frame for call in calls[1:]):
+            running.opaque = _UNKNOWN
+            return
+        function, args, kwargs, _ = calls[0]
+        if internals.is_compiled(function):
+            running.opaque = "a part of the layer is compiled"
+            return
+        node = running.node = FunctionNode(self.recording.layer, function, args, kwargs)
+        node.function_modes = [mode for mode in node.function_modes if type(mode) is not CallMode]
+        node.path, node.fp8 = (
+            self.recording.path(),
+            transformer_engine.state_of_function(function, node.snapshot.shared),
+        )
+        running.occurrence = self.recording.occurrence(node.path, node.label)
+        running.key = function, internals.autocast_state(), node.fp8 and node.fp8.recipe, *map(_kind_of, args), *kwargs
+        running.info = self.kinds.get(running.key)
+        self._bind(running, node, {id(item) for item in args})
+        device = next((stand_in.device for stand_in in node.snapshot.tokens), torch.device("cpu"))
+        if (generator := randomness.generator_of((), device)) is not None:
+            node.draw = randomness.Draw(generator)
+        else:
+            running.opaque = running.opaque or ""
+        for tensor in running.at_risk.values() if running.info and running.info.writes else ():
+            self._secure(running, tensor)
+
+    def _note_arguments(self, running: _Running) -> None:
+        self.storages.meet_wrappers(storage.tensors_in([call[1:3] for call in running.calls]))
+        for tensor in _plain_in([call[1:3] for call in running.calls] if not running.read_only else ()):
+            self._note_argument(running, tensor)
+
+    def _note_argument(self, running: _Running, tensor: Tensor) -> Slot:
+        """Kernels are trusted not to write to weights, nor to masks, positions and other large tensors from outside."""
+        self.identify(tensor)
+        slot = self.storages.slot_of(tensor)
+        running.given.add(ref(tensor.untyped_storage()))
+        if slot.external and not slot.written:
+            flows = slot is self.main or tensor.requires_grad
+            at_risk = flows if slot.argument else not slot.parameter and slot.value.nbytes <= storage.SMALL_BUFFER
+        else:
+            at_risk = True
+        if at_risk:
+            running.at_risk.setdefault(slot, tensor)
+        return slot
+
+    def _bind(self, running: _Running, node: FunctionNode, direct: set[int]) -> None:
+        """Make the tensors among its arguments the node's inputs. A known package's own state is left to it."""
+        for stand_in in node.snapshot.tokens:
+            tensor = stand_in.original()
+            if stand_in.layout is None or stand_in.wrapping is not None:
+                running.opaque = running.opaque or (None if stand_in.leaf and not stand_in.wrapping else SUBCLASS)
+                continue
+            if running.read_only and id(tensor) not in direct and stand_in.leaf and self.storages.find(tensor) is None:
+                continue
+            slot = self._note_argument(running, tensor)
+            if slot.exposed or self.storages.version_moved(slot, tensor) or (slot.value.blank and slot.value.nbytes):
+                running.opaque = slot.exposed or f"{node.label} writes to a tensor before it can be seen"
+            self.storages.hold(slot.value, tensor, stand_in.layout)
+            slot.value.read = True
+            stand_in.bind(slot.value)
+            node.inputs.append(slot.value)
+            node.compute_intensive |= slot.value.weight and len(stand_in.shape) > 1  # a weight matrix: a matmul
+        if not any(stand_in.requires_grad for stand_in in node.snapshot.tokens):
+            running.made = []
+
+    def _secure(self, running: _Running, tensor: Tensor) -> None:
+        slot = self.storages.find(tensor)
+        if slot is not None and ref(tensor.untyped_storage()) not in running.given and running.seen:
+            if not slot.parameter and not running.read_only:
+                running.opaque = running.opaque or "a custom autograd Function touches a tensor that it is not given"
+                running.at_risk.setdefault(slot, tensor)
+        if slot is not None and slot in running.at_risk and slot not in running.secured:
+            running.secured.add(slot)
+            if not self.storages.version_moved(slot, tensor) and not (running.info and running.info.overwrites):
+                self.storages.before_write(slot, tensor, needs_old=True)
+            else:
+                self.storages.after_unseen_write(slot, certain=False)
+
+    def _finish(self, running: _Running) -> None:
+        recording, storages = self.recording, self.storages
+        if running.function is None and running.returned is not None:  # all it did was to return an argument
+            running.function = internals.function_of(running.returned.grad_fn)
+            if running.function is not None and functions.is_transparent(running.function):
+                return
+            for tensor in _plain_in(running.returned):
+                self._note_argument(running, tensor)
+        if not running.seen:
+            recording.needs_operators, running.opaque = True, _UNKNOWN
+            self._note_arguments(running)
+        running.calls, running.frame, running.returned = [], None, None  # or its variables would live on
+        changed = [
+            s for s, t in running.at_risk.items() if storages.version_moved(s, t) or storages.content_changed(s, t)
+        ]
+        info = running.info or self._learn(running)
+        if info is not None:
+            info.overwrites |= not running.secured.issuperset(changed) and recording.checked
+        self._note_attention(running)
+        overwrites = not running.read_only if info is None else info.overwrites
+        written = [s for s in running.at_risk if overwrites or s in changed or s in running.secured]
+        for slot in written:
+            if slot not in running.secured:
+                storages.after_unseen_write(slot, certain=slot in changed)
+        running.opaque = self._reason_to_save(running, info)
+        node = running.node
+        if running.opaque is None and node is not None and info is not None:
+            self._complete(node, info, written)
+        for index, slot in enumerate(written):
+            tensor = running.at_risk[slot]
+            storages.replace(slot, tensor, self._product(running, ARGUMENTS + index, tensor))
+        for index, (save, tensor) in enumerate(running.saves):
+            if storage.is_plain(tensor):
+                if storages.find(tensor) is None and not storage.is_parameter(tensor):
+                    storages.add(tensor, self._product(running, SAVES + index, tensor))
+                save.lies_in(storages.slot_of(tensor))
+        self._find_only_result(running)
+        running.at_risk, running.saves, running.operators = {}, [], None
+        self.ended[running.number - 1] = running
+
+    def _learn(self, running: _Running) -> FunctionInfo | None:
+        log = running.operators
+        if log is None or running.node is None:
+            self.recording.met_new_function |= running.node is not None
+            self.recording.peers += [(group, False) for group in log.info.peers] if log else []
+            return None
+        info, at_risk = log.info, {ref(tensor.untyped_storage()) for tensor in running.at_risk.values()}
+        info.writes = not at_risk.isdisjoint(log.written)
+        if not running.read_only:
+            info.overwrites = not at_risk <= log.read  # then a kernel that runs no operator must be what reads it
+            if not log.read <= log.born | running.given or not log.written <= log.born | at_risk:
+                info.opaque = info.opaque or f"the Function {running.node.label} uses a tensor that it is not given"
+        self.kinds[running.key] = info
+        self.recording.learnt = True
+        return info
+
+    def _reason_to_save(self, running: _Running, info: FunctionInfo | None) -> str | None:
+        name = f"the Function {running.function.__name__}" if running.function else "a custom autograd Function"
+        if info is not None:
+            self.recording.peers += [(group, False) for group in info.peers]
+        if running.opaque is not None or running.node is None:
+            return _UNKNOWN if running.opaque is None else running.opaque
+        if info is None:
+            return f"{name} is met for the first time, and is checked on the next call"
+        if info.verdict.passed is False:
+            return f"{name} gives other results when it is applied again"
+        if info.opaque is None and not all(value.available for value in running.node.inputs):
+            return f"{name} may overwrite its arguments"
+        return info.opaque
+
+    def _complete(self, node: FunctionNode, info: FunctionInfo, written: list[Slot]) -> None:
+        node.verdict, node.overwrites = info.verdict, [slot.value for slot in written]
+        for stand_in in node.snapshot.tokens:
+            stand_in.overwritten = stand_in.value in node.overwrites
+        if functions.fused_attention(node.function):
+            node.kind, node.compute_intensive = Kind.ATTENTION, True
+        elif node.compute_intensive or info.intensive:
+            node.kind, node.compute_intensive = Kind.INTENSIVE, True
+        if node.draw is not None:
+            node.draw.end()
+        self.recording.graph.nodes.append(node)
+
+    def _note_attention(self, running: _Running) -> None:
+        kernel = running.function and functions.fused_attention(running.function)
+        if kernel := kernel or (attention.FLEX if running.in_flex else None):
+            self.recording.attention.add(kernel)
+            self.recording.raw_attention = True
+
+    def _product(self, running: _Running, position: int, tensor: Tensor) -> Value:
+        node = running.node
+        if running.opaque is not None or node is None:
+            value = self.storages.opaque_value(tensor, running.opaque or "")
+        else:
+            value = self.recording.product(
+                node, position, tensor, (node.path, node.label, running.occurrence, position)
+            )
+            value.weight = all(source.weight for source in node.inputs)
+        if self.recording.checked:
+            # Not on a GPU, where a raw kernel may add in no fixed order, nor for what it saves, which may be padded.
+            whole = tensor.nbytes == value.nbytes and position < SAVES
+            value.repeats = tensor.is_cpu and whole and all(source.repeats for source in (node.inputs if node else ()))
+            value.checksum = storage.checksum(tensor)
+        return value
+
+    def _find_only_result(self, running: _Running) -> None:
+        """With no `grad_fn` to go by, its result is the one storage that it allocated and that has outlived it."""
+        alive = {
+            held: None for key in running.made or () if (held := key()) is not None and key not in self.storages.slots
+        }
+        for held in alive:
+            tensor = storage.bytes_in(held)
+            if len(alive) > 1:
+                running.opaque = running.opaque or f"the results of {running.function} have no gradient to tell them by"
+            value = self._product(running, ONLY_RESULT, tensor)
+            value.layout = None
+            self.storages.add(tensor, value).version = None
+        running.made = None
+
+
+def _plain_in(item: Any) -> Iterable[Tensor]:
+    return filter(storage.is_plain, map(local_of, storage.tensors_in(item)))
+
+
+def _kind_of(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return item.dtype, item.requires_grad
+    return item if item is None or isinstance(item, bool | str) else (type(item), type(item) is float and item == 0)

@@ -1,0 +1,225 @@
+"""Which value each storage holds right now, while a layer runs.
+
+Tensors are known by their storage, so a view needs no record. This is also where writes are accounted for, both those
+that a call announces and those that only a version counter or a checksum gives away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from ckpt.compat import internals
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.storage import SMALL_BUFFER
+from ckpt.engine.graph.values import Graph, Placement, Value
+from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.runtime.residual import Residual, copy_for_earlier_forwards
+
+UNSEEN_WRITE = "a tensor changed with no operator to account for it"
+UNSEEN_MAKER = "a tensor is made by code that runs no operator"
+RAW_FILL = "a tensor from `empty` is filled by a kernel that runs no operator"
+_SHARED_MEMORY = "a tensor's memory is shared through DLPack"
+
+
+class Slot:
+    """One storage."""
+
+    external = False  # it was there before the layer's group began
+    argument = False
+    parameter = False
+    written = False
+    exposed: str | None = None  # a raw pointer to it is about, so it may change at any time
+    spare: Tensor | None = None  # a copy made on entry, since a raw kernel can overwrite it with no notice
+    origin: Residual | None = None  # its content on entry, for a rerun
+    pin: Tensor | None = None  # a tensor from outside that was written to, which a rerun has to rewind
+
+    def __init__(self, value: Value, version: int | None) -> None:
+        self.value = self.first = value
+        self.version = version  # the highest that the writes seen so far explain
+
+
+class Storages:
+    def __init__(self, layer: str, graph: Graph, checked: bool, rerunnable: bool) -> None:
+        self.layer, self.graph = layer, graph
+        self.checked = checked  # every value gets a checksum, which is compared at each read
+        self.rerunnable = rerunnable  # all that the layer was given is still to be had as it was
+        # A dead reference equals no other, so a storage at a reused address is not mistaken for an earlier one.
+        self.slots: dict[ref[torch.UntypedStorage], Slot] = {}
+        self.entered: list[Slot] = []  # those that the layer did not allocate
+        self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
+        self.opaque: str | None = None  # the first reason that any value had
+        self.caught_write = False  # only a checksum showed it
+        self.met_unseen_maker = False
+        self.needed_spare = False
+        self.has_dropped = False  # some saved tensors already, so what they are recomputed from must not be lost
+        self.first_node = internals.nodes_created()
+
+    def find(self, tensor: Tensor) -> Slot | None:
+        return self.slots.get(ref(tensor.untyped_storage()))
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        """A tensor from nowhere was either there before the layer, or made by TorchScript or an extension."""
+        slot = self.find(tensor)
+        if slot is not None:
+            return slot
+        if self.first_node <= internals.node_number(tensor) < internals.nodes_created():
+            self.met_unseen_maker = True
+            return self.add(tensor, self.opaque_value(tensor, UNSEEN_MAKER))
+        return self.enter(tensor, argument=False)
+
+    def opaque_value(self, tensor: Tensor, why: str) -> Value:
+        value = Value(tensor.untyped_storage().nbytes())
+        value.opaque, self.opaque = why, self.opaque or why or None
+        return value
+
+    def add(self, tensor: Tensor, value: Value) -> Slot:
+        slot = self.slots[ref(tensor.untyped_storage())] = Slot(value, internals.version_of(tensor))
+        self.graph.values.append(value)
+        return slot
+
+    def enter(self, tensor: Tensor, argument: bool, handed_over: Value | None = None) -> Slot:
+        """Meet a tensor that the layer did not make."""
+        held = tensor.untyped_storage()
+        slot = self.add(tensor, handed_over or Value(held.nbytes()))
+        self.entered.append(slot)
+        slot.external = handed_over is None
+        slot.parameter = storage.is_parameter(self.wrappers.get(id(held), tensor))
+        slot.argument = argument and not slot.parameter
+        slot.value.weight = slot.value.resident = not slot.argument
+        if not slot.argument:
+            slot.version = None  # tensors in a flat buffer count their versions apart, so its residual does that
+        if slot.external and (self.rerunnable or self.checked):
+            slot.origin = self.read(slot, tensor, storage.layout_of(tensor)).residual
+        if not (argument or slot.parameter or held.resizable()):
+            self._expose_overlaps(slot, tensor)
+        return slot
+
+    def set_aside(self, slot: Slot, tensor: Tensor) -> None:
+        self.hold(slot.value, tensor, None)
+        slot.spare = storage.copy_storage(tensor)
+
+    def meet_wrappers(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if (local := local_of(tensor)) is not tensor and self.find(local) is None:
+                self.wrappers.setdefault(id(local.untyped_storage()), tensor)
+
+    def observe(self, slot: Slot, tensor: Tensor) -> Value:
+        """The value that `tensor` shows, after looking for writes that nothing announced."""
+        if self.version_moved(slot, tensor):
+            self.overwritten(slot, tensor, UNSEEN_WRITE)
+        elif self.checked:
+            if self.content_changed(slot, tensor):
+                self.caught_write = True
+                self.overwritten(slot, tensor, UNSEEN_WRITE)
+            if slot.value.checksum is None and not slot.parameter and slot.exposed is None:
+                slot.value.checksum = storage.checksum(tensor)
+        return slot.value
+
+    def version_moved(self, slot: Slot, tensor: Tensor) -> bool:
+        if slot.version is None:
+            return (residual := slot.value.residual) is not None and residual.was_written()
+        return internals.version_of(tensor) > slot.version
+
+    def content_changed(self, slot: Slot, tensor: Tensor) -> bool:
+        return slot.value.checksum is not None and not storage.matches(tensor, slot.value.checksum)
+
+    def read(self, slot: Slot, tensor: Tensor, layout: storage.Layout | None) -> Value:
+        value = self.observe(slot, tensor)
+        self.hold(value, tensor, layout)
+        return value
+
+    def hold(self, value: Value, tensor: Tensor, layout: storage.Layout | None) -> None:
+        if value.residual is not None:
+            value.residual.watch(tensor)
+        elif value.held:
+            value.residual = Residual(tensor, self.layer, layout)
+
+    def before_write(self, slot: Slot, tensor: Tensor, needs_old: bool) -> bool:
+        """Copy whatever still needs the content that is about to be overwritten.
+
+        True if a value that was to be saved is given up instead, since saving what is written over it will do.
+        """
+        value = slot.value
+        if slot.external:
+            copy_for_earlier_forwards(tensor.untyped_storage())
+        if value.residual is None:
+            return False
+        if needs_old or value.read or (self.rerunnable and slot.external and value is slot.first):
+            value.residual.copy(slot.spare if value is slot.first else None)
+            return False
+        value.residual = None
+        return value.placement is Placement.SAVE
+
+    def before_reshape(self, slot: Slot, tensor: Tensor) -> None:
+        """The content stays, but the version counter can no longer vouch for it."""
+        slot.written = True
+        self.before_write(slot, tensor, needs_old=True)
+        if slot.version is not None:
+            slot.version = max(slot.version, internals.version_of(tensor)) + 1
+
+    def after_unseen_write(self, slot: Slot, certain: bool = True) -> None:
+        """The content is gone, or may be. A value that was to be saved is lost, unless there is a spare."""
+        value = slot.value
+        if value.residual is not None and value.residual.copied:
+            return
+        original = slot.external and value is slot.first
+        self.needed_spare = self.needed_spare or (original and (slot.argument or slot.spare is not None))
+        if original and slot.spare is not None and value.residual is not None:
+            value.residual.copy(slot.spare)
+            return
+        depended_on = self.has_dropped and value.read
+        if depended_on and value.node is None and value.residual is not None and not certain:
+            value.residual.copy()
+            return
+        value.residual, value.held = None, False
+        if depended_on:
+            value.place(Placement.RECOMPUTE)
+        elif value.placement is Placement.SAVE:
+            value.node = None
+        self.rerunnable = self.rerunnable and not (original and certain)
+
+    def replace(self, slot: Slot, tensor: Tensor, value: Value, uncounted_writes: int = 0) -> None:
+        """Below autograd a write is seen before it moves the version counter."""
+        slot.value, slot.written, value.resident = value, True, slot.first.resident
+        self.graph.values.append(value)
+        if slot.external and self.rerunnable and slot.pin is None:
+            slot.pin = tensor.detach()
+        if slot.version is not None:
+            slot.version = max(slot.version, internals.version_of(tensor) + uncounted_writes)
+
+    def overwritten(self, slot: Slot, tensor: Tensor, why: str) -> None:
+        """Something that cannot be repeated has written to this storage."""
+        self.after_unseen_write(slot)
+        self.make_opaque(slot, tensor, why)
+
+    def make_opaque(self, slot: Slot, tensor: Tensor, why: str) -> None:
+        """From here on the storage's content can only be saved."""
+        value = self.opaque_value(tensor, why)
+        value.weight = slot.value.weight and slot.external
+        self.replace(slot, tensor, value)
+
+    def expose(self, tensor: Tensor, why: str, lasting: bool = True) -> None:
+        """A raw kernel may be about to write to it. If `lasting`, a pointer was taken, and so it may at any time."""
+        slot = self.slot_of(tensor)
+        if slot.exposed is None and not (slot.parameter and slot.value.nbytes > SMALL_BUFFER):  # weights are trusted
+            self.observe(slot, tensor)
+            self.before_write(slot, tensor, needs_old=False)
+            self.make_opaque(slot, tensor, why)
+            slot.exposed = why if lasting else None
+
+    def _expose_overlaps(self, slot: Slot, tensor: Tensor) -> None:
+        """`to_dlpack` goes unseen, but a tensor that comes back from it lies inside a storage that is known."""
+        if not internals.has_data(tensor):
+            return
+        address = tensor.untyped_storage().data_ptr()
+        for known, other in list(self.slots.items()):
+            held = known()
+            if other is not slot and held is not None and 0 <= address - held.data_ptr() < held.nbytes():
+                self.entered.remove(slot)  # it is no input, so a rerun has nothing to restore
+                slot.external, slot.exposed, slot.value.checksum = False, _SHARED_MEMORY, None
+                self.expose(storage.bytes_in(held), _SHARED_MEMORY)
+                return

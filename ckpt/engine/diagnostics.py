@@ -1,0 +1,54 @@
+"""Telling the user what the engine does: warnings once for each cause, and each layer's last call for `ckpt.status`."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import warnings
+from typing import Any, NamedTuple
+
+from ckpt.errors import RecomputeWarning
+
+LOGGER = logging.getLogger("ckpt")
+
+
+class Path(enum.StrEnum):
+    """How a call of a layer was recorded and will be recomputed."""
+
+    STEADY = "steady"  # by its torch calls, with no dispatch mode
+    LEARNING = "learning"  # the same, but it was checked, met something new or chose what to save
+    OPERATORS = "operators"  # all or some of it under the dispatch mode
+    RERUN = "rerun"  # the whole layer will run again
+    COMPILED = "compiled"
+    NONE = "none"  # the policy did nothing
+
+
+class LastCall(NamedTuple):
+    path: Path = Path.NONE
+    why: str = "it has not run with gradients yet"  # empty on the steady path, unless that kept more than it should
+    kept: int | None = None  # bytes, with the layer's input and without weights
+    dropped: int | None = None  # bytes that autograd saved and that will be recomputed
+
+
+def log_change(layer: str, before: LastCall, now: LastCall) -> None:
+    """A layer's usual start, from learning to steady, is told only at the debug level."""
+    if now[:2] != before[:2]:
+        usual = now.path is Path.LEARNING or (now.path is Path.STEADY and not now.why)
+        why = f", as {now.why}" if now.why else ""
+        LOGGER.log(logging.DEBUG if usual else logging.INFO, "%s takes the path %s%s", layer, now.path, why)
+
+
+class Notices:
+    """Warns once per cause for a whole model, and remembers the causes for reports."""
+
+    def __init__(self, given: dict[str, str] | None = None) -> None:
+        self.given = dict(given or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notices, (self.given,)
+
+    def warn(self, code: str, message: str) -> None:
+        if code not in self.given:
+            self.given[code] = message
+            LOGGER.info(message)  # at the warning level, logging would print it a second time
+            warnings.warn(message, RecomputeWarning, stacklevel=3)

@@ -1,0 +1,130 @@
+"""What a finished call leaves behind: what the layer's next call should be ready for, its status, and any warning."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
+from ckpt.engine.capture.recording import Recording
+from ckpt.engine.diagnostics import LastCall, Path
+from ckpt.engine.graph.values import Node, Value
+from ckpt.engine.layer import Layer
+from ckpt.engine.partition.parts import attention_cores
+from ckpt.engine.runtime.function_node import FunctionNode
+from ckpt.integrations.attention import UNFUSED
+
+
+class Ending(NamedTuple):
+    kept: Sequence[Value]
+    needed: Collection[Value]
+    waste: str | None  # why the graph would keep more than the policy asks for
+    rerun: Node | None  # if it took the graph's place
+    snapshot: Node | None  # if one was ready to
+    attention: set[str] | None  # None if this call did not look
+
+
+def attention_of(recording: Recording) -> set[str]:
+    return recording.attention | ({UNFUSED} if attention_cores(recording.graph) else set())
+
+
+def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
+    _prepare_next_call(layer, recorder, ending)
+    recording, engine = recorder.recording, "replay" if ending.rerun is None else "rerun"
+    kept = {value.residual.held: value.nbytes for value in ending.kept if not value.resident}
+    dropped = {}
+    for _, handle, slot in recording.handles():
+        if slot is not None and handle.value is not None and handle.value.residual is None:
+            dropped[slot] = slot.value.nbytes
+        elif slot is not None and handle.value is None and not slot.value.resident:
+            kept[handle.tensor.untyped_storage()] = slot.value.nbytes
+    if layer.stack.engine == engine:
+        why = f"engine={engine!r} was asked for"
+    elif ending.waste is not None:
+        why = ending.waste if ending.rerun else f"{ending.waste}, and what that touches is kept"
+    else:
+        why = "each call in it can be repeated"
+    path, cause = _path(layer, recorder) if ending.rerun is None else (Path.RERUN, why)
+    if ending.rerun is None and ending.waste is not None:
+        cause = "; ".join(filter(None, (cause, f"{ending.waste}, so it keeps more")))
+    layer.note(LastCall(path, cause, sum(kept.values()), sum(dropped.values())), engine, why)
+    _warn(layer, recording, ending, bool(dropped))
+
+
+def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Ending) -> None:
+    state, recording = layer.state, recorder.recording
+    storages, partitioner = recording.storages, recording.partitioner
+    if recording.checked or recording.met_new_function:
+        state.checks_next_call = layer.stack.checks_next_call = recording.met_new_function
+    state.always_check = state.always_check or storages.caught_write
+    state.saves = len(recording.saves)
+    state.needs_spares = storages.needed_spare
+    state.needs_snapshot = ending.waste is not None or storages.needed_spare
+    state.distributed = recorder.operator_mode.met_wrappers
+    state.needs_operators = recording.needs_operators or (storages.met_unseen_maker and not recorder.sees_operators)
+    state.attention = state.attention if ending.attention is None else ending.attention
+    novel = partitioner.needs_names and not state.seen.issuperset(recording.counts)
+    if novel:
+        state.seen.update(recording.counts)
+    if partitioner.needs_names and not partitioner.solving and ending.rerun is None:
+        redone = (value.node for value in ending.needed if value.node is not None and value.node.compute_intensive)
+        novel = novel or any(map(partitioner.never_recomputes, redone))
+    state.stale = novel and not state.stale
+
+
+def _path(layer: Layer, recorder: Recorder) -> tuple[Path, str]:
+    recording = recorder.recording
+    if recorder.by_operator is not None or recorder.distributed:
+        return Path.OPERATORS, DISTRIBUTED if recorder.distributed else recorder.by_operator or ""
+    if recorder.watchers:
+        return Path.OPERATORS, "a dispatch mode around the layer must see each operator"
+    if layer.stack.check == "always":
+        return Path.LEARNING, "check='always' compares every tensor on every call"
+    if layer.state.always_check:
+        return Path.LEARNING, "a tensor was once changed with no operator, so every call is checked"
+    if recording.checked:
+        return Path.LEARNING, "this call was checked"
+    if recorder.sees_operators:
+        return Path.OPERATORS, "the last call ran code that only the dispatch mode can see"
+    if recording.learnt or recording.partitioner.solving:
+        return Path.LEARNING, "it met a new kind of call" if recording.learnt else "it chose anew what to save"
+    return Path.STEADY, ""
+
+
+def _warn(layer: Layer, recording: Recording, ending: Ending, dropped_any: bool) -> None:
+    stack, spec = layer.stack, layer.spec
+    if recording.altered:
+        layer.stand_aside(
+            "outer-mode",
+            "a dispatch mode around the layer changes results, so they are kept and not recomputed",
+            "Enter that mode inside the layer, or leave it off while training.",
+        )
+    elif ending.waste and not spec.selective and not ending.rerun and (ending.snapshot or stack.engine == "replay"):
+        remedy = "Leave engine='auto'" if stack.engine == "replay" else "Write to buffers with torch's operators"
+        stack.notices.warn(
+            "kept-opaque",
+            f"{layer.name}: {stack.policy} keeps more than the layer's input, as {ending.waste}. "
+            f"{remedy}, so that the layer can be run again.",
+        )
+    if spec.selective and spec.parts is None and spec.listed is None and not dropped_any and not ending.rerun:
+        functions = (f"{node.label} is a matmul" for node in recording.graph.nodes if isinstance(node, FunctionNode))
+        if recording.saves and (cause := recording.storages.opaque or next(functions, None)):
+            stack.notices.warn(
+                "nothing-reachable",
+                f"{layer.name}: {stack.policy} saves nothing here, as all that the layer saves comes from custom "
+                f"kernels that it does not redo ({cause}). Use full or block:K, which run them again.",
+            )
+    if spec.parts is not None and spec.parts.core and ending.attention is not None and UNFUSED not in ending.attention:
+        _warn_of_no_core(layer, sorted(ending.attention))
+
+
+def _warn_of_no_core(layer: Layer, kernels: list[str]) -> None:
+    remedy = "Use selective, which drops norms and activations, or full."
+    start = f"{layer.name}: recomputing core_attn saves nothing, as"
+    if kernels:
+        cause = f"attention ran fused ({', '.join(kernels)}) and never stores the score matrix"
+        layer.stack.notices.warn("fused-attention", f"{start} {cause}. {remedy}")
+    else:
+        layer.stack.notices.warn(
+            "no-attention", f"{start} the layer ran no softmax attention that can be seen. {remedy}"
+        )

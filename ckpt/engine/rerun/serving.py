@@ -1,0 +1,78 @@
+"""Under `selective`, a rerun skips the compute-intensive calls and is handed the results that the forward saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ckpt.compat import internals
+from ckpt.engine.capture.modes import CallMode, OperatorMode
+from ckpt.engine.capture.routes import Route
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.arguments import Arguments
+from ckpt.engine.graph.op_info import OpInfo
+from ckpt.engine.graph.values import Content, Value
+from ckpt.engine.runtime.call_node import Read, requiring_grad
+from ckpt.engine.runtime.randomness import Draw
+
+
+class Skipped:
+    """A call that is not run again. What it saved is made from its arguments, which the rerun then has to give."""
+
+    def __init__(self, result: Any, saves: int, draw: Draw | None) -> None:
+        self.result, self.saves, self.draw = result, saves, draw
+        self.arguments: dict[int, int] = {}  # for each that is wanted, its position among the rerun's products
+
+    def values(self) -> list[Value]:
+        items = [self.result] if type(self.result) is Read else self.result
+        return [item.source for item in items if type(item) is Read and type(item.source) is Value]
+
+
+class Server:
+    follows_views = False
+
+    def __init__(
+        self,
+        skipped: Mapping[tuple[Any, int], Skipped],
+        contents: Mapping[Value, Content],
+        overwritten: set[Value],
+        skip_saves: Callable[[int], None],
+    ) -> None:
+        self.skipped, self.contents, self.overwritten, self.skip_saves = skipped, contents, overwritten, skip_saves
+        self.call_mode, self.operator_mode = CallMode(self), OperatorMode(self)
+        self.products: dict[int, Tensor] = {}
+
+    def close(self) -> None:
+        """It and its modes refer to each other, and hold the layer's inputs."""
+        del self.call_mode, self.operator_mode
+
+    def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = self.skipped.get((function, self.call_mode.counts[function])) if route is Route.CALL else None
+        if call is None:
+            return function(*args, **kwargs)
+        with internals.no_torch_function():
+            if call.arguments:
+                tensors = Arguments(args, kwargs, strict=False).tensors
+                self.products.update({position: tensors[index].detach() for index, position in call.arguments.items()})
+            self.skip_saves(call.saves)
+            return self._result(call)
+
+    def on_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = self.skipped.get((info, self.operator_mode.counts[info.op]))
+        return info.call(*args, **kwargs) if call is None else self._result(call)
+
+    def on_wrappers(self, tensors: Any) -> None:
+        """The forward counted the operators on their local tensors, which come next."""
+
+    def _result(self, call: Skipped) -> Any:
+        if call.draw is not None:
+            call.draw.generator.set_state(call.draw.after.get_state())
+        return self._open(call.result) if type(call.result) is Read else type(call.result)(map(self._open, call.result))
+
+    def _open(self, item: Any) -> Any:
+        if type(item) is not Read or type(item.source) is not Value:
+            return item
+        tensor = storage.view_of(self.contents[item.source][0], item.layout)
+        return requiring_grad(tensor, item.source in self.overwritten) if item.requires_grad else tensor

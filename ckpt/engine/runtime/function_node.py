@@ -1,0 +1,101 @@
+"""A custom autograd Function as a node: it is recomputed by applying it again.
+
+Its kernels may be Triton's or C++, which no mode can see or repeat. Its Python gets copies of its arguments' objects,
+so what it stores on them a second time is thrown away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ckpt.compat import internals
+from ckpt.engine.graph.values import ARGUMENTS, Content, Node, Value
+from ckpt.engine.runtime.call_node import run_with_autograd
+from ckpt.engine.runtime.randomness import Draw
+from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.snapshot import Snapshot
+from ckpt.engine.runtime.stand_in import StandIn
+from ckpt.errors import RecomputeError
+from ckpt.integrations.transformer_engine import Fp8State
+
+ONLY_RESULT = -1  # the position of a result that has no autograd node to say which it is
+
+
+class _Thread(threading.local):
+    recomputing = False
+
+
+_THREAD = _Thread()
+
+
+def is_recomputing() -> bool:
+    """True while a custom Function's forward, or under the rerun engine a layer's, is called a second time."""
+    return _THREAD.recomputing
+
+
+@contextlib.contextmanager
+def recomputing() -> Iterator[None]:
+    before, _THREAD.recomputing = _THREAD.recomputing, True
+    try:
+        with internals.outside_vmap():
+            yield
+    finally:
+        _THREAD.recomputing = before
+
+
+class FunctionNode(Node):
+    """Made when the Function starts. Whoever records it binds the stand-ins, and lists their values as inputs."""
+
+    draw: Draw | None = None
+    fp8: Fp8State | None = None
+
+    def __init__(self, layer: str, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        super().__init__(layer, [])
+        self.function, self.label = function, function.__name__
+        self.snapshot = Snapshot(None, (args, kwargs), StandIn, StandIn)
+        self.settings = Settings(internals.EVERY_SETTING)
+        self.function_modes = internals.function_modes()
+
+    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
+        written: dict[int, Tensor] = {}
+
+        def thaw(stand_in: StandIn) -> Tensor:
+            with internals.no_torch_function():
+                tensor = stand_in.thaw(contents, self.layer)
+            if stand_in.overwritten and stand_in.value is not None:
+                written[ARGUMENTS + self.overwrites.index(stand_in.value)] = tensor
+            return tensor
+
+        moved = self.settings.apply()
+        try:
+            with (
+                recomputing(),
+                self.snapshot.restored(thaw) as (args, kwargs),
+                self.fp8.restored() if self.fp8 else contextlib.nullcontext(),
+            ):
+                products = run_with_autograd(lambda: self._apply(args, kwargs), grad_mode=True)
+        finally:
+            Settings.revert(moved)
+        with internals.no_torch_function():
+            products = {position: tensor.detach() for position, tensor in (products | written).items()}
+        if 0 in products and 1 not in products:
+            products[ONLY_RESULT] = products[0]
+        return products
+
+    def _apply(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        apply = internals.under_function_modes(self.function_modes, self.function.apply)
+        if self.draw is None:
+            return apply(*args, **kwargs)
+        return self.draw.again(apply, args, kwargs, f"{self.layer}: {self.label}")
+
+    def mismatch(self, difference: str) -> RecomputeError:
+        return RecomputeError(
+            f"{self.layer}: applying {self.label} again gave {difference} than in the forward. It depends on something "
+            "that has changed since, such as a global variable, or a weight written through .data. Make that change "
+            "after the backward, or pass the value to the Function as an argument."
+        )

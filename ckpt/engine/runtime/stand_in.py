@@ -1,0 +1,66 @@
+"""What a snapshot holds in place of each tensor."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ckpt.compat import internals
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.values import Content, Value
+from ckpt.engine.parallel.wrappers import Wrapping, local_of
+from ckpt.engine.runtime.call_node import requiring_grad
+from ckpt.errors import RecomputeError
+
+
+class StandIn:
+    """Holds no autograd history. Once bound to a value of the graph, it holds no activation either."""
+
+    value: Value | None = None
+    wrapping: Wrapping | None = None
+    overwritten = False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.requires_grad = tensor.requires_grad
+        self.version = internals.version_of(tensor)
+        self.original = weakref.ref(tensor)
+        self.leaf = tensor.grad_fn is None
+        self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        local = local_of(tensor)
+        self.layout = storage.layout_of(local) if storage.is_plain(local) else None
+        if local is not tensor:
+            self.wrapping = Wrapping(tensor)
+
+    def bind(self, value: Value) -> None:
+        self.value = value
+        if not isinstance(self.tensor, nn.Parameter):
+            self.tensor = None
+
+    def thaw(self, contents: Mapping[Value, Content], layer: str) -> Tensor:
+        """The original itself wherever it still shows the right content, since it may carry attributes."""
+        tensor = self.original() if self.tensor is None else self.tensor
+        if self.value is not None and self.layout is not None:
+            content, found = contents[self.value]
+            if not (self.leaf and tensor is not None and _shows(local_of(tensor), content, self.layout)):
+                tensor = content if found == self.layout else storage.view_of(content, self.layout)
+                tensor = self.wrapping.around(tensor) if self.wrapping else tensor
+        elif tensor is None:  # never read, as the other layers' entries in a cache
+            tensor = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+        elif self.layout is None and internals.version_of(tensor) != self.version:
+            raise RecomputeError(
+                f"{layer}: a {type(tensor).__name__} of shape {list(self.shape)} was modified in place after the "
+                "forward read it. Make the change after the backward."
+            )
+        if self.leaf and tensor is self.original() and tensor.requires_grad == self.requires_grad:
+            return tensor
+        if isinstance(self.tensor, nn.Parameter):
+            return nn.Parameter(tensor.detach(), self.requires_grad)
+        return requiring_grad(tensor, self.overwritten and not self.leaf) if self.requires_grad else tensor.detach()
+
+
+def _shows(tensor: Tensor, content: Tensor, layout: storage.Layout) -> bool:
+    return tensor.untyped_storage() is content.untyped_storage() and storage.layout_of(tensor) == layout

@@ -1,0 +1,88 @@
+"""QLoRA with the real bitsandbytes, whose linears are custom Functions around custom operators."""
+
+import functools
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from torch.utils.checkpoint import checkpoint
+
+import ckpt
+from tests import toys
+
+pytest.importorskip("bitsandbytes")
+pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+QUANTIZATIONS = {
+    "nf4": NF4,
+    "nf4, nested": NF4 | {"bnb_4bit_use_double_quant": True},
+    "8 bits": {"load_in_8bit": True},
+}
+SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
+CONFIGS = {
+    "llama": hf.LlamaConfig(**SMALL, vocab_size=64, use_cache=False),
+    "larger": hf.LlamaConfig(
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=6,
+        num_attention_heads=4,
+        vocab_size=64,
+        use_cache=False,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """Transformers quantizes weights as it loads them, so they go through a folder."""
+
+    @functools.cache
+    def folder(name):
+        torch.manual_seed(0)
+        hf.LlamaForCausalLM(CONFIGS[name]).save_pretrained(path := tmp_path_factory.mktemp(name))
+        return path
+
+    def load(name, quantization, dtype=torch.bfloat16):
+        config = hf.BitsAndBytesConfig(**QUANTIZATIONS[quantization])
+        model = hf.LlamaForCausalLM.from_pretrained(folder(name), quantization_config=config, dtype=dtype)
+        toys.seed()
+        adapters = peft.LoraConfig(target_modules="all-linear", lora_dropout=0.05, init_lora_weights=False)
+        return peft.get_peft_model(model, adapters).train()
+
+    return load
+
+
+def padded_step(model):
+    length = int(torch.randint(5, 30, ()))
+    ids, mask = torch.randint(64, (2, length)), torch.arange(length) < torch.tensor([[length], [length - 3]])
+    loss = model(ids.to(model.device), mask.long().to(model.device), labels=ids.masked_fill(~mask, -100)).loss
+    loss.backward()
+    return loss
+
+
+@pytest.mark.parametrize("quantization", ["nf4", toys.long("nf4, nested"), "8 bits"])
+def test_training_on_padded_batches_is_bit_identical_and_steady(load, quantization):
+    make = functools.partial(load, "llama", quantization)
+    plain = toys.trace(make, padded_step, None, steps=6)
+    for policy in ("selective", "full", "uniform:2"):
+        toys.assert_identical(plain, toys.trace(make, padded_step, policy, steps=6))
+        padded_step(model := ckpt.apply(make(), policy))
+        toys.assert_steady(model, lambda: padded_step(model))
+
+
+def test_nf4_peaks_no_higher_than_under_torchs_checkpoint_and_selective_halves_it(load):
+    model, ids = load("larger", "nf4"), torch.randint(64, (2, 512))
+
+    def peak():
+        report = ckpt.measure(model, lambda model: model(ids, labels=ids).loss)
+        return report.peak - report.parameters
+
+    plain = peak()
+    ckpt.apply(model, "selective")
+    assert peak() <= 0.55 * plain
+    ckpt.apply(model, "full")
+    full = peak()
+    for layer in ckpt.remove(model).base_model.model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    assert full <= peak()
