@@ -186,7 +186,39 @@ def with_closure(layer, h):
     return Closes.apply(h, None)
 
 
+class Applies(Counts):
+    @staticmethod
+    def forward(ctx, x, function):
+        return function(x)
+
+
+class Inverts(Counts):
+    @staticmethod
+    def forward(ctx, x, temperature):
+        temperature = 1 / temperature
+        return x * temperature
+
+
+def with_callables(layer, h):
+    for factor in (1.0, layer.calls):
+        h = Applies.apply(h, lambda x: x * factor).sin()  # noqa: B023
+    return h
+
+
+def test_a_function_that_rebinds_a_parameter_is_exact_where_only_its_own_frame_shows_it(monkeypatch):
+    class Annealed(Layer):
+        temperature = 0.5
+
+        def act(self, h):
+            self.temperature += 0.5
+            return F.gelu(Inverts.apply(h, self.temperature))
+
+    monkeypatch.setattr(ckpt.compat.frames, "FUNCTION_APPLY", None)
+    toys.assert_same_training(lambda: Net(Annealed), toys.one_step, "full")
+
+
 STATEFUL = {
+    "the closure of a function among its arguments": with_callables,
     "an object among its arguments": lambda layer, h: Counts.apply(h, layer.tally),
     "the same before it is seen": lambda layer, h: CountsFirst.apply(h, layer.tally),
     "Python's generator": lambda layer, h: DrawsInPython.apply(h, None),

@@ -202,6 +202,8 @@ class RandomLayer(nn.Module):
 
 
 class RandomPartitioner(Partitioner):
+    needs_names = places_saved = True
+
     def __init__(self, seed):
         self.random = random.Random(seed)
 
@@ -210,8 +212,8 @@ class RandomPartitioner(Partitioner):
 
     def finish(self, graph, saved):
         for value in saved:
-            if self.random.random() < 0.3 and value.node is not None and value.node in graph.nodes:
-                value.place(Placement.SAVE)
+            if self.random.random() < 0.3 and value.node is not None and value.name is not None:
+                value.placement = Placement.SAVE
 
 
 def training(schedule):

@@ -245,13 +245,16 @@ def test_a_layer_that_does_something_else_once_trains_the_same_and_is_steady_aga
 BOUNDS = [torch.tensor([bound]) for bound in range(9)]
 STEADY = {
     "a split at other places": lambda layer, h: h * h.tensor_split(layer.bounds, 1)[1].mean(1, True),
+    "a function with and without inplace": lambda layer, h: F.silu(F.silu(h) * 2, inplace=True),
+    "a probability in a tensor, at first 0": lambda layer, h: F.dropout(h, torch.tensor(0.1 * (layer.calls - 1))).sin(),
+    "an empty cache": lambda layer, h: F.gelu(torch.cat([h[:, :0].clone(), h], 1)),
     "a reshape in place": lambda layer, h: F.gelu(h.unsqueeze_(0)).squeeze(0),
 }
 
 
 @pytest.mark.parametrize("policy", ["selective", "full"])
 @pytest.mark.parametrize("case", STEADY)
-def test_calls_that_depend_on_values_or_reshape_in_place_are_exact(case, policy):
+def test_calls_that_differ_by_flags_or_values_are_exact_and_steady(case, policy):
     class Steady(Layer):
         calls = 0
 
@@ -261,6 +264,10 @@ def test_calls_that_depend_on_values_or_reshape_in_place_are_exact(case, policy)
             return STEADY[case](self, h)
 
     toys.assert_same_training(lambda: Net(Steady), toys.one_step, policy, steps=6)
+    model = ckpt.apply(Net(Steady), policy)
+    for _ in range(3):
+        toys.one_step(model)
+    toys.assert_steady(model, lambda: toys.one_step(model))
 
 
 @pytest.mark.parametrize("change", ["another number", "another function", "more functions", "a write", "autocast"])

@@ -6,7 +6,10 @@ autograd Function runs: `Function.apply` goes past every mode, and patching it w
 
 from __future__ import annotations
 
+import dis
+import functools
 import inspect
+import math
 import sys
 import threading
 import weakref
@@ -103,6 +106,7 @@ class FunctionCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     frame: object  # the same object for as long as this call runs
+    rebound: bool = False  # its code may have given some parameter another value than the one that it was called with
 
 
 # For each code that has been met: the Functions that it is a method of, or None.
@@ -130,11 +134,23 @@ def _calls_by_method(frame: FrameType) -> list[FunctionCall]:
     if (owners := _OWNERS.setdefault(code, None)) is None:
         return []  # without reading the frame's locals, which would hold on to them
     args, kwargs = _arguments(frame)
+    rebound = _first_rebinding(code) < frame.f_lasti
     if args and (function := internals.function_of(args[0])) is not None:
-        return [FunctionCall(function, args[1:], kwargs, frame)]
+        return [FunctionCall(function, args[1:], kwargs, frame, rebound)]
     if not owners:  # a factory's earlier Functions are gone
         _list_methods()
-    return [FunctionCall(function, args, kwargs, frame) for function in owners if _has_no_context(function)]
+    return [FunctionCall(function, args, kwargs, frame, rebound) for function in owners if _has_no_context(function)]
+
+
+@functools.lru_cache(256)
+def _first_rebinding(code: CodeType) -> float:
+    """The offset of the first instruction that stores to one of the parameters."""
+    parameters = set(code.co_varnames[: code.co_argcount])
+    for instruction in dis.get_instructions(code):
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        if instruction.opname.startswith(("STORE_FAST", "STORE_DEREF")) and not parameters.isdisjoint(names):
+            return instruction.offset
+    return math.inf
 
 
 def _list_methods() -> None:

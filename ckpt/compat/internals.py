@@ -28,7 +28,7 @@ def schema_of(op: Operator) -> Any:
 def namespace_of(function: object) -> str | None:
     """Of a function from `torch.ops`, and None for any other."""
     if isinstance(function, torch._ops.OpOverloadPacket):
-        return function._qualified_op_name.partition("::")[0]  # type: ignore[no-any-return]
+        return function._qualified_op_name.partition("::")[0]
     return function.namespace if isinstance(function, torch._ops.OpOverload) else None
 
 
@@ -53,6 +53,7 @@ def set_versions(tensors: Iterable[torch.Tensor], versions: Iterable[int]) -> No
             _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+counter_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # quicker, but not for an inference tensor
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 identity_of: Callable[[torch.Generator], int] = operator.attrgetter("_cdata")
 is_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor  # forward-mode AD's zeros, with no memory
@@ -215,6 +216,11 @@ def kernels_only() -> Any:
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
 
 
+def views_tracked(on: bool) -> Any:
+    """Inside a dispatch mode they are not, and there `detach` gives an alias with a version counter of its own."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, not on)
+
+
 def saved_as_input(tensor: torch.Tensor, nodes: int) -> bool:
     """Given `nodes_created` when it was saved. Autograd holds an input as itself, and an output as its data."""
     return node_number(tensor) + 1 != nodes
@@ -287,7 +293,8 @@ def being_traced() -> bool:
 
 
 def current_stream(device: torch.device) -> int:
-    return int(_C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
+    """Of a CUDA device."""
+    return int(_C._cuda_getCurrentRawStream(device.index))
 
 
 # --- Settings
@@ -314,18 +321,14 @@ def _set_deterministic(on: bool) -> None:
 
 
 _AUTOCAST_DEVICES = tuple({"cpu": None, "cuda": None, getattr(_C._accelerator_getAccelerator(), "type", "cpu"): None})
-_any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled if "mps" not in _AUTOCAST_DEVICES else lambda: True
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled if "mps" not in _AUTOCAST_DEVICES else lambda: True
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     """The devices for which this thread has autocast on, each with its dtype."""
-    if not _any_autocast():
+    if not any_autocast():
         return ()
     return tuple([(on, torch.get_autocast_dtype(on)) for on in _AUTOCAST_DEVICES if torch.is_autocast_enabled(on)])
-
-
-def _autocast_dtype(device: str) -> Setting:
-    return functools.partial(torch.get_autocast_dtype, device), functools.partial(torch.set_autocast_dtype, device)
 
 
 def _set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
@@ -333,21 +336,26 @@ def _set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
         torch.set_autocast_enabled(device, device in dict(state))
 
 
-# What any call depends on, what a matmul does as well, and what a convolution, attention or unknown code does.
-CALL_SETTINGS: tuple[Setting, ...] = (
-    *map(_autocast_dtype, _AUTOCAST_DEVICES),
-    (autocast_state, _set_autocast),
-    (torch.get_default_dtype, torch.set_default_dtype),
-)
-MATMUL_SETTINGS: tuple[Setting, ...] = (
-    *CALL_SETTINGS,
-    (_C._get_deterministic_algorithms, _set_deterministic),
-    *(_precision(backend, "matmul") for backend in ("cuda", "mkldnn")),
-    _setting("mkldnn_enabled"),
-    *map(_setting, (f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16"))),
-)
+def call_switches(autocast: tuple[tuple[str, torch.dtype], ...]) -> list[Setting]:
+    """What any call depends on."""
+    partial = functools.partial
+    dtypes = [(partial(torch.get_autocast_dtype, on), partial(torch.set_autocast_dtype, on)) for on, _ in autocast]
+    return [*dtypes, (autocast_state, _set_autocast), (torch.get_default_dtype, torch.set_default_dtype)]
+
+
+# What else a matmul depends on, by whether it runs on a CPU; a convolution; and attention or unknown code.
+DETERMINISM: Setting = _C._get_deterministic_algorithms, _set_deterministic
+MATMUL_SETTINGS: dict[bool, tuple[Setting, ...]] = {
+    True: (_precision("mkldnn", "matmul"), _setting("mkldnn_enabled")),
+    False: (
+        _precision("cuda", "matmul"),
+        *map(_setting, (f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16"))),
+    ),
+}
 KERNEL_SETTINGS: tuple[Setting, ...] = (
-    *MATMUL_SETTINGS,
+    DETERMINISM,
+    *MATMUL_SETTINGS[True],
+    *MATMUL_SETTINGS[False],
     *(_precision(backend, "conv") for backend in ("cuda", "mkldnn")),
     *map(_setting, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
 )
@@ -471,6 +479,11 @@ def saved_by(node: Any) -> Iterator[Any]:
 @functools.cache
 def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+HOOK_ATTRIBUTES = frozenset(
+    name for name, item in vars(torch.nn.Module()).items() if "hooks" in name and isinstance(item, dict)
+)
 
 
 def is_called_bare(module: torch.nn.Module) -> bool:

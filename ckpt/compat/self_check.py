@@ -43,7 +43,8 @@ def _finds_modules(x: Tensor) -> bool:
 
 def _finds_functions(x: Tensor) -> bool:
     seen: list[Any] = []
-    node = frames.call_layer(_Reports.apply, (x, seen), {}).grad_fn
+    result = frames.call_layer(_Reports.apply, (x, seen), {})  # on torch 2.11 its node goes with it
+    node = result.grad_fn
     known = internals.function_of(node) is _Reports and internals.outside_function()
     return known and seen == [[(_Reports, True)], False, internals.number_of(node) + 1]
 

@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+import operator
 
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.diagnostics import LastCall, Path
-from ckpt.engine.graph.values import Node, Value
+from ckpt.engine.ending import Ending
+from ckpt.engine.graph.values import Value
 from ckpt.engine.layer import Layer
-from ckpt.engine.partition.parts import attention_cores
 from ckpt.engine.runtime.function_node import FunctionNode
 from ckpt.integrations.attention import UNFUSED
 
-
-class Ending(NamedTuple):
-    kept: Sequence[Value]
-    needed: Collection[Value]
-    waste: str | None  # why the graph would keep more than the policy asks for
-    rerun: Node | None  # if it took the graph's place
-    snapshot: Node | None  # if one was ready to
-    attention: set[str] | None  # None if this call did not look
-
-
-def attention_of(recording: Recording) -> set[str]:
-    return recording.attention | ({UNFUSED} if attention_cores(recording.graph) else set())
+_NBYTES = operator.attrgetter("nbytes")
 
 
 def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     _prepare_next_call(layer, recorder, ending)
     recording, engine = recorder.recording, "replay" if ending.rerun is None else "rerun"
-    kept = {value.residual.held: value.nbytes for value in ending.kept if not value.resident}
-    dropped = {}
-    for _, handle, slot in recording.handles():
-        if slot is not None and handle.value is not None and handle.value.residual is None:
-            dropped[slot] = slot.value.nbytes
-        elif slot is not None and handle.value is None and not slot.value.resident:
-            kept[handle.tensor.untyped_storage()] = slot.value.nbytes
+    kept = {value for value in ending.kept if not value.resident}
+    dropped: set[Value] = set()
+    for handle in ending.handles:
+        if (slot := handle.slot) is not None and not slot.resident:
+            (kept if handle.value is None or handle.value.residual is not None else dropped).add(slot.value)
     if layer.stack.engine == engine:
         why = f"engine={engine!r} was asked for"
     elif ending.waste is not None:
@@ -47,7 +33,7 @@ def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     path, cause = _path(layer, recorder) if ending.rerun is None else (Path.RERUN, why)
     if ending.rerun is None and ending.waste is not None:
         cause = "; ".join(filter(None, (cause, f"{ending.waste}, so it keeps more")))
-    layer.note(LastCall(path, cause, sum(kept.values()), sum(dropped.values())), engine, why)
+    layer.note(LastCall(path, cause, sum(map(_NBYTES, kept)), sum(map(_NBYTES, dropped))), engine, why)
     _warn(layer, recording, ending, bool(dropped))
 
 
@@ -67,7 +53,7 @@ def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Ending) -> None
     if novel:
         state.seen.update(recording.counts)
     if partitioner.needs_names and not partitioner.solving and ending.rerun is None:
-        redone = (value.node for value in ending.needed if value.node is not None and value.node.compute_intensive)
+        redone = (value.node for value in ending.needed if value.node and value.node.compute_intensive)
         novel = novel or any(map(partitioner.never_recomputes, redone))
     state.stale = novel and not state.stale
 
@@ -107,7 +93,9 @@ def _warn(layer: Layer, recording: Recording, ending: Ending, dropped_any: bool)
             f"{remedy}, so that the layer can be run again.",
         )
     if spec.selective and spec.parts is None and spec.listed is None and not dropped_any and not ending.rerun:
-        functions = (f"{node.label} is a matmul" for node in recording.graph.nodes if isinstance(node, FunctionNode))
+        functions = (
+            f"{node.traits.label} is a matmul" for node in recording.graph.nodes if isinstance(node, FunctionNode)
+        )
         if recording.saves and (cause := recording.storages.opaque or next(functions, None)):
             stack.notices.warn(
                 "nothing-reachable",

@@ -38,14 +38,15 @@ class Survey:
         for node in nodes_behind(losses):
             for item in internals.saved_by(node):
                 if isinstance(item, Saved):
-                    groups.setdefault(item.group, item.layer)
+                    if item.value is not None:
+                        groups.setdefault(item.group, item.layer)
                     residual = item.value and item.value.residual
                     item = item.tensor if item.value is None else residual and residual.tensor
                 if isinstance(item, Tensor) and is_plain(item):
                     self.saved_for[item.untyped_storage()] = node.name()
         counted: set[Value] = set()
         for group, layer in groups.items():
-            dropped = {value for _, value in group.dropped() if value.residual is None}
+            dropped = {value for value in group.dropped().values() if value.residual is None}
             self.spared[layer] += sum(value.nbytes for value in dropped)
             for value in reachable(dropped) - counted:
                 counted.add(value)

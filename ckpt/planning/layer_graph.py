@@ -62,9 +62,10 @@ def graphs_behind(loss: Tensor, kernels: Kernels) -> dict[str, LayerGraph]:
     """By the layer's name, after a simulated forward in which each layer names its values and keeps none."""
     groups: dict[str, Group] = {}
     for node in nodes_behind([loss]):
-        groups.update((item.layer, item.group) for item in internals.saved_by(node) if isinstance(item, Saved))
+        dropped = (item for item in internals.saved_by(node) if isinstance(item, Saved) and item.value is not None)
+        groups.update((item.layer, item.group) for item in dropped)
     times: dict[Any, list[float]] = {}
-    return {name: _reduced([value for _, value in group.dropped()], kernels, times) for name, group in groups.items()}
+    return {name: _reduced([*group.dropped().values()], kernels, times) for name, group in groups.items()}
 
 
 class _Timer(Executor):
@@ -75,17 +76,16 @@ class _Timer(Executor):
         self.log, self.target = kernels.ledger, kernels.outcomes.target
         self.seconds: dict[Node, float] = {}
 
-    def time(self, values: Iterable[Value]) -> dict[Node, float]:
-        for value in values:
-            self._expect(value)
-        for value in values:
-            self._take(value, None, False)
+    def time(self, values: list[Value]) -> dict[Node, float]:
+        self._expect(list(values))
+        self._recompute(list(values))
         return self.seconds
 
-    def _run(self, node: Node, batch: Sequence[Node]) -> None:
-        start = len(self.log.seconds)
-        super()._run(node, batch)
-        self.seconds[node] = price(self.target, sum(self.log.seconds[start:]), sum(self.log.flops[start:]))
+    def _run_all(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            start = len(self.log.seconds)
+            super()._run_all([node])
+            self.seconds[node] = price(self.target, sum(self.log.seconds[start:]), sum(self.log.flops[start:]))
 
 
 def _reduced(saved: list[Value], kernels: Kernels, times: dict[Any, list[float]]) -> LayerGraph:

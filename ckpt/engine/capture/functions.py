@@ -21,9 +21,9 @@ from torch import Tensor
 
 from ckpt.compat import frames, internals
 from ckpt.engine.capture.modes import CallMode
-from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording, Save
+from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording
 from ckpt.engine.capture.routes import GET_DATA, Route
-from ckpt.engine.capture.storages import Slot
+from ckpt.engine.capture.storages import NO_TENSOR, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Value, Verdict
@@ -31,6 +31,7 @@ from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.function_node import ONLY_RESULT, FunctionNode
 from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.engine.runtime.saved import Saved
 from ckpt.integrations import attention, functions, transformer_engine
 
 _UNKNOWN = "a custom autograd Function runs no Python that shows its arguments"
@@ -76,7 +77,7 @@ class _Running:
         self.given: set[Any] = set()
         self.at_risk: dict[Slot, Tensor] = {}  # the arguments that it might overwrite
         self.secured: set[Slot] = set()  # those of them that were copied in time, where need be
-        self.saves: list[tuple[Save, Tensor]] = []
+        self.saves: list[Saved] = []
         self.made: list[ref[torch.UntypedStorage]] | None = None  # if its results will have no `grad_fn`
         self.operators = _Operators() if checked else None
 
@@ -113,7 +114,7 @@ class Functions:
         result = function(*args, **kwargs)
         if running.function is None and function is Tensor.view_as:  # autograd views an argument that is returned
             running.returned = result
-        elif running.made is not None and route is Route.CALL:
+        elif running.made is not None and route in (Route.CALL, Route.VIEW_OR_CALL):
             with internals.no_torch_function():
                 given = {tensor.untyped_storage() for tensor in _plain_in([args, kwargs])}
                 running.made += [ref(held) for t in _plain_in(result) if (held := t.untyped_storage()) not in given]
@@ -154,8 +155,7 @@ class Functions:
 
     def identify(self, tensor: Tensor) -> None:
         """If this is a Function's result, and is met for the first time, give it its value."""
-        node = tensor.grad_fn
-        if (function := internals.function_of(node)) is None:
+        if not self.ended or (function := internals.function_of(node := tensor.grad_fn)) is None:
             return
         with internals.no_torch_function(), Unwatched():
             ended = self.ended.get(internals.number_of(node))
@@ -179,7 +179,7 @@ class Functions:
         if not calls or any(call.frame is running.frame for call in calls[1:]):
             running.opaque = _UNKNOWN
             return
-        function, args, kwargs, _ = calls[0]
+        function, args, kwargs, _, rebound = calls[0]
         if internals.is_compiled(function):
             running.opaque = "a part of the layer is compiled"
             return
@@ -189,13 +189,16 @@ class Functions:
             self.recording.path(),
             transformer_engine.state_of_function(function, node.snapshot.shared),
         )
-        running.occurrence = self.recording.occurrence(node.path, node.label)
+        if not running.read_only and (rebound or any(getattr(f, "__closure__", None) for f in node.snapshot.shared)):
+            running.opaque = f"the Function {function.__name__} has an argument that cannot be put back as it was"
+        running.occurrence = self.recording.occurrence(node.path, node.traits.label)
         running.key = function, internals.autocast_state(), node.fp8 and node.fp8.recipe, *map(_kind_of, args), *kwargs
         running.info = self.kinds.get(running.key)
         self._bind(running, node, {id(item) for item in args})
         device = next((stand_in.device for stand_in in node.snapshot.tokens), torch.device("cpu"))
         if (generator := randomness.generator_of((), device)) is not None:
             node.draw = randomness.Draw(generator)
+            node.draw.start()
         else:
             running.opaque = running.opaque or ""
         for tensor in running.at_risk.values() if running.info and running.info.writes else ():
@@ -231,8 +234,8 @@ class Functions:
                 continue
             slot = self._note_argument(running, tensor)
             if slot.exposed or self.storages.version_moved(slot, tensor) or (slot.value.blank and slot.value.nbytes):
-                running.opaque = slot.exposed or f"{node.label} writes to a tensor before it can be seen"
-            self.storages.hold(slot.value, tensor, stand_in.layout)
+                running.opaque = slot.exposed or f"{node.traits.label} writes to a tensor before it can be seen"
+            self.storages.watch(slot, tensor)
             slot.value.read = True
             stand_in.bind(slot.value)
             node.inputs.append(slot.value)
@@ -242,10 +245,10 @@ class Functions:
 
     def _secure(self, running: _Running, tensor: Tensor) -> None:
         slot = self.storages.find(tensor)
-        if slot is not None and ref(tensor.untyped_storage()) not in running.given and running.seen:
-            if not slot.parameter and not running.read_only:
-                running.opaque = running.opaque or "a custom autograd Function touches a tensor that it is not given"
-                running.at_risk.setdefault(slot, tensor)
+        not_given = running.seen and not running.read_only and ref(tensor.untyped_storage()) not in running.given
+        if slot is not None and not_given and not slot.parameter:
+            running.opaque = running.opaque or "a custom autograd Function touches a tensor that it is not given"
+            running.at_risk.setdefault(slot, tensor)
         if slot is not None and slot in running.at_risk and slot not in running.secured:
             running.secured.add(slot)
             if not self.storages.version_moved(slot, tensor) and not (running.info and running.info.overwrites):
@@ -284,11 +287,11 @@ class Functions:
         for index, slot in enumerate(written):
             tensor = running.at_risk[slot]
             storages.replace(slot, tensor, self._product(running, ARGUMENTS + index, tensor))
-        for index, (save, tensor) in enumerate(running.saves):
-            if storage.is_plain(tensor):
+        for index, handle in enumerate(running.saves):
+            if storage.is_plain(tensor := handle.tensor):
                 if storages.find(tensor) is None and not storage.is_parameter(tensor):
                     storages.add(tensor, self._product(running, SAVES + index, tensor))
-                save.lies_in(storages.slot_of(tensor))
+                handle.slot = storages.slot_of(tensor)
         self._find_only_result(running)
         running.at_risk, running.saves, running.operators = {}, [], None
         self.ended[running.number - 1] = running
@@ -304,7 +307,9 @@ class Functions:
         if not running.read_only:
             info.overwrites = not at_risk <= log.read  # then a kernel that runs no operator must be what reads it
             if not log.read <= log.born | running.given or not log.written <= log.born | at_risk:
-                info.opaque = info.opaque or f"the Function {running.node.label} uses a tensor that it is not given"
+                info.opaque = (
+                    info.opaque or f"the Function {running.node.traits.label} uses a tensor that it is not given"
+                )
         self.kinds[running.key] = info
         self.recording.learnt = True
         return info
@@ -324,13 +329,13 @@ class Functions:
         return info.opaque
 
     def _complete(self, node: FunctionNode, info: FunctionInfo, written: list[Slot]) -> None:
-        node.verdict, node.overwrites = info.verdict, [slot.value for slot in written]
+        node.traits.verdict, node.overwrites = info.verdict, [slot.value for slot in written]
         for stand_in in node.snapshot.tokens:
             stand_in.overwritten = stand_in.value in node.overwrites
         if functions.fused_attention(node.function):
-            node.kind, node.compute_intensive = Kind.ATTENTION, True
+            node.traits.kind, node.compute_intensive = Kind.ATTENTION, True
         elif node.compute_intensive or info.intensive:
-            node.kind, node.compute_intensive = Kind.INTENSIVE, True
+            node.traits.kind, node.compute_intensive = Kind.INTENSIVE, True
         if node.draw is not None:
             node.draw.end()
         self.recording.graph.nodes.append(node)
@@ -346,9 +351,11 @@ class Functions:
         if running.opaque is not None or node is None:
             value = self.storages.opaque_value(tensor, running.opaque or "")
         else:
-            value = self.recording.product(
-                node, position, tensor, (node.path, node.label, running.occurrence, position)
-            )
+            value = Value(tensor.untyped_storage().nbytes(), node)
+            value.position, value.name = position, (node.path, node.traits.label, running.occurrence, position)
+            value.layout = None if position == ONLY_RESULT else storage.layout_of(tensor)
+            self.recording.graph.values.append(value)
+            self.recording.place(value, node, tensor)
             value.weight = all(source.weight for source in node.inputs)
         if self.recording.checked:
             # Not on a GPU, where a raw kernel may add in no fixed order, nor for what it saves, which may be padded.
@@ -366,9 +373,7 @@ class Functions:
             tensor = storage.bytes_in(held)
             if len(alive) > 1:
                 running.opaque = running.opaque or f"the results of {running.function} have no gradient to tell them by"
-            value = self._product(running, ONLY_RESULT, tensor)
-            value.layout = None
-            self.storages.add(tensor, value).version = None
+            self.storages.add(tensor, self._product(running, ONLY_RESULT, tensor)).own = NO_TENSOR
         running.made = None
 
 
@@ -379,4 +384,6 @@ def _plain_in(item: Any) -> Iterable[Tensor]:
 def _kind_of(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item.dtype, item.requires_grad
-    return item if item is None or isinstance(item, bool | str) else (type(item), type(item) is float and item == 0)
+    if item is None or isinstance(item, bool | str):
+        return item
+    return "a number" if isinstance(item, int | float) else getattr(item, "__code__", type(item))

@@ -14,22 +14,26 @@ from __future__ import annotations
 
 import collections
 import enum
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import ref
 
+import torch
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS
+from ckpt.engine.capture.operator_log import Entry, OperatorLog
+from ckpt.engine.capture.recording import COMMUNICATES
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument, draws, written_places
+from ckpt.engine.graph.arguments import TENSOR
+from ckpt.engine.graph.op_info import Kind, OpInfo
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Verdict
-from ckpt.engine.runtime import outer_modes
-from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.call_node import Recipe
+from ckpt.engine.runtime.settings import EVERY_SWITCH, Switches, call_settings
 
 _HEAVY = Kind.MATMUL, Kind.ATTENTION, Kind.INTENSIVE
-_NONE: frozenset[int] = frozenset()
+_BY_IMPORTANCE = Kind.CHEAP, Kind.MATMUL, Kind.FOREIGN, Kind.COLLECTIVE, Kind.INTENSIVE, Kind.ATTENTION
 
 
 class Part(enum.IntEnum):
@@ -42,226 +46,216 @@ class Part(enum.IntEnum):
 
 
 class Product(NamedTuple):
-    part: Part
+    place: int  # among the call's new and overwritten tensors
     position: int
     name: tuple[str, int, int] | None = None  # its operator, which of the call's it is, and which of that one's results
-    cast_of: int = 0
     decides: bool = False  # routing's indices, which are saved so that a tie cannot break another way
     blank: bool = False
     repeats: bool = False
 
 
-class Outcome(NamedTuple):
-    products: Sequence[Product]  # in the order of their parts
-    main: OpInfo | None = None  # the operator that stands for the call
-    counts: Sequence[tuple[str, int]] = ()  # of each operator
-    operands: Sequence[frozenset[int]] = ()  # for each operand of each matmul, the arguments that it is made from
-    heavy: int = 0  # how many matmuls and the like there are
-    softmax: bool = False
-    copies: bool = False
-    unordered: bool = False
-    convolves: bool = False
-    with_autograd: bool = True
-    last_save: int = 0  # how many saves come before the last operator
+class Step(NamedTuple):
+    """One node of a call."""
+
+    recipe: Recipe
+    products: Sequence[Product]
+    part: Part
+    cast_of: int = 0  # among the call's tensors
+
+
+@dataclass(eq=False)
+class Outcome:
+    steps: Sequence[Step]  # the whole call last
+    unexplained: Sequence[int] = ()  # places of new tensors that no operator made, such as an existing `.grad`
+    operators: Sequence[OpInfo] = ()
+    operands: Sequence[frozenset[int]] = ()  # of each matmul, as the call's tensors that it is made from
+    counts: Sequence[tuple[str, int]] = field(init=False)  # of each operator
+    needs_care: bool = field(init=False)  # something has to be looked at on each call
+
+    def __post_init__(self) -> None:
+        self.counts = tuple(collections.Counter(info.stored_label for info in self.operators).items())
+        products = [product for step in self.steps for product in step.products]
+        self.attention = next((info.attention for info in self.operators if info.attention), None)
+        self.may_leave_device = any(info.copies for info in self.operators) and len(self.operators) == 1
+        self.casts = [(step.products[0].place, step.cast_of) for step in self.steps if step.part is Part.CAST]
+        # A kernel may fill such a tensor after autograd has saved it, as RReLU's does.
+        self.saves_inside = any(s.part is Part.WHOLE and any(map(_is_save, s.products)) for s in self.steps)
+        self.marks_values = any(product.decides or product.blank for product in products)
+        # The recipe of a call that is one operator and no more, and so may take the shortcut in `calls.py`.
+        step, operator = (
+            (self.steps[0], self.operators[0]) if len(self.steps) == len(self.operators) == 1 else (None, None)
+        )
+        plain = (
+            operator
+            and operator.returns_one
+            and not (operator.writes or operator.random or operator.copies or self.marks_values)
+        )
+        self.alone = (
+            step.recipe if step and plain and step.recipe.needs_only_inputs() and not self.unexplained else None
+        )
+        self.needs_care = bool(self.unexplained or self.may_leave_device or self.casts)
+
+
+class Call(NamedTuple):
+    """What learning needs to know of the call at hand."""
+
+    function: Any
+    again: Callable[..., Any]  # how to repeat it
+    items: list[Any]  # its arguments, after `arguments.scan`
+    kwargs: Mapping[str, Any]
+    tensors: Sequence[Tensor]
+    is_operator: bool
 
 
 class CallInfo:
-    def __init__(self, log: OperatorLog, function: Any, kwargs: Mapping[str, Any], is_operator: bool) -> None:
+    def __init__(self, call: Call, log: OperatorLog) -> None:
         operators = [entry.info for entry in log.entries]
+        kinds = {info.kind for info in operators}
         self.writes, self.reshapes = sorted(log.written), sorted(log.reshaped)
         self.fills = all(info.fills or info.fills_part for info in operators if info.writes)
         self.needs_old = any(info.makes_tensors and info.writes for info in operators)  # as batch norm does
-        self.shape_only = shape_only_argument(function, kwargs)
-        foreign = internals.namespace_of(function) not in (None, "aten") or any(
-            i.kind is Kind.FOREIGN for i in operators
-        )
+        self.shape_only = _shape_only_argument(call)
+        foreign = internals.namespace_of(call.function) not in (None, "aten") or Kind.FOREIGN in kinds
         trusted = any(info.attention or info.softmax or info.kind is Kind.COLLECTIVE for info in operators)
         self.verdict = Verdict() if foreign and not trusted else None
+        # A probability that is given as a tensor is no part of the kind, and may be 0 only for now.
+        takes_probability = any(word in getattr(call.function, "__name__", "") for word in ("dropout", "attention"))
         self.draws = log.drew or self.verdict is not None
+        self.draws = self.draws or (takes_probability and any(tensor.ndim == 0 for tensor in call.tensors))
         self.can_run_twice = not (self.writes or self.reshapes or foreign)
         self.differs_under_modes = self.can_run_twice and any(info.differs_under_modes for info in operators)
         self.opaque = log.opaque
-        if not is_operator and any(info.kind is Kind.COLLECTIVE for info in operators):
+        if Kind.COLLECTIVE in kinds and not call.is_operator:
             self.opaque = COMMUNICATES
         elif self.differs_under_modes or any(info.never_replayed for info in operators):
             self.opaque = self.opaque or ""
-        kinds = {info.kind for info in operators}
-        if foreign or kinds & {Kind.ATTENTION, Kind.INTENSIVE} or any(info.softmax for info in operators[1:]):
-            self.switches = internals.EVERY_SETTING
-        elif Kind.MATMUL in kinds or any(info.unordered for info in operators):
-            self.switches = internals.MATMUL_SETTINGS
-        else:
-            self.switches = ()
-        self.settings = Settings(internals.CALL_SETTINGS)  # which are part of the kind
+        self.switches: dict[bool, Switches] | None = None  # by whether it runs on a CPU
+        softmax = any(info.softmax for info in operators)
+        if foreign or kinds & {Kind.ATTENTION, Kind.INTENSIVE} or (softmax and Kind.MATMUL in kinds):
+            self.switches = dict.fromkeys((True, False), EVERY_SWITCH)
+        elif Kind.MATMUL in kinds:
+            self.switches = {on_cpu: Switches(settings) for on_cpu, settings in internals.MATMUL_SETTINGS.items()}
+        elif any(info.unordered for info in operators):
+            self.switches = dict.fromkeys((True, False), Switches([internals.DETERMINISM]))
+        self.is_heavy = not kinds.isdisjoint(_HEAVY)
+        self.needs_care = bool(self.draws or self.writes or self.reshapes or self.opaque is not None)
         self.outcomes: dict[Any, Outcome] = {}
 
-
-def shape_only_argument(function: Any, kwargs: Mapping[str, Any]) -> int | None:
-    """The tensor argument whose content is not read, so that recomputing the call does not need it."""
-    name = getattr(function, "__name__", "").partition(".")[0]
-    unused_addend = name in ("addmm", "baddbmm") and type(beta := kwargs.get("beta")) in (int, float) and beta == 0
-    if name.endswith("_like") or name.startswith("new_") or unused_addend:
-        return 0 if internals.namespace_of(function) in (None, "aten") and "out" not in kwargs else None
-    return 1 if name in ("type_as", "to") else None
-
-
-def blank_layout(function: Any, layout: storage.Layout) -> storage.Layout:
-    """Of that argument. Some calls take only its dtype and device, and then it needs no elements."""
-    name = getattr(function, "__name__", "")
-    return (layout[0], (0,), (1,), 0, False, False) if name.startswith("new_") or name in ("type_as", "to") else layout
-
-
-class _Entry(NamedTuple):
-    info: OpInfo
-    inputs: list[Any]  # storages
-    operands: list[frozenset[int]]
-    saves_before: int
-    argument: int | None  # which of the call's tensors its first argument is, if any
-
-
-class OperatorLog(outer_modes.OwnMode):
-    """A dispatch mode around one call. It holds no tensor that the call makes."""
-
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        saves: Sized,
-        watchers: Sequence[Any] = (),
-        before_write: Callable[[int, OpInfo], None] | None = None,
-    ) -> None:
-        self.tensors, self.saves, self.watchers, self.before_write = tensors, saves, watchers, before_write
-        self.entries: list[_Entry] = []
-        self.given: dict[Any, list[int]] = collections.defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            if storage.is_plain(tensor):
-                self.given[ref(tensor.untyped_storage())].append(index)
-        self.sources = {key: frozenset(indices) for key, indices in self.given.items()}  # the arguments it is made from
-        self.origins: dict[Any, tuple[int, int]] = {}  # the entry that last wrote it, and as which of its results
-        self.written: set[int] = set()
-        self.reshaped: set[int] = set()
-        self.drew = self.altered = False
-        self.opaque: str | None = None
-
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            internals.push_mode(self)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                internals.pop_mode()
-
-        return call
-
-    @internals.never_compiled
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info, kwargs = OP_INFO[op], kwargs or {}
-        with internals.no_torch_function():
-            if info.kind is Kind.VIEW:
-                return self._call(info, args, kwargs)
-            reshapes = info.kind is Kind.RESHAPE_IN_PLACE
-            targets = (
-                args[:1] if reshapes else [argument(at, args, kwargs) for at in written_places(info, args, kwargs)]
-            )
-            for key in self._storages(targets):
-                self._note_write(key, info, self.reshaped if reshapes else self.written)
-            if reshapes:
-                return self._call(info, args, kwargs)
-            inputs = self._storages([args[info.reads_shape_only :], kwargs])
-            operands = [self.sources.get(key, _NONE) for key in inputs[-2:]] if info.kind is Kind.MATMUL else []
-            first = next((index for index, tensor in enumerate(self.tensors) if args and tensor is args[0]), None)
-            self.entries.append(_Entry(info, inputs, operands, len(self.saves), first))
-            self.drew = self.drew or draws(info, args, kwargs)
-            result = self._call(info, args, kwargs)
-            sources = _NONE.union(*(self.sources.get(key, _NONE) for key in inputs))
-            made: dict[Any, int] = {}
-            for position, key in enumerate(self._storages([result, targets])):
-                made.setdefault(key, position)
-            for key, position in made.items():
-                self.origins[key] = len(self.entries) - 1, position
-                self.sources[key] = _NONE if info.masks and position else sources
-            return result
-
-    def _call(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self.watchers:
-            return info.call(*args, **kwargs)
-        result, altered = outer_modes.call_through(self.watchers, info, args, kwargs)
-        self.altered = self.altered or (altered and info.kind is not Kind.VIEW)
-        return result
-
-    def _storages(self, item: Any) -> list[Any]:
-        tensors = list(storage.tensors_in(item))
-        if not all(map(storage.is_plain, tensors)):
-            self.opaque = SUBCLASS
-        return [ref(tensor.untyped_storage()) for tensor in tensors if storage.is_plain(tensor)]
-
-    def _note_write(self, key: Any, info: OpInfo, noted: set[int]) -> None:
-        if key not in self.given and key not in self.origins and info.kind is not Kind.RESHAPE_IN_PLACE:
-            self.opaque = "a call writes to a tensor that it is not given"
-        for index in self.given.get(key, ()):
-            if index not in noted and self.before_write is not None:
-                self.before_write(index, info)
-            noted.add(index)
-
-    def explains(self, tensor: Tensor) -> bool:
-        return ref(tensor.untyped_storage()) in self.origins
-
-    def outcome(self, function: Any, products: Mapping[int, Tensor], is_operator: bool) -> Outcome:
-        """`products` has the call's new and overwritten tensors by position. Those that no operator made are left out."""
-        entries = self.entries
+    def outcome(self, call: Call, log: OperatorLog, tensors: Mapping[int, Tensor]) -> Outcome:
+        """`tensors` has the call's new and overwritten tensors by position, in the order of their places."""
+        entries = log.entries
         heavy = [index for index, entry in enumerate(entries) if entry.info.kind in _HEAVY]
         labels = [entry.info.stored_label for entry in entries]
-        is_dropout = "dropout" in getattr(function, "__name__", "") and self.drew
-        described = []
-        for position, tensor in products.items():
-            if (origin := self.origins.get(key := ref(tensor.untyped_storage()))) is None:
+        steps, parts, unexplained = [], collections.defaultdict(list), []
+        for place, (position, tensor) in enumerate(tensors.items()):
+            if (origin := log.origins.get(ref(tensor.untyped_storage()))) is None:
+                unexplained.append(place)
                 continue
-            (index, result), part = origin, Part.WHOLE
-            entry, is_save = entries[index], SAVES <= position < ARGUMENTS
-            if is_save and position - SAVES < entry.saves_before:
-                pass  # it was saved before it was filled, so the call cannot stop there
-            elif is_dropout and not self.sources[key] and 0 < position < ARGUMENTS:
-                part = Part.NOISE
-            elif is_save and heavy and index < heavy[-1] and position - SAVES < entries[heavy[-1]].saves_before:
-                part = (
-                    Part.CAST if len(heavy) == 1 and self._is_autocast(entry, entries[heavy[0]], tensor) else Part.EARLY
-                )
-            info = entry.info
+            (index, result), info = origin, entries[origin[0]].info
             name = labels[index], labels[:index].count(labels[index]), 0 if info.attention else result
             whole = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes() or position >= ARGUMENTS
             repeats = whole and result == 0 and not info.allocates  # kernels pad their lesser results with anything
             decides = info.decides and not tensor.is_floating_point()
-            described.append(Product(part, position, name, entry.argument or 0, decides, info.allocates, repeats))
+            product = Product(place, position, name, decides, info.allocates, repeats)
+            part = _part(call, log, heavy, index, product, tensor)
+            if part is Part.CAST:
+                steps.append(_cast(product, tensor.dtype, entries[index].argument or 0))
+            else:
+                parts[part].append(product)
+        saves = any(_is_save(product) for products in parts.values() for product in products)
+        steps += [self._step(call, entries, part, parts[part], len(heavy), saves) for part in sorted(parts)]
+        operands = tuple({operand for entry in entries for operand in entry.operands})
+        return Outcome(steps, unexplained, [entry.info for entry in entries], operands)
+
+    def unlearnt(self, call: Call, positions: Sequence[int]) -> Outcome:
+        """For a call that cannot be run a second time to see. Its products have no names, and take the whole call."""
+        like = next((outcome for outcome in self.outcomes.values() if outcome.steps), None)
+        step = self._step(call, [], Part.WHOLE, [Product(*pair) for pair in enumerate(positions)], 0, True)
+        if like is not None:
+            step.recipe.label, step.recipe.kind = like.steps[-1].recipe.label, like.steps[-1].recipe.kind
+        return Outcome([step], operands=like.operands if like else ())
+
+    def _step(
+        self, call: Call, entries: Sequence[Entry], part: Part, products: list[Product], heavy: int, saves: bool
+    ) -> Step:
+        """With `saves`, the call makes some saved tensor, which its whole node must be able to give too."""
         operators = [entry.info for entry in entries]
-        # Below autograd no tensor needs a gradient. Some recurrent kernels still look at the grad mode.
-        alone = len(operators) == 1 and (not heavy or (is_operator and operators[0].kind is not Kind.INTENSIVE))
-        return Outcome(
-            sorted(described),
-            max(reversed(operators), key=_weight, default=None),
-            tuple(collections.Counter(labels).items()),
-            tuple({operand for entry in entries for operand in entry.operands}),
-            len(heavy),
-            any(info.softmax for info in operators),
-            any(info.copies for info in operators),
-            any(info.unordered for info in operators),
-            any(info.convolves for info in operators),
-            not alone or any(SAVES <= product.position < ARGUMENTS for product in described),
-            entries[-1].saves_before if entries else 0,
-        )
+        main = max(reversed(operators), key=lambda info: _BY_IMPORTANCE.index(info.kind), default=None)
+        recipe = Recipe(function=call.again, names=tuple(call.kwargs), settings=call_settings(), verdict=self.verdict)
+        positional = call.items[: len(call.items) - len(call.kwargs)]
+        recipe.tensors_first = sum(item is TENSOR for item in positional[: len(call.tensors)]) == len(call.tensors)
+        recipe.written, recipe.label = self.writes, main.name if main else str(call.function)
+        recipe.is_matrix = [tensor.ndim > 1 for tensor in call.tensors]
+        recipe.blank = range(len(call.tensors)) if part is Part.NOISE else self.shape_only
+        if main is not None and (part is Part.WHOLE or (part is Part.EARLY and heavy > 1)):
+            recipe.kind, recipe.sums = main.kind, main.sums
+            recipe.softmax = any(info.softmax for info in operators)
+            recipe.attention_core = part is Part.EARLY and recipe.softmax
+        if part is not Part.WHOLE and 0 < (last := products[-1].position - SAVES + 1) <= entries[-1].saves_before:
+            recipe.stop_after = last
+        self._choose_autograd(call, recipe, operators, heavy, saves)
+        unusual = recipe.written or recipe.blank or recipe.requiring_grad or recipe.grad_mode or self.switches
+        one_result = [product.position for product in products] == [0] and not call.kwargs.get("requires_grad")
+        recipe.is_simple = bool(main and main.returns_one and one_result and not (unusual or self.draws))
+        recipe.is_simple = recipe.is_simple and len(operators) == 1 and recipe.tensors_first
+        return Step(recipe, products, part)
 
-    def _is_autocast(self, cast: _Entry, heavy: _Entry, tensor: Tensor) -> bool:
-        """If so, the call gives the same when it is handed the cast in place of the argument."""
-        is_cast = cast.info.name == "aten::_to_copy" and cast.argument is not None and not heavy.info.attention
-        if not is_cast or (tensor.device.type, tensor.dtype) not in internals.autocast_state():
-            return False
-        return sum(cast.inputs[0] in entry.inputs for entry in self.entries) == 1
+    def _choose_autograd(self, call: Call, recipe: Recipe, operators: list[OpInfo], heavy: int, saves: bool) -> None:
+        """One cheap operator gives the same with autograd or without. Other calls may choose their kernels by it."""
+        if call.is_operator:  # no tensor needs a gradient down here, but some recurrent kernels look at the mode
+            recipe.grad_mode = torch.is_grad_enabled() and recipe.kind is Kind.INTENSIVE
+        elif call.function is torch.nn.functional.linear and not saves and call.tensors[0].ndim > 1 and not call.kwargs:
+            recipe.requiring_grad = [1] * call.tensors[1].requires_grad  # which alone decides whether it folds a batch
+        elif saves or heavy or len(operators) != 1:
+            recipe.requiring_grad = [index for index, tensor in enumerate(call.tensors) if tensor.requires_grad]
+            recipe.grad_mode = torch.is_grad_enabled()
 
 
-def _weight(info: OpInfo) -> int:
-    order = Kind.MATMUL, Kind.FOREIGN, Kind.COLLECTIVE, Kind.INTENSIVE, Kind.ATTENTION
-    return order.index(info.kind) if info.kind in order else -1
+def _is_save(product: Product) -> bool:
+    return SAVES <= product.position < ARGUMENTS
 
 
-def unlearnt(positions: Sequence[int], like: Outcome | None) -> Outcome:
-    """For a call that cannot be run a second time to see. Its products have no names, and take the whole call."""
-    products = [Product(Part.WHOLE, position) for position in positions]
-    return Outcome(products) if like is None else like._replace(products=products, counts=(), with_autograd=True)
+def _part(call: Call, log: OperatorLog, heavy: list[int], maker: int, product: Product, tensor: Tensor) -> Part:
+    entries, save = log.entries, product.position - SAVES if _is_save(product) else None
+    if save is not None and save < entries[maker].saves_before:
+        return Part.WHOLE  # it was saved before it was filled, so the call cannot stop there
+    is_dropout = "dropout" in getattr(call.function, "__name__", "") and log.drew and len(call.tensors) == 1
+    if is_dropout and 0 < product.position < ARGUMENTS and not log.sources[ref(tensor.untyped_storage())]:
+        return Part.NOISE
+    if save is None or not heavy or maker >= heavy[-1] or save >= entries[heavy[-1]].saves_before:
+        return Part.WHOLE
+    # The call gives the same when it is handed autocast's copy in place of an argument that nothing else reads.
+    cast = entries[maker]
+    is_cast = cast.info.name == "aten::_to_copy" and cast.argument is not None
+    if is_cast and len(heavy) == 1 and not entries[heavy[0]].info.attention:
+        alone = sum(cast.inputs[0] in entry.inputs for entry in entries) == 1
+        if alone and (tensor.device.type, tensor.dtype) in internals.autocast_state():
+            return Part.CAST
+    return Part.EARLY
+
+
+def _cast(product: Product, dtype: torch.dtype, argument: int) -> Step:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype)
+
+    recipe = Recipe(function=cast, label="aten::_to_copy", settings=call_settings(), is_simple=True)
+    return Step(recipe, [product._replace(position=0)], Part.CAST, argument)
+
+
+def _shape_only_argument(call: Call) -> list[int]:
+    """The tensor argument whose content is not read, if any, so that recomputing the call does not need it."""
+    name, beta = getattr(call.function, "__name__", "").partition(".")[0], call.kwargs.get("beta")
+    unused_addend = name in ("addmm", "baddbmm") and type(beta) in (int, float) and beta == 0
+    if internals.namespace_of(call.function) not in (None, "aten") or "out" in call.kwargs:
+        return []
+    if name.endswith("_like") or name.startswith("new_") or unused_addend:
+        return [0] if call.items and call.items[0] is TENSOR and len(call.items) > len(call.kwargs) else []
+    return [1] if name in ("type_as", "to") and len(call.tensors) == 2 else []
+
+
+def blank_layout(function: Any, tensor: Tensor) -> storage.Layout:
+    """Some calls take only a tensor's dtype and device, and then its stand-in needs no elements."""
+    name = getattr(function, "__name__", "")
+    if name.startswith("new_") or name in ("type_as", "to"):
+        return tensor.dtype, (0,), (1,), 0, False, False
+    return storage.layout_of(tensor)

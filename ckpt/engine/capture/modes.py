@@ -10,20 +10,24 @@ from typing import Any, Protocol
 import torch
 
 from ckpt.compat import distributed, internals
+from ckpt.engine.capture.calls import Calls
 from ckpt.engine.capture.routes import ROUTES, Route
+from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.runtime.outer_modes import OwnMode
 
-_QUERY, _VIEW, _CALL, _INSIDE = Route.QUERY, Route.VIEW, Route.CALL, Route.INSIDE
+_QUERY, _VIEW, _CALL, _VIEW_OR_CALL, _INSIDE = Route.QUERY, Route.VIEW, Route.CALL, Route.VIEW_OR_CALL, Route.INSIDE
 _is_compiling, _outside_function = torch.compiler.is_dynamo_compiling, internals.outside_function
+_count_modes, _count_function_modes = internals.count_modes, internals.count_function_modes
+_in_functorch = internals.in_functorch
 
 
 class Handler(Protocol):
-    follows_views: bool
-
     def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def on_unsupported(self, why: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
     def on_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
@@ -33,23 +37,41 @@ class Handler(Protocol):
 class CallMode(torch.overrides.TorchFunctionMode):
     """Sees each torch function that Python calls. With no handler it only stands on the stack."""
 
+    calls: Calls | None = None  # while set, ordinary calls go straight to it
+    follows_views = False
+
     def __init__(self, handler: Handler | None) -> None:
         self.handler = handler
         self.counts: dict[Any, int] = {}
 
     @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_compiling() and (handler := self.handler) is not None:
-            route = ROUTES[func]
-            if route is _CALL:
-                self.counts[func] = self.counts.get(func, 0) + 1
-            elif route is _INSIDE:
-                with self:
-                    return internals.without_overrides(func)(*args, **(kwargs or {}))
-            elif (route is _QUERY or (route is _VIEW and not handler.follows_views)) and _outside_function():
+        if _is_compiling() or self.handler is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        route = ROUTES[func]
+        if _outside_function():
+            if route is _QUERY or (route is _VIEW and not self.follows_views):
                 return func(*args, **kwargs) if kwargs else func(*args)
-            return handler.on_call(route, func, args, kwargs or {})
-        return func(*args, **kwargs) if kwargs else func(*args)
+            if (calls := self.calls) and not (_count_modes() or _count_function_modes() or _in_functorch()):
+                try:
+                    if route is _CALL:
+                        return calls.record_direct(func, args, kwargs)
+                    if route is _VIEW_OR_CALL and not self.follows_views:
+                        return calls.record_copy(func, args, kwargs)
+                except Unsupported as unsupported:
+                    why = str(unsupported)
+                else:
+                    return self.handler.on_call(route, func, args, kwargs or {})
+                return self.handler.on_unsupported(why, func, args, kwargs or {})
+        if route is _INSIDE:
+            return self.look_inside(func, args, kwargs or {})
+        if route is _CALL:
+            self.counts[func] = self.counts.get(func, 0) + 1
+        return self.handler.on_call(route, func, args, kwargs or {})
+
+    def look_inside(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self:
+            return internals.without_overrides(function)(*args, **kwargs)
 
 
 class OperatorMode(OwnMode):
@@ -71,13 +93,13 @@ class OperatorMode(OwnMode):
         with internals.no_torch_function():
             if self.met_wrappers and distributed.is_faking():
                 return info.call(*args, **kwargs)
-            if self.met_wrappers and info.kind is Kind.VIEW and info.is_aten and internals.is_composite(op):
+            if info.kind is Kind.VIEW and info.is_aten and internals.is_composite(op):
                 return self._take_apart(op, args, kwargs)
             self.counts[op] = self.counts.get(op, 0) + 1
             return self.handler.on_operator(info, args, kwargs)
 
     def _take_apart(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Wrappers work below autograd, where `reshape` and its like arrive whole, and may copy unseen."""
+        """Wrappers and modes work below autograd, where `reshape` and its like arrive whole and may copy unseen."""
         internals.push_mode(self)
         try:
             return internals.call_composite(op, args, kwargs)

@@ -1,8 +1,9 @@
-"""Feeding a recording: each torch call goes to its recorder, or to the dispatch mode where only its operators will do."""
+"""Feeding a recording: each torch call is recorded as it is, or else by its operators."""
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ckpt.compat import distributed, frames, internals
-from ckpt.engine.capture import early_drops
-from ckpt.engine.capture.calls import Call
+from ckpt.engine.capture.calls import Calls
+from ckpt.engine.capture.care import How
 from ckpt.engine.capture.functions import Functions
 from ckpt.engine.capture.modes import CallMode, OperatorMode
 from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording
@@ -21,11 +22,12 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
 from ckpt.engine.parallel import units
+from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.outer_modes import Unwatched
-from ckpt.engine.runtime.saved import Saved, unpack
+from ckpt.engine.runtime.saved import Saved
 from ckpt.integrations import transformer_engine
 
-_CALL, _VIEW = Route.CALL, Route.VIEW
+_CALLS = Route.CALL, Route.VIEW_OR_CALL
 DISTRIBUTED = "the layer has DTensors, or gathers weights inside itself"
 
 
@@ -35,27 +37,27 @@ class Recorder:
     That is TorchScript, extensions that call operators, collectives, and the inside of a Function that is new.
     """
 
+    serves_operators = False  # a rerun can be answered for them
     holds_units = False  # FSDP gathers weights inside the layer
     redoes_collectives = True
     distributed = False  # every call is recorded by its operators
-    follows_views = False
     by_operator: str | None = None  # why the first call that was recorded by its operators was
 
     def __init__(self, recording: Recording, kinds: dict[Any, Any], main: Tensor | None, sees_operators: bool) -> None:
-        self.recording, self.storages, self.kinds = recording, recording.storages, kinds
+        self.recording, self.storages = recording, recording.storages
+        self.layer, self.saves = recording.layer, recording.saves
         self.functions = Functions(recording, kinds, main)
+        self.calls = Calls(recording, kinds, self.functions.identify)
         self.sees_operators = sees_operators
         self.call_mode, self.operator_mode = CallMode(self), OperatorMode(self)
         self.watchers = internals.user_modes() if internals.count_modes() else []
         self.depth = internals.count_modes() + sees_operators
-        self.call: Call | None = None  # the one that is running
         self.delegating = False  # a call's operators are being recorded in its place
-        self.serves_operators = False
-        self.drops_at: list[int] = []  # counts of saved tensors at which to drop some, the last first
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self.follows_views = self.serves_operators = self.distributed
-        internals.push_saved_hooks(self.pack, unpack)
+        self.call_mode.follows_views = self.serves_operators = self.distributed
+        self._resume_direct_calls()
+        internals.push_saved_hooks(self.pack, Saved.unpack)
         internals.push_function_mode(self.call_mode)
         if self.sees_operators:
             internals.push_mode(self.operator_mode)
@@ -68,6 +70,7 @@ class Recorder:
             internals.pop_saved_hooks()
 
     def end(self, outputs: Iterable[Tensor]) -> None:
+        self.storages.count_writes()
         self.functions.finish()
         if self.functions.ended:
             self._identify(outputs)
@@ -76,77 +79,70 @@ class Recorder:
         """Autograd holds `pack`, and so this object, for as long as any tensor that it saved."""
         vars(self).clear()
 
+    def _resume_direct_calls(self) -> None:
+        direct = not (self.distributed or self.sees_operators or self.recording.intensive is not None)
+        self.call_mode.calls = self.calls if direct else None
+
     def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.holds_units and frames.is_moving_fsdp_weights():
             return function(*args, **kwargs)
         functions, obstacle = self.functions, None
+        self.storages.count_writes()
         if internals.outside_function():
-            functions.finish()
-            if self.drops_at and len(self.recording.saves) >= self.drops_at[-1]:
-                self._drop_early()
+            if functions.running is not None:
+                functions.finish()
+                self._resume_direct_calls()
         elif torch.is_inference_mode_enabled():
             obstacle = "a part of the layer runs in inference mode"
         elif (running := functions.current(by_python=True)) is not None:
-            self.follows_views = True
-            return functions.on_call(running, route, function, args, kwargs)
-        if functions.ended and route is not Route.QUERY:
-            self._identify((args, kwargs))
+            self._wait_for_function()
+            if route is not Route.SET_DATA:
+                return functions.on_call(running, route, function, args, kwargs)
+        if functions.ended and route is not Route.QUERY and route is not Route.CALL:
+            self._identify(args[:1])
 
-        if route is _CALL and not (obstacle or self.distributed):
+        if route in _CALLS and not (obstacle or self.distributed):
             try:
-                call = self._call_of(function, args, kwargs)
+                return self._record(route, function, args, kwargs)
             except Unsupported as unsupported:
                 obstacle = str(unsupported)
-            else:
-                return self._run_call(call)
+        elif route is Route.INSIDE:
+            return self.call_mode.look_inside(function, args, kwargs)
         elif route is Route.POINTER:
             self._expose(args[0], name_of(function))
         elif route is Route.SET_DATA:
             return self._assign_data(*args)
-        if route is _CALL or route is Route.OPERATORS or (route is _VIEW and self.distributed):
-            self.by_operator = self.by_operator or obstacle or f"the layer calls {name_of(function)}"
-            return self._run_by_operators(function, args, kwargs)
+        if route in _CALLS or route is Route.OPERATORS or (route is Route.VIEW and self.distributed):
+            return self.on_unsupported(obstacle or f"the layer calls {name_of(function)}", function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _drop_early(self) -> None:
-        self.drops_at.pop()
-        with internals.no_torch_function(), Unwatched():
-            early_drops.drop_finished(self.recording)
+    def _wait_for_function(self) -> None:
+        """Its end must be noticed, and its results identified before a view hides their `grad_fn`."""
+        self.call_mode.calls, self.call_mode.follows_views = None, True
 
     def _identify(self, arguments: Any) -> None:
         with internals.no_torch_function():
             for tensor in storage.tensors_in(arguments):
                 self.functions.identify(tensor)
 
-    def _call_of(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    def _record(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if internals.count_modes() != self.depth or internals.in_functorch():
             raise Unsupported("the layer enters a dispatch mode or a torch.func transform")
         modes = internals.function_modes() if internals.count_function_modes() else ()
-        if modes and not all(map(internals.is_repeatable, modes)):
+        if not all(map(internals.is_repeatable, modes)):
             raise Unsupported("the layer runs under a torch function mode")
-        if not (modes or self.depth):
-            call = Call(self.recording, self.kinds, function, args, kwargs, is_operator=False)
-        else:
-            with internals.no_torch_function(), Unwatched():
-                call = Call(self.recording, self.kinds, function, args, kwargs, is_operator=False)
-            call.invoke = internals.under_function_modes(modes, function)
-            call.key += tuple(map(type, modes))
-        call.occurrence = self.call_mode.counts[function]
-        call.look_up()
-        return call
+        answerable = route is Route.CALL and self.recording.intensive is not None
+        if not (modes or self.depth or answerable):
+            return (self.calls.record if route is Route.CALL else self.calls.record_copy)(function, args, kwargs)
+        invoke = internals.under_function_modes(modes, function)
+        tag = tuple((type(mode), getattr(mode, "device", None)) for mode in modes) or None
+        how = How(invoke, invoke, tag, False, self.watchers, None, self.call_mode.counts[function] if answerable else 0)
+        with internals.without_function_modes(), Unwatched():
+            return self.calls.record(function, args, kwargs, how)
 
-    def _run_call(self, call: Call) -> Any:
-        self.call = call
-        try:
-            if not self.depth and call.invoke is call.function:
-                return call.run()
-            with internals.without_function_modes(), Unwatched():
-                return call.run(self.watchers)
-        finally:
-            self.call = None
-
-    def _run_by_operators(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The dispatch mode goes below the modes that the layer has entered, so it sees what really runs."""
+    def on_unsupported(self, why: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record a call by its operators. The dispatch mode goes below any that the layer has entered."""
+        self.by_operator = self.by_operator or why
         self.delegating, before = True, self.delegating
         try:
             if self.sees_operators:
@@ -155,9 +151,11 @@ class Recorder:
                 return function(*args, **kwargs)
         finally:
             self.delegating = before
+            self.storages.count_writes()
 
     def on_wrappers(self, tensors: Iterable[Tensor]) -> None:
-        self.distributed = self.follows_views = self.recording.needs_operators = True
+        self.distributed = self.call_mode.follows_views = self.recording.needs_operators = True
+        self.call_mode.calls = None
         self.by_operator = DISTRIBUTED
         self.storages.meet_wrappers(tensors)
 
@@ -165,38 +163,37 @@ class Recorder:
         if self.holds_units and frames.is_moving_fsdp_weights():
             return info.call(*args, **kwargs)
         inference = torch.is_inference_mode_enabled()
-        if not (internals.outside_function() or inference):
-            if (running := self.functions.current(by_python=False)) is not None:
-                return self.functions.on_operator(running, info, args, kwargs)
+        running = None if internals.outside_function() or inference else self.functions.current(by_python=False)
+        if running is not None:
+            self._wait_for_function()
+            return self.functions.on_operator(running, info, args, kwargs)
         if info.kind is Kind.VIEW:
             return info.call(*args, **kwargs)
+        self.storages.count_writes()
         self.functions.finish()
-        if self.functions.ended:
-            self._identify((args, kwargs))
         if not self.delegating and _matters(info, args, kwargs):
             self.recording.needs_operators = True
             self.by_operator = self.by_operator or f"{info.name} is run by TorchScript, an extension or a process group"
         opaque = self._reason_to_save_collective(info, args, kwargs) if info.kind is Kind.COLLECTIVE else None
-        with Unwatched() as watchers:
-            try:
-                if info.higher_order or (info.kind is Kind.COLLECTIVE and not info.functional):
-                    raise Unsupported("" if info.kind is Kind.COLLECTIVE else f"{info.name} is a higher-order operator")
-                call = Call(self.recording, self.kinds, info.op, args, kwargs, is_operator=True)
-            except Unsupported as unsupported:
-                self._before_opaque_operator(info, args, kwargs, str(unsupported))
-                opaque = str(unsupported)
+        with Unwatched() as watchers, internals.views_tracked(True):
+            if info.higher_order or (info.kind is Kind.COLLECTIVE and not info.functional):
+                why = f"{info.name} is a higher-order operator" if info.higher_order else ""
             else:
-                call.look_up()
-                call.opaque = "" if inference else opaque
-                call.occurrence = self.operator_mode.counts[info.op] if self.serves_operators else 0
-                if info.functional:
-                    call.again = functools.partial(_collect, info)
-                    call.invoke = call.again if self.recording.checked else call.invoke  # before a checksum reads it
-                return call.run(watchers)
+                again = functools.partial(_collect, info) if info.functional else info.call
+                # A checksum must not read a pending result.
+                invoke = functools.partial(_untracked, again if self.recording.checked else info.call)
+                occurrence = self.operator_mode.counts[info.op] if self.serves_operators else 0
+                how = How(invoke, again, "operator", True, watchers, "" if inference else opaque, occurrence)
+                try:
+                    return self.calls.record(info.op, args, kwargs, how)
+                except Unsupported as unsupported:
+                    why = str(unsupported)
+            self._before_opaque_operator(info, args, kwargs, why)
         result = info.call(*args, **kwargs)
-        for tensor in filter(storage.is_plain, storage.tensors_in(result)):
-            if self.storages.find(tensor) is None:
-                self.storages.add(tensor, self.storages.opaque_value(tensor, opaque))
+        with Unwatched(), internals.views_tracked(True):
+            for tensor in filter(storage.is_plain, storage.tensors_in(result)):
+                if self.storages.find(tensor) is None:
+                    self.storages.add(tensor, self.storages.opaque_value(tensor, why))
         return result
 
     def _before_opaque_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any], why: str) -> None:
@@ -205,7 +202,9 @@ class Recorder:
         targets = [args, kwargs] if info.kind is Kind.COLLECTIVE else [argument(at, args, kwargs) for at in places]
         for tensor in storage.tensors_in(targets):
             if storage.is_plain(tensor):
+                self.functions.identify(tensor)
                 self.storages.expose(tensor, why, lasting=False)
+                self.storages.uncounted += filter(None, [self.storages.slot_of(tensor).value.residual])
             elif tensor.grad_fn is None and not tensor.requires_grad and not info.fills:
                 self.storages.rerunnable = False  # it may be a buffer, which a rerun would advance again
         self.storages.opaque = self.storages.opaque or why or None
@@ -231,38 +230,50 @@ class Recorder:
     def _assign_data(self, tensor: Tensor, data: Tensor) -> None:
         if isinstance(tensor, torch.nn.Parameter) and not is_lazy(tensor) and data.numel() < tensor.numel():
             raise units.swapped_weight(self.recording.layer, tensor.shape)
-        tensor.data = data
         with internals.no_torch_function(), Unwatched():
-            self.recording.data_assigned(tensor)
+            self.recording.assign_data(tensor, data)
 
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
-        if (call := self.call) is not None and call.invoke is call.function:
-            handle, save, tensor = self.recording.save(tensor)
-            call.saves.append((save, tensor))
-            return handle
-        with internals.no_torch_function(), Unwatched():
-            handle, save, tensor = self.recording.save(tensor)
-            if call is not None:
-                call.saves.append((save, tensor))
-            elif (running := self.functions.current(by_python=True, saving=True)) is not None:
-                running.saves.append((save, tensor))
-                handle.by_function = self.follows_views = True
-            elif storage.is_plain(tensor):
-                self.functions.identify(tensor)
-                save.lies_in(self.storages.slot_of(tensor))
-                self.recording.needs_operators |= not (
-                    self.delegating or self.sees_operators or frames.running_functions()
-                )
-            else:
-                self.storages.opaque = self.storages.opaque or SUBCLASS
-            return handle
+        handle = Saved()
+        handle.layer = self.layer
+        self.saves.append(weakref.ref(handle))
+        if (packed := self.calls.packed) is not None:
+            handle.tensor, handle.version = tensor, internals.counter_of(tensor)
+            packed.append(handle)
+        else:
+            with internals.no_torch_function(), Unwatched():
+                self._pack_outside_call(handle, tensor)
+        return handle
+
+    def _pack_outside_call(self, handle: Saved, tensor: Tensor) -> None:
+        """By a custom Function, or by an operator that is recorded on its own or not at all."""
+        if type(tensor) is not Tensor and (local := local_of(tensor)) is not tensor:
+            self.storages.meet_wrappers([tensor])
+            handle.wrapping, tensor = Wrapping(tensor), local
+        handle.tensor, handle.version = tensor, internals.version_of(tensor)
+        if (running := self.functions.current(by_python=True, saving=True)) is not None:
+            self._wait_for_function()
+            running.saves.append(handle)
+            handle.by_function = True
+        elif storage.is_plain(tensor):
+            self.functions.identify(tensor)
+            handle.slot = self.storages.slot_of(tensor)
+            self.recording.last_unsettled = max(self.recording.last_unsettled, len(self.saves))
+            self.recording.needs_operators |= not (self.delegating or self.sees_operators or frames.running_functions())
+        else:
+            self.storages.opaque = self.storages.opaque or SUBCLASS
 
 
 def _matters(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether later calls must see this operator too. Another's result is just saved, as one from outside is."""
     tensors = storage.tensors_in([args, kwargs])
     return info.kind is Kind.COLLECTIVE or bool(info.writes) or any(tensor.requires_grad for tensor in tensors)
+
+
+def _untracked(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with internals.views_tracked(False):
+        return operator(*args, **kwargs)
 
 
 def _collect(info: OpInfo, *args: Any, **kwargs: Any) -> Any:

@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from operator import call
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ckpt.compat import frames, internals
-from ckpt.engine.capture.storages import RAW_FILL, UNSEEN_WRITE, Slot, Storages
+from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, UNSEEN_WRITE, Slot, Storages
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Node, Value
-from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.graph.values import Node, Placement, Value
 from ckpt.engine.partition.partitioners import Partitioner
-from ckpt.engine.runtime.call_node import Read
 from ckpt.engine.runtime.randomness import Draw
-from ckpt.engine.runtime.saved import Group, Saved, SavedWrapper
-from ckpt.plans import ValueName
+from ckpt.engine.runtime.saved import Group, Saved
 
 SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
 COMMUNICATES = "the layer exchanges tensors with other ranks"
 
 
-class Save:
-    """One tensor that autograd saved."""
-
-    __slots__ = ("handle", "nodes", "original", "slot", "value")
-
-    def __init__(self, handle: Saved, tensor: Tensor) -> None:
-        self.handle, self.original = weakref.ref(handle), weakref.ref(tensor)
-        self.nodes = internals.nodes_created()
-        self.slot: Slot | None = None  # stays None for a tensor that is not plain
-        self.value: Value | None = None  # what it held when it was saved, if that is known
-
-    def lies_in(self, slot: Slot) -> None:
-        self.slot, self.value = slot, slot.value
+class Result(NamedTuple):
+    value: Value
+    requires_grad: bool
 
 
 class Intensive(NamedTuple):
@@ -43,29 +31,33 @@ class Intensive(NamedTuple):
 
     function: Any
     occurrence: int  # of that function, in the layer
-    result: Any  # with a `Read` in place of each tensor
-    arguments: list[tuple[Read, Slot]]
+    result: Any  # with a `Result` in place of each tensor
+    arguments: list[tuple[Value, Slot]]
     saves: range
     draw: Draw | None
 
 
 class Recording:
+    intensive: list[Intensive] | None = None  # listed only for a rerun that will skip them
+    raw_attention = False  # a fused kernel ran inside a Function, so a rerun could not skip it
+    unordered = False  # some kernel added in no fixed order
+    altered = False  # an outer dispatch mode changed a result
+    learnt = False  # a new kind of call ran under the dispatch mode
+    has_untried = False  # some custom Function or operator has yet to be tried out
+    met_new_function = False  # on a call that is not checked, where it cannot be learnt
+    needs_operators = False  # something that matters ran outside every torch function
+    assigns_data = False  # to a tensor that autograd had saved
+    last_unsettled = -1  # the last save that may have been written to after it was made
+
     def __init__(self, storages: Storages, group: Group, partitioner: Partitioner, paths: dict[int, str]) -> None:
         self.layer, self.graph, self.checked = storages.layer, storages.graph, storages.checked
         self.storages, self.group, self.partitioner, self.paths = storages, group, partitioner, paths
         self.names_values = partitioner.needs_names or self.checked
         self.counts: dict[tuple[str, str], int] = {}  # by submodule and operator
-        self.saves: list[Save] = []
+        self.saves: list[weakref.ref[Saved]] = []
         self.draws: list[Draw] = []
         self.peers: list[tuple[Any, bool]] = []  # each collective's group, and whether a replay may redo it
         self.attention: set[str] = set()  # the fused kernels that ran
-        self.intensive: list[Intensive] | None = None  # listed only for a rerun that will skip them
-        self.raw_attention = False  # a fused kernel ran inside a Function, so a rerun could not skip it
-        self.unordered = False  # some kernel added in no fixed order
-        self.altered = False  # an outer dispatch mode changed a result
-        self.learnt = False  # a new kind of call ran under the dispatch mode
-        self.met_new_function = False  # on a call that is not checked, where it cannot be learnt
-        self.needs_operators = False  # something that matters ran outside every torch function
 
     def path(self) -> str:
         return frames.module_path(self.paths) if self.names_values else ""
@@ -75,59 +67,71 @@ class Recording:
         self.counts[path, label] = first + count
         return first
 
-    def product(self, node: Node, position: int, tensor: Tensor, name: ValueName | None) -> Value:
-        """A value that `node` made, placed as the policy has it."""
-        value = Value(tensor.untyped_storage().nbytes(), node, position, storage.layout_of(tensor))
-        value.name = name
-        self.place(value, node)
-        return value
+    def place(self, value: Value, node: Node, own: Tensor) -> None:
+        """As the policy has it. One whose node has yet to be tried out is held too, to compare with."""
+        value.placement = placement = self.partitioner.place(node, value.name)
+        untried = (verdict := node.traits.verdict) is not None and not verdict.passed
+        if placement is Placement.SAVE or (untried and not self.partitioner.never_recomputes(node)):
+            self.storages.hold(value, own)
+        if untried:
+            self.has_untried = True
 
-    def place(self, value: Value, node: Node) -> None:
-        value.place(self.partitioner.place(node, value.name))
-        if node.verdict is not None and node.verdict.passed is None and not self.partitioner.never_recomputes(node):
-            value.held = True  # to compare with, when the node is tried out
+    def handles(self) -> list[Saved]:
+        """Those that autograd still holds."""
+        return [*filter(None, map(call, self.saves))]
 
-    def save(self, tensor: Tensor) -> tuple[Saved, Save, Tensor]:
-        """The handle for autograd, the note of it, and the tensor that kernels work on."""
-        if type(tensor) is Tensor or (local := local_of(tensor)) is tensor:
-            handle = Saved(tensor, self.group, self.layer)
-        else:
-            self.storages.meet_wrappers([tensor])
-            handle, tensor = SavedWrapper(tensor, self.group, self.layer), local
-        self.saves.append(save := Save(handle, tensor))
-        return handle, save, tensor
-
-    def data_assigned(self, tensor: Tensor) -> None:
+    def assign_data(self, tensor: Tensor, data: Tensor) -> None:
         """Autograd holds a saved input as itself, so `tensor.data = ...` reaches the backward. Not so an output."""
-        for save in self.saves:
-            handle = save.handle() if save.original() is tensor else None
-            if handle is not None and handle.value is None and internals.saved_as_input(tensor, save.nodes):
-                version, moved = handle.version, internals.version_of(handle.tensor)
-                handle.point_at(tensor)
-                handle.version = internals.version_of(handle.tensor) - (moved - version)
-                save.slot = self.storages.slot_of(tensor) if storage.is_plain(tensor) else None  # and not its `value`
+        handles = [handle for handle in self.handles() if handle.tensor is tensor]
+        outputs = list(internals.saved_by(tensor.grad_fn)) if handles and tensor.grad_fn else []
+        for handle in handles:
+            if any(handle is output for output in outputs):
+                handle.tensor = tensor.detach()
+        if storage.is_plain(tensor) and (slot := self.storages.find(tensor)) is not None:
+            slot.own = NO_TENSOR
+        tensor.data = data
+        for handle in handles:
+            self.assigns_data = True
+            if handle.tensor is tensor:
+                handle.slot = self.storages.slot_of(tensor) if storage.is_plain(tensor) else None
 
-    def handles(self) -> Iterator[tuple[int, Saved, Slot | None]]:
-        """Those that autograd still holds, each with its place among all that were made."""
-        for position, save in enumerate(self.saves):
-            if (handle := save.handle()) is not None:
-                yield position, handle, save.slot
+    def close(self, outputs: Iterable[Tensor]) -> list[Saved]:
+        """Look for writes that no later read has shown, since a saved tensor means its storage's last content.
 
-    def close(self, outputs: Iterable[Tensor]) -> dict[Value, Tensor]:
-        """The saved values, each with a view of it. A saved tensor means its storage's last content in the layer."""
-        storages = self.storages
-        saved = {slot: handle.tensor for _, handle, slot in self.handles() if slot and handle.value is None}
-        returned = {slot: tensor for tensor in outputs if (slot := storages.find(tensor)) is not None}
-        for slot, tensor in (*saved.items(), *returned.items()):
-            if slot.parameter and not slot.written:
+        Returns the handles of activations. A saved weight or buffer is left as it is.
+        """
+        storages, activations, checked, version = self.storages, [], self.checked, internals.counter_of
+        for handle in self.handles():
+            slot, tensor = handle.slot, handle.tensor
+            if slot is not None and slot.resident and not slot.written:
+                handle.slot = None
                 continue
-            if storages.observe(slot, tensor).blank and slot.value.nbytes:
-                storages.make_opaque(slot, tensor, RAW_FILL)
-            storages.hold(slot.value, tensor, None)
-        for slot in list(storages.slots.values()):
-            if (residual := slot.value.residual) is not None and not residual.copied:
-                if residual.was_written():
+            activations.append(handle)
+            if slot and tensor is not None and (checked or version(tensor) != slot.version or slot.value.blank):
+                self._look_at(slot, tensor)
+        for tensor in outputs:
+            if (slot := storages.find(tensor)) is not None and not slot.parameter:
+                self._look_at(slot, tensor)
+                storages.watch(slot, tensor)
+        for value in list(storages.held):
+            residual = value.residual
+            if residual is None or residual.copied or (value.resident and not self.checked):
+                continue
+            if (written := residual.was_written()) or self.checked:
+                slot = storages.find(residual.tensor)
+                if slot is not None and slot.value is value and written:
                     storages.overwritten(slot, residual.tensor, UNSEEN_WRITE)
-                elif self.checked and slot not in saved:
+                elif slot is not None and slot.value is value:
                     storages.observe(slot, residual.tensor)
-        return {slot.value: tensor for slot, tensor in saved.items() if slot.argument or not slot.external}
+        return activations
+
+    def _look_at(self, slot: Slot, tensor: Tensor) -> None:
+        if self.storages.observe(slot, tensor).blank and slot.value.nbytes:
+            self.storages.make_opaque(slot, tensor, RAW_FILL)
+
+    def release(self, handles: Iterable[Saved]) -> None:
+        """A saved result holds its autograd node, which holds its handle: a cycle that no collector sees."""
+        for handle in handles:
+            handle.slot = None
+            if (tensor := handle.tensor) is not None and not tensor.is_leaf:
+                handle.tensor = tensor.detach()

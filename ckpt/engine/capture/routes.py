@@ -18,6 +18,7 @@ class Route(enum.Enum):
     QUERY = "makes no tensor and writes to none"
     VIEW = "makes only another view of its first argument"
     CALL = "is one node, and is recomputed by calling it again"
+    VIEW_OR_CALL = "is a view or a copy, by its arguments' dtypes and strides"
     INSIDE = "does so much that the calls inside it are the nodes"
     OPERATORS = "may have effects of its own, so its operators are the nodes"
     POINTER = "hands out a tensor's memory"
@@ -76,6 +77,9 @@ _VIEWS = frozenset(
         "swapaxes",
     ]
 )
+_VIEWS_OR_CALLS = frozenset(
+    ["to", "float", "half", "bfloat16", "type_as", "contiguous", "reshape", "flatten", "__getitem__"]
+)
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _POINTERS = frozenset(["numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage", "apply_", "map_"])
 # Python functions in these are no more than the operators that they run.
@@ -112,6 +116,8 @@ def _route(function: Any) -> Route:
         return Route.OPERATORS
     if name in _POINTERS:
         return Route.POINTER
+    if name in _VIEWS_OR_CALLS and native and not isinstance(function, types.BuiltinFunctionType):  # a method
+        return Route.VIEW_OR_CALL
     return Route.QUERY if name in _QUERIES else Route.VIEW if name in _VIEWS else Route.CALL
 
 

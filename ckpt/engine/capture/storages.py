@@ -6,7 +6,7 @@ that a call announces and those that only a version counter or a checksum gives 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import ref
 
 import torch
@@ -23,39 +23,49 @@ UNSEEN_WRITE = "a tensor changed with no operator to account for it"
 UNSEEN_MAKER = "a tensor is made by code that runs no operator"
 RAW_FILL = "a tensor from `empty` is filled by a kernel that runs no operator"
 _SHARED_MEMORY = "a tensor's memory is shared through DLPack"
+NO_TENSOR: Callable[[], Tensor | None] = type(None)  # calling it gives None, as a dead reference does
 
 
 class Slot:
     """One storage."""
 
-    external = False  # it was there before the layer's group began
-    argument = False
-    parameter = False
+    value: Value
+    version: int  # the highest that the writes seen so far explain
+    # The value's own tensor, unless reading it needs care. While that has this version, a read needs no other look.
+    own: Callable[[], Tensor | None] = NO_TENSOR
     written = False
     exposed: str | None = None  # a raw pointer to it is about, so it may change at any time
-    spare: Tensor | None = None  # a copy made on entry, since a raw kernel can overwrite it with no notice
+    # For a storage that the layer did not allocate:
+    first: Value | None = None
+    external = False  # it was there before the layer's group began
+    argument = resident = parameter = False
     origin: Residual | None = None  # its content on entry, for a rerun
-    pin: Tensor | None = None  # a tensor from outside that was written to, which a rerun has to rewind
+    spare: Tensor | None = None  # a copy made on entry, since a raw kernel can overwrite it with no notice
+    pin: Tensor | None = None  # set once it is written to, so that a rerun can rewind it
 
-    def __init__(self, value: Value, version: int | None) -> None:
-        self.value = self.first = value
-        self.version = version  # the highest that the writes seen so far explain
+    def layout_of(self, tensor: Tensor) -> storage.Layout | None:
+        """None for the value's own tensor."""
+        return None if self.own() is tensor else storage.layout_of(tensor)
 
 
 class Storages:
-    def __init__(self, layer: str, graph: Graph, checked: bool, rerunnable: bool) -> None:
-        self.layer, self.graph = layer, graph
+    opaque: str | None = None  # the first reason that any value had
+    caught_write = False  # only a checksum showed it
+    met_unseen_maker = False
+    needed_spare = False
+    has_lost = False  # some value has neither a residual nor a node
+    has_dropped = False  # some saved tensors already, so what they are recomputed from must not be lost
+
+    def __init__(self, layer: str, checked: bool, rerunnable: bool) -> None:
+        self.layer, self.graph = layer, Graph()
         self.checked = checked  # every value gets a checksum, which is compared at each read
         self.rerunnable = rerunnable  # all that the layer was given is still to be had as it was
         # A dead reference equals no other, so a storage at a reused address is not mistaken for an earlier one.
         self.slots: dict[ref[torch.UntypedStorage], Slot] = {}
         self.entered: list[Slot] = []  # those that the layer did not allocate
+        self.held: list[Value] = []  # those that were given a residual
         self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
-        self.opaque: str | None = None  # the first reason that any value had
-        self.caught_write = False  # only a checksum showed it
-        self.met_unseen_maker = False
-        self.needed_spare = False
-        self.has_dropped = False  # some saved tensors already, so what they are recomputed from must not be lost
+        self.uncounted: list[Residual] = []  # made of a write that had yet to move the version counter
         self.first_node = internals.nodes_created()
 
     def find(self, tensor: Tensor) -> Slot | None:
@@ -74,37 +84,56 @@ class Storages:
     def opaque_value(self, tensor: Tensor, why: str) -> Value:
         value = Value(tensor.untyped_storage().nbytes())
         value.opaque, self.opaque = why, self.opaque or why or None
+        self.graph.values.append(value)
+        self.hold(value, tensor)
         return value
 
+    def hold(self, value: Value, own: Tensor) -> None:
+        value.residual = Residual(own, self.layer)
+        self.held.append(value)
+
     def add(self, tensor: Tensor, value: Value) -> Slot:
-        slot = self.slots[ref(tensor.untyped_storage())] = Slot(value, internals.version_of(tensor))
+        slot = self.slots[ref(tensor.untyped_storage())] = Slot()
+        slot.value, slot.version = value, internals.version_of(tensor)
+        if not (self.checked or tensor.is_inference()):
+            slot.own = ref(tensor)
+        return slot
+
+    def enter(self, tensor: Tensor, argument: bool) -> Slot:
+        """Meet a tensor that was there before the layer's group began."""
+        residual = Residual(tensor, self.layer)
+        value = Value(residual.nbytes)
+        slot = self.slots[ref(residual.held)] = Slot()
+        slot.value = slot.first = value
+        slot.origin = value.residual = residual
+        slot.version, slot.external = residual.version, True
         self.graph.values.append(value)
-        return slot
-
-    def enter(self, tensor: Tensor, argument: bool, handed_over: Value | None = None) -> Slot:
-        """Meet a tensor that the layer did not make."""
-        held = tensor.untyped_storage()
-        slot = self.add(tensor, handed_over or Value(held.nbytes()))
+        self.held.append(value)
         self.entered.append(slot)
-        slot.external = handed_over is None
-        slot.parameter = storage.is_parameter(self.wrappers.get(id(held), tensor))
-        slot.argument = argument and not slot.parameter
-        slot.value.weight = slot.value.resident = not slot.argument
-        if not slot.argument:
-            slot.version = None  # tensors in a flat buffer count their versions apart, so its residual does that
-        if slot.external and (self.rerunnable or self.checked):
-            slot.origin = self.read(slot, tensor, storage.layout_of(tensor)).residual
-        if not (argument or slot.parameter or held.resizable()):
-            self._expose_overlaps(slot, tensor)
+        if type(tensor) is torch.nn.Parameter or storage.is_parameter(self.wrappers.get(id(residual.held), tensor)):
+            slot.parameter = slot.resident = value.weight = value.resident = True
+        elif argument:
+            slot.argument = True
+        else:
+            slot.resident = value.weight = value.resident = True
+            if not residual.held.resizable():
+                self._expose_overlaps(slot, tensor)
+        if self.checked:
+            self.observe(slot, tensor)
+        elif not (slot.exposed or tensor.is_inference()):
+            slot.own = ref(tensor)
         return slot
 
-    def set_aside(self, slot: Slot, tensor: Tensor) -> None:
-        self.hold(slot.value, tensor, None)
-        slot.spare = storage.copy_storage(tensor)
+    def enter_handed_over(self, tensor: Tensor, value: Value) -> None:
+        """Meet an input that the layers before can recompute."""
+        value.placement = Placement.RECOMPUTE  # whatever its own layer thought of it
+        self.graph.values.append(value)
+        self.entered.append(slot := self.add(tensor, value))
+        slot.first, slot.argument, slot.own = value, True, NO_TENSOR
 
     def meet_wrappers(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if (local := local_of(tensor)) is not tensor and self.find(local) is None:
+            if type(tensor) is not Tensor and (local := local_of(tensor)) is not tensor and self.find(local) is None:
                 self.wrappers.setdefault(id(local.untyped_storage()), tensor)
 
     def observe(self, slot: Slot, tensor: Tensor) -> Value:
@@ -119,24 +148,19 @@ class Storages:
                 slot.value.checksum = storage.checksum(tensor)
         return slot.value
 
+    def watch(self, slot: Slot, tensor: Tensor) -> None:
+        """A held value is read through a tensor that may count its versions apart."""
+        residual = slot.value.residual
+        if residual is not None and ((own := slot.own()) is None or storage.owner_of(tensor) is not own):
+            residual.watch(tensor)
+
     def version_moved(self, slot: Slot, tensor: Tensor) -> bool:
-        if slot.version is None:
+        if slot.resident:  # tensors in a flat buffer count their versions apart
             return (residual := slot.value.residual) is not None and residual.was_written()
         return internals.version_of(tensor) > slot.version
 
     def content_changed(self, slot: Slot, tensor: Tensor) -> bool:
         return slot.value.checksum is not None and not storage.matches(tensor, slot.value.checksum)
-
-    def read(self, slot: Slot, tensor: Tensor, layout: storage.Layout | None) -> Value:
-        value = self.observe(slot, tensor)
-        self.hold(value, tensor, layout)
-        return value
-
-    def hold(self, value: Value, tensor: Tensor, layout: storage.Layout | None) -> None:
-        if value.residual is not None:
-            value.residual.watch(tensor)
-        elif value.held:
-            value.residual = Residual(tensor, self.layer, layout)
 
     def before_write(self, slot: Slot, tensor: Tensor, needs_old: bool) -> bool:
         """Copy whatever still needs the content that is about to be overwritten.
@@ -151,45 +175,49 @@ class Storages:
         if needs_old or value.read or (self.rerunnable and slot.external and value is slot.first):
             value.residual.copy(slot.spare if value is slot.first else None)
             return False
-        value.residual = None
+        value.residual, self.has_lost = None, True
         return value.placement is Placement.SAVE
 
     def before_reshape(self, slot: Slot, tensor: Tensor) -> None:
         """The content stays, but the version counter can no longer vouch for it."""
-        slot.written = True
         self.before_write(slot, tensor, needs_old=True)
-        if slot.version is not None:
-            slot.version = max(slot.version, internals.version_of(tensor)) + 1
+        slot.written, slot.own = True, NO_TENSOR
+        slot.version = max(slot.version, internals.version_of(tensor)) + 1
 
     def after_unseen_write(self, slot: Slot, certain: bool = True) -> None:
         """The content is gone, or may be. A value that was to be saved is lost, unless there is a spare."""
-        value = slot.value
-        if value.residual is not None and value.residual.copied:
+        value, residual = slot.value, slot.value.residual
+        if residual is None or residual.copied:
             return
         original = slot.external and value is slot.first
         self.needed_spare = self.needed_spare or (original and (slot.argument or slot.spare is not None))
-        if original and slot.spare is not None and value.residual is not None:
-            value.residual.copy(slot.spare)
-            return
         depended_on = self.has_dropped and value.read
-        if depended_on and value.node is None and value.residual is not None and not certain:
-            value.residual.copy()
-            return
-        value.residual, value.held = None, False
-        if depended_on:
-            value.place(Placement.RECOMPUTE)
-        elif value.placement is Placement.SAVE:
-            value.node = None
-        self.rerunnable = self.rerunnable and not (original and certain)
+        if original and slot.spare is not None:
+            residual.copy(slot.spare)
+        elif depended_on and value.node is None and not certain:
+            residual.copy()
+        else:
+            value.residual, self.has_lost = None, True
+            if depended_on:
+                value.placement = Placement.RECOMPUTE
+            elif value.placement is Placement.SAVE:
+                value.node = None
+            self.rerunnable = self.rerunnable and not (original and certain)
 
     def replace(self, slot: Slot, tensor: Tensor, value: Value, uncounted_writes: int = 0) -> None:
         """Below autograd a write is seen before it moves the version counter."""
-        slot.value, slot.written, value.resident = value, True, slot.first.resident
-        self.graph.values.append(value)
+        slot.value, slot.written, slot.own, value.resident = value, True, NO_TENSOR, slot.resident
+        if uncounted_writes and value.residual is not None:
+            self.uncounted.append(value.residual)
+        slot.version = max(slot.version, internals.version_of(tensor) + uncounted_writes)
         if slot.external and self.rerunnable and slot.pin is None:
             slot.pin = tensor.detach()
-        if slot.version is not None:
-            slot.version = max(slot.version, internals.version_of(tensor) + uncounted_writes)
+
+    def count_writes(self) -> None:
+        """Call it once the operators that were seen so far have returned to autograd."""
+        for residual in self.uncounted:
+            residual.version = internals.version_of(residual.tensor)
+        self.uncounted.clear()
 
     def overwritten(self, slot: Slot, tensor: Tensor, why: str) -> None:
         """Something that cannot be repeated has written to this storage."""
@@ -220,6 +248,6 @@ class Storages:
             held = known()
             if other is not slot and held is not None and 0 <= address - held.data_ptr() < held.nbytes():
                 self.entered.remove(slot)  # it is no input, so a rerun has nothing to restore
-                slot.external, slot.exposed, slot.value.checksum = False, _SHARED_MEMORY, None
+                slot.external, slot.exposed = False, _SHARED_MEMORY
                 self.expose(storage.bytes_in(held), _SHARED_MEMORY)
                 return

@@ -25,23 +25,26 @@ def try_out(recording: Recording, needed: Collection[Value]) -> bool:
     """True if some value that was to be recomputed has lost its node."""
     untried: dict[Node, list[Value]] = collections.defaultdict(list)
     for value in recording.graph.values:
-        if value in needed and (node := value.node) and node.verdict and not node.verdict.passed:
+        if value in needed and (node := value.node) and node.traits.verdict and not node.traits.verdict.passed:
             untried[node].append(value)
     lost = False
     for node, values in untried.items():
-        verdict = node.verdict
+        verdict = node.traits.verdict
         assert verdict is not None
         comparable = all(value.residual is not None for value in values) and all(v.available for v in node.inputs)
         if verdict.passed is None and comparable and not lost and not randomness.is_capturing():
             verdict.passed, recording.learnt = _gives_the_same(node, values), True
         if not verdict.passed:
-            lost = True
-            why = f"the Function or operator {node.label} gives other results when it is called again"
-            why = why if verdict.passed is False else f"the Function or operator {node.label} has not been tried out"
+            lost = recording.storages.has_lost = True
+            why = f"the Function or operator {node.traits.label} gives other results when it is called again"
+            why = (
+                why
+                if verdict.passed is False
+                else f"the Function or operator {node.traits.label} has not been tried out"
+            )
             recording.storages.opaque = recording.storages.opaque or why
             for value in values:
-                value.node, value.opaque = None, why
-                value.place(Placement.SAVE)
+                value.node, value.opaque, value.placement = None, why, Placement.SAVE
     return lost
 
 
@@ -60,11 +63,11 @@ def _gives_the_same(node: Node, values: list[Value]) -> bool:
 
 
 def _matches(value: Value, products: Mapping[int, Tensor]) -> bool:
-    """Only the view that was used is compared, as a kernel may leave padding around it uninitialised."""
+    """Only its own tensor is compared, as a kernel may leave padding around it uninitialised."""
     tensor, held = products.get(value.position), value.residual
     if tensor is None or tensor.untyped_storage().nbytes() != value.nbytes:
         return False
-    if value.layout is not None and storage.layout_of(tensor) != value.layout:
+    layout = storage.layout_of(held.tensor)
+    if value.layout is not None and not storage.is_equivalent(storage.layout_of(tensor), layout):
         return False
-    layout = held.layout or value.layout or storage.layout_of(held.tensor)
-    return storage.same_bits(storage.view_of(tensor, layout), storage.view_of(held.tensor, layout))
+    return storage.same_bits(storage.view_of(tensor, layout), held.tensor)

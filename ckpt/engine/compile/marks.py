@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ckpt.compat import compiler
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
-from ckpt.engine.graph.values import Graph, Node, Value
+from ckpt.engine.graph.values import Graph, Node, Traits, Value
 from ckpt.engine.partition.partitioners import cheapest_to_save
 from ckpt.engine.partition.parts import nodes_in
 from ckpt.engine.parts import Parts
@@ -29,8 +29,8 @@ class _Operator(Node):
     """Only the compiler runs it."""
 
     def __init__(self, layer: str, inputs: list[Value], path: str, info: OpInfo) -> None:
-        super().__init__(layer, inputs)
-        self.path, self.info, self.kind, self.softmax, self.sums = path, info, info.kind, info.softmax, info.sums
+        super().__init__(layer, inputs, Traits(kind=info.kind, softmax=info.softmax, sums=info.sums))
+        self.path, self.info = path, info
         self.made: list[Value] = []
 
 
@@ -84,7 +84,7 @@ class TracedLayer:
         }
         barred |= self.unrepeatable
         needed = dict.fromkeys(self._values_of(saved))
-        held = {v for v in self.graph.values if v.node is None or v.node in barred or v.node.sums or v in needed}
+        held = {v for v in self.graph.values if v.node is None or v.node in barred or v.node.traits.sums or v in needed}
         kept = {value.node for value in cheapest_to_save(self.graph, needed, held, barred)}
         self._mark(
             recomputed=(self.operators.keys() - barred - kept)

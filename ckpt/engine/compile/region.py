@@ -80,7 +80,7 @@ def runner(graph: fx.GraphModule, recipe: str = "") -> Callable[..., Any]:
 
 
 def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
-    """Under a backend with no partitioner, such as "eager", the eager engine serves. It sees a graph with no submodules."""
+    """A backend such as "eager" has no partitioner, so the graph is recorded, as a layer with no submodules."""
     if region.stand_in is None:
         layer, stack = region.layer, region.layer.stack
         policy = Policy("selective" if layer.spec.selective and layer.spec.listed is None else "full")
@@ -189,18 +189,19 @@ class _Marking(fx.Interpreter):
         layer = self.region.layer
         if companions == 1:
             warn_of_lone_layer(layer)
-        if layer.spec.listed is not None and (unknown := sorted(layer.spec.listed - self.namer.named.keys())):
+        listed = layer.spec.listed
+        if listed is not None and (unknown := sorted(listed - self.namer.named.keys())):
             path, label = unknown[0][:2]
             warn_of_nearest(
                 layer,
-                f"if {len(unknown)} of the {len(layer.spec.listed)} tensors that this layer should keep were not listed",
+                f"if {len(unknown)} of the {len(listed)} tensors that this layer should keep were not listed",
                 f"the compiler traces other operators in their place (no {label} in {path or 'the layer itself'})",
                 "They are recomputed, which costs time and no memory.",
             )
 
 
 class _Namer(compiler.TracingMode):
-    """Names results as the recorder would, before the compiler takes their operators apart and turns writes into copies."""
+    """Names results as the recorder would, before the compiler takes operators apart and turns writes into copies."""
 
     def __init__(self) -> None:
         super().__init__()

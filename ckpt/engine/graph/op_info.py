@@ -93,6 +93,8 @@ class OpInfo:
             self.training = places.get("training")
         self.makes_tensors = bool(schema) and any("Tensor" in str(r.type) and not r.alias_info for r in schema.returns)
 
+        self.returns_one = bool(schema) and [str(result.type) for result in schema.returns] == ["Tensor"]
+
         self.attention = FUSED_OPERATORS.get(self.name)
         # In values' names, fused attention is one operator, as its kernel may change with the batch.
         self.stored_label = "attention" if self.attention else self.label
@@ -105,6 +107,8 @@ class OpInfo:
         # flash-attn 2 draws its dropout without carrying the tag.
         self.random = torch.Tag.nondeterministic_seeded in tags or self.kind is Kind.ATTENTION
         self.dropout = places.get("dropout_p") if self.attention else None
+        # cuDNN draws between a recurrent net's layers from a state of its own, which cannot be rewound.
+        self.own_dropout = places["dropout"] if self.name in _aten("_cudnn_rnn miopen_rnn") else None
         self.reads_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
         self.allocates = self.name in _ALLOCATES
         self.reads_shape_only = self.name in _READS_SHAPE_ONLY and not self.writes

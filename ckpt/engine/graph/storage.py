@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ def layout_of(tensor: Tensor) -> Layout:
 
 def is_equivalent(one: Layout, other: Layout) -> bool:
     """The stride of a dimension of size 1 means nothing."""
+    if one == other:
+        return True
     strides = (a == b or size < 2 for size, a, b in zip(one[1], one[2], other[2], strict=True))
     return one[:2] == other[:2] and one[3:] == other[3:] and all(strides)
 
@@ -82,10 +84,10 @@ def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 
 def copy_storage(tensor: Tensor) -> Tensor:
-    """A copy of the whole storage, so that every layout on the original fits it, with the same alignment."""
+    """The same view of a copy of the whole storage, so that every other layout fits it too, with the same alignment."""
     with internals.kernels_only():
         fits = tensor.untyped_storage().nbytes() % tensor.dtype.itemsize == 0
-        return whole(tensor, tensor.dtype if fits else torch.uint8).clone()
+        return view_of(whole(tensor, tensor.dtype if fits else torch.uint8).clone(), layout_of(tensor))
 
 
 def hollow(alias: Tensor) -> Tensor:
@@ -138,16 +140,20 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(*rows)
 
 
-def tensors_in(item: Any) -> Iterator[Tensor]:
+def tensors_in(item: Any) -> list[Tensor]:
     """The tensors in nested tuples, lists, dictionaries and dataclasses, in order."""
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, tuple | list):
-        for entry in item:
-            yield from tensors_in(entry)
-    elif isinstance(item, dict):
-        for entry in item.values():
-            yield from tensors_in(entry)
-    elif hasattr(type(item), "__dataclass_fields__"):
-        for field in dataclasses.fields(item):
-            yield from tensors_in(getattr(item, field.name, None))
+    found: list[Tensor] = []
+    _collect((item,), found)
+    return found
+
+
+def _collect(items: Iterable[Any], found: list[Tensor]) -> None:
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            _collect(item, found)
+        elif isinstance(item, dict):
+            _collect(item.values(), found)
+        elif item is not None and hasattr(type(item), "__dataclass_fields__"):
+            _collect((getattr(item, field.name, None) for field in dataclasses.fields(item)), found)

@@ -9,6 +9,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -18,12 +19,10 @@ from ckpt.engine.graph.storage import Checksum, Layout
 from ckpt.errors import RecomputeError
 from ckpt.plans import ValueName
 
-# Some view of a value's storage, and that view's layout where it is known.
-Content = tuple[Tensor, Layout | None]
 # A node's products are numbered: its results from 0, and from these the tensors that it saved or wrote to.
 SAVES, ARGUMENTS = 1 << 20, 1 << 21
 
-_ORDER = itertools.count()
+next_in_order = itertools.count().__next__
 
 
 class Placement(enum.Enum):
@@ -34,13 +33,13 @@ class Placement(enum.Enum):
 class Value:
     """The content of a storage between two writes. A view is no value of its own, only a layout on one.
 
-    Once its layer has ended it has a residual, or a node that can make it again, or it is lost and nothing needs it.
+    Its *own tensor* is the one that its node returned, or that the layer was first given. Once its layer has ended it
+    has a residual, or a node that can make it again, or it is lost and nothing needs it.
     """
 
     name: ValueName | None = None
     residual: Any = None  # a `runtime.residual.Residual`
     placement = Placement.RECOMPUTE
-    held = False  # it gets a residual when it is first read, which may be given up when the layer ends
     read = False  # some node reads it
     saved = False  # autograd saved it
     weight = False  # it owes nothing to the layer's arguments
@@ -49,18 +48,14 @@ class Value:
     opaque: str | None = None  # why no node can make it, if running the whole layer again could
     repeats = True  # its node gives the same bytes each time: none is uninitialised, or summed in no fixed order
     checksum: Checksum | None = None
+    position = 0  # among its node's products
+    layout: Layout | None = None  # of its own tensor, on a call that looks closely
     rebuilds = 0  # under nested groups, it is saved once it has been recomputed this many times
 
-    def __init__(self, nbytes: int, node: Node | None = None, position: int = 0, layout: Layout | None = None) -> None:
-        self.nbytes = nbytes
-        self.node = node
-        self.position = position  # among its node's products
-        self.layout = layout  # as its node returns it
+    def __init__(self, nbytes: int, node: Node | None = None) -> None:
+        self.nbytes, self.node = nbytes, node
         if node is None:
-            self.place(Placement.SAVE)
-
-    def place(self, placement: Placement) -> None:
-        self.placement, self.held = placement, placement is Placement.SAVE
+            self.placement = Placement.SAVE
 
     @property
     def available(self) -> bool:
@@ -73,30 +68,37 @@ class Verdict:
     passed: bool | None = None
 
 
+@dataclass(kw_only=True, eq=False)
+class Traits:
+    """What nodes of one kind have in common."""
+
+    label: str = ""
+    kind: Kind = Kind.CHEAP
+    softmax: bool = False
+    sums: bool = False
+    attention_core: bool = False  # unfused attention in one call, up to its last product
+    verdict: Verdict | None = None
+    settings: Any = None  # the `runtime.settings.Settings` that it runs under
+
+
 class Node:
     """Something that can run again: a torch call, an operator, a custom Function or a whole layer."""
 
-    path = ""  # of the submodule that ran it
-    label = ""
-    kind = Kind.CHEAP
+    path = ""  # of the submodule that ran it; this and the next are set only where values get names
     compute_intensive = False
-    softmax = False
-    sums = False
-    attention_core = False  # unfused attention in one call, up to its last product
     overwrites: Sequence[Value] = ()  # `run` may write to these inputs, and gets copies of those that others need
     whole: weakref.ref[Node] | None = None  # for a part of a call: the node that makes the same products and more
-    verdict: Verdict | None = None
 
-    def __init__(self, layer: str, inputs: list[Value]) -> None:
-        self.layer, self.inputs = layer, inputs
-        self.order = next(_ORDER)
+    def __init__(self, layer: str, inputs: list[Value], traits: Traits) -> None:
+        self.layer, self.inputs, self.traits = layer, inputs, traits
+        self.order = next_in_order()
 
-    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
-        """Its products by position, with no autograd history."""
+    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+        """From its inputs' own tensors to its products by position, with no autograd history."""
         raise NotImplementedError
 
     def mismatch(self, difference: str) -> RecomputeError:
-        site = f"{self.label} in {self.path}" if self.path else self.label
+        site = f"{self.traits.label} in {self.path}" if self.path else self.traits.label
         return RecomputeError(
             f"{self.layer}: replaying {site} gave {difference} than in the forward. A weight or an input "
             "was probably changed through .data or a raw pointer in between; make that change after the backward."
@@ -121,7 +123,7 @@ class Graph:
         """These, and what recomputing them reads. It does not follow a value into an earlier layer."""
         needed = set(roots)
         for value in reversed(self.values):
-            if value.node is not None and value in needed:
+            if value in needed and value.node is not None:
                 needed.update(value.node.inputs)
         return needed
 

@@ -21,11 +21,13 @@ def any_wrapper(types: tuple[type, ...]) -> bool:
 
 def local_of(tensor: Tensor, wait: bool = False) -> Tensor:
     """The plain tensor inside a wrapper. Any other tensor is returned as it is."""
+    if distributed.inner_attribute(type(tensor)) is None:
+        return tensor
     inner, pending = tensor, False
     while (attribute := distributed.inner_attribute(type(inner))) is not None:
         pending = pending or distributed.shell_of(inner)[1] is None
         inner = getattr(inner, attribute)
-    if inner is tensor or not storage.is_plain(inner):
+    if not storage.is_plain(inner):
         return tensor
     if wait and pending:
         with internals.kernels_only():

@@ -26,6 +26,7 @@ class Partitioner:
 
     needs_names = False
     solving = False
+    places_saved = False  # `finish` may place a value that is not held yet
 
     def place(self, node: Node, name: ValueName | None) -> Placement:
         """Asked as each value is made, since one that is to be saved must be held before the layer lets go of it."""
@@ -57,16 +58,18 @@ class SelectivePartitioner(Partitioner):
 
     def __init__(self, parts: Parts | None, placements: dict[ValueName, Placement], solving: bool) -> None:
         self.parts, self.placements, self.solving = parts, placements, solving
+        self.places_saved = solving or parts is not None
 
     def place(self, node: Node, name: ValueName | None) -> Placement:
         if self.solving:  # the candidates, beside what autograd saves
-            return SAVE if node.compute_intensive or node.sums else RECOMPUTE
-        if node.kind is Kind.ATTENTION or name is None or name not in self.placements:
+            return SAVE if node.compute_intensive or node.traits.sums else RECOMPUTE
+        placement = self.placements.get(name)  # type: ignore[arg-type]
+        if placement is None or node.traits.kind is Kind.ATTENTION:
             return SAVE if self.never_recomputes(node) else RECOMPUTE
-        return self.placements[name]
+        return placement
 
     def never_recomputes(self, node: Node) -> bool:
-        named = self.parts is not None and node.kind is not Kind.ATTENTION and covers(self.parts, node.path)
+        named = self.parts is not None and node.traits.kind is not Kind.ATTENTION and covers(self.parts, node.path)
         return node.compute_intensive and not named
 
     def finish(self, graph: Graph, saved: Collection[Value]) -> None:
@@ -75,7 +78,7 @@ class SelectivePartitioner(Partitioner):
         elif self.parts is not None:
             for value in saved:
                 if value.node and value.name not in self.placements and not covers(self.parts, value.node.path):
-                    value.place(SAVE)
+                    value.placement = SAVE
 
     def _solve(self, graph: Graph, saved: Collection[Value]) -> None:
         named = set() if self.parts is None else nodes_in(self.parts, graph)
@@ -85,7 +88,7 @@ class SelectivePartitioner(Partitioner):
         chosen = cheapest_to_save(graph, saved, held, barred, fixed)
         for value in graph.values:
             if value.node is not None:
-                value.place(SAVE if value in chosen else RECOMPUTE)
+                value.placement = SAVE if value in chosen else RECOMPUTE
                 # Two kinds of call may need different matmuls. Holding one that is not needed costs only this layer.
                 settled = value.node in barred and self.placements.get(value.name) is SAVE  # type: ignore[arg-type]
                 if value.name is not None and not settled:

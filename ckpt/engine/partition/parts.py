@@ -22,13 +22,13 @@ def nodes_in(parts: Parts, graph: Graph) -> set[Node]:
         chosen.update(nodes[ends[0] : ends[-1] + 1] if ends else ())
     fed: set[object] = set()
     for node in nodes:
-        follows = node.kind is Kind.CHEAP and any(value.node in fed for value in node.inputs)
+        follows = node.traits.kind is Kind.CHEAP and any(value.node in fed for value in node.inputs)
         if follows or _inside(node.path, parts.feeding):
             fed.add(node)
             chosen.add(node)
     if parts.core:
         chosen.update(attention_cores(graph))
-    return {node for node in chosen if node.kind is not Kind.ATTENTION}
+    return {node for node in chosen if node.traits.kind is not Kind.ATTENTION}
 
 
 def attention_cores(graph: Graph) -> set[Node]:
@@ -43,10 +43,10 @@ def attention_cores(graph: Graph) -> set[Node]:
     nodes = graph.nodes
     for index, (node, made) in enumerate(graph.products().items()):
         past_softmax = [weights[value] for value in node.inputs if value in weights]
-        if node.attention_core:
+        if node.traits.attention_core:
             cores.add(node)
             _add_feeders(cores, list(node.inputs))
-        elif node.kind is Kind.MATMUL and not node.compute_intensive:
+        elif node.traits.kind is Kind.MATMUL and not node.compute_intensive:
             if past_softmax:
                 first = nodes[max(past_softmax)]
                 cores.update(inner for inner in nodes[max(past_softmax) : index] if not inner.compute_intensive)
@@ -54,18 +54,18 @@ def attention_cores(graph: Graph) -> set[Node]:
                 _add_feeders(cores, [*first.inputs, *node.inputs])
             else:
                 scores.update(dict.fromkeys(made, index))
-        elif node.kind is Kind.CHEAP:
+        elif node.traits.kind is Kind.CHEAP:
             if past_softmax:
                 weights.update(dict.fromkeys(made, max(past_softmax)))
             elif starts := [scores[value] for value in node.inputs if value in scores]:
-                (weights if node.softmax else scores).update(dict.fromkeys(made, max(starts)))
+                (weights if node.traits.softmax else scores).update(dict.fromkeys(made, max(starts)))
     return cores
 
 
 def _add_feeders(cores: set[Node], operands: list[Value]) -> None:
     while operands:
         node = operands.pop().node
-        if node is not None and node.kind is Kind.CHEAP and len(node.inputs) == 1 and node not in cores:
+        if node is not None and node.traits.kind is Kind.CHEAP and len(node.inputs) == 1 and node not in cores:
             cores.add(node)
             operands.extend(node.inputs)
 

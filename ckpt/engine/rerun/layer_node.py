@@ -15,18 +15,18 @@ from torch import Tensor, nn
 
 from ckpt.compat import distributed, frames, internals
 from ckpt.engine.capture.modes import CallMode
-from ckpt.engine.capture.recording import Recording, Save
+from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Slot, Storages
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OpInfo
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Content, Node, Value
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits, Value
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.rerun.serving import Server, Skipped
 from ckpt.engine.runtime.call_node import StopRecompute
 from ckpt.engine.runtime.function_node import recomputing
 from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.saved import Saved
-from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
 from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.errors import RecomputeError
@@ -38,18 +38,19 @@ class LayerNode(Node):
 
     inner_units: Sequence[distributed.FsdpUnit] = ()
     saves = 0
+    assigns_data = has_wrappers = False
     stop_after: int | None = None  # this many saves
 
     def __init__(
         self, layer: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
-        super().__init__(layer, [])
+        super().__init__(layer, [], Traits(settings=call_settings()))
         self.forward = forward
         self.snapshot = Snapshot(module, (args, kwargs), StandIn, StandIn)
         self.generators = Generators({stand_in.device for stand_in in self.snapshot.tokens}, self.snapshot.stateful)
         self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
         self.function_modes = internals.function_modes()
-        self.settings = Settings(())
+        self.kernel_settings = Settings(EVERY_SWITCH)
         self.expected: dict[int, storage.Checksum] = {}  # of a checked call's outputs
         self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
         self.skipped: dict[tuple[Any, int], Skipped] = {}
@@ -59,40 +60,44 @@ class LayerNode(Node):
         buffers = (wrappers.local_of(t) for t in tensors if t is not None and not isinstance(t, nn.Parameter))
         return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= storage.SMALL_BUFFER]
 
-    def adopt(self, recording: Recording, keeps_some: bool, returned: Collection[Slot]) -> None:
+    def adopt(
+        self, recording: Recording, handles: Collection[Saved], keeps_some: bool, returned: Collection[Slot]
+    ) -> None:
         """Take the graph's place: every saved tensor that is not held anyway will come from the rerun."""
         # Read now, since torch may change its own order of attention kernels at the first call of one.
-        self.settings = Settings(internals.EVERY_SETTING)
-        self.saves = len(recording.saves)
+        self.kernel_settings = Settings(EVERY_SWITCH)
+        self.saves, self.assigns_data = len(recording.saves), recording.assigns_data
+        self.has_wrappers = any(handle.wrapping for handle in handles)
         for draw in recording.draws:
             self.generators.include(draw.generator, draw.before)
         self._bind_inputs(recording.storages)
         inside_skipped = self._skip_intensive_calls(recording)
-        last = 0
-        for position, handle, slot in recording.handles():
+        last, is_final = 0, True
+        for position, ref in enumerate(recording.saves):
+            if (handle := ref()) is None or handle not in handles:
+                continue
+            slot = handle.slot
             if slot in returned or (slot is None and handle.tensor.is_nested):  # a rerun's has another ragged size
                 continue
             if slot is not None and self._has_without_rerun(slot, keeps_some):
                 if slot.value.node is not None:
-                    handle.drop(slot.value)
+                    handle.drop(recording.group, slot.value, slot.layout_of(handle.tensor))
                 continue
-            last = position + 1
+            last, is_final = position + 1, is_final and slot is not None and not (slot.written or slot.exposed)
             if position not in inside_skipped:
-                self._make_from_rerun(handle, slot, position, recording.checked and not recording.unordered)
+                self._make_from_rerun(recording, handle, position)
             elif slot is not None and self._can_make(slot.value):
-                handle.drop(slot.value)
-        if (
-            last
-            and not (recording.checked or recording.peers or self.inner_units)
-            and _are_final(recording.saves[:last])
-        ):
-            self.stop_after = last
+                handle.drop(recording.group, slot.value, slot.layout_of(handle.tensor))
+        # It can stop at the last save that it needs, unless something may write to one of them after that.
+        is_final = is_final and last > recording.last_unsettled and not self.assigns_data
+        if is_final and not (recording.checked or recording.peers or self.inner_units):
+            self.stop_after = last or None
 
     def output(self, position: int, nbytes: int) -> Value:
         """For the next layer of a group."""
         self.stop_after = None
-        value = Value(nbytes, self, position)
-        value.saved = True  # autograd may hold it too, so nothing may write over it
+        value = Value(nbytes, self)
+        value.position, value.saved = position, True  # autograd may hold it too, so nothing may write over it
         return value
 
     def expect(self, outputs: Sequence[Tensor]) -> None:
@@ -107,13 +112,13 @@ class LayerNode(Node):
             return not (slot.argument and slot.written)
         return keeps_some and slot.value.node is None and slot.value.opaque is None
 
-    def _make_from_rerun(self, handle: Saved, slot: Slot | None, position: int, compare: bool) -> None:
-        layout = None if slot is None else storage.layout_of(handle.tensor)
-        value = Value(0 if slot is None else slot.value.nbytes, self, SAVES + position, layout)
-        value.saved = True
+    def _make_from_rerun(self, recording: Recording, handle: Saved, position: int) -> None:
+        slot, compare = handle.slot, recording.checked and not recording.unordered
+        value = Value(0 if slot is None else slot.value.nbytes, self)
+        value.position, value.layout = SAVES + position, slot and storage.layout_of(handle.tensor)
         if compare and slot is not None and slot.value.repeats and slot.value.name is not None:
             value.checksum = slot.value.checksum
-        handle.drop(value, plain=slot is not None)
+        handle.drop(recording.group, value, None)
 
     def _can_make(self, value: Value) -> bool:
         """Of what a skipped call saved: it is an argument of that call, or a cast or copy of its arguments."""
@@ -125,12 +130,13 @@ class LayerNode(Node):
         overwrites = []
         for slot in storages.entered:
             value = slot.first
+            assert value is not None
             if slot.spare is not None and not (slot.argument or slot.written or value.read):
                 continue  # a buffer that was only set aside
             if not value.available:  # a raw kernel was handed it, but nothing shows that it wrote
                 value = slot.first = Value(value.nbytes)
                 value.residual, value.resident = slot.origin, not slot.argument
-                storages.graph.values.append(value)
+                storages.held.append(value)
             self.inputs.append(value)
             if slot.written and (value.residual is None or value.residual.copied):
                 if slot.argument:
@@ -141,17 +147,17 @@ class LayerNode(Node):
         for stand_in in self.snapshot.tokens:
             if stand_in.layout is None or stand_in.tensor is None:
                 continue
-            slot = storages.find(wrappers.local_of(stand_in.tensor))
-            stand_in.overwritten = slot is not None and slot.written
-            if slot is not None and slot.argument:
-                stand_in.bind(slot.first)
-            elif slot is None and not stand_in.leaf:  # never read, as the other layers' entries in a cache
+            found = storages.find(wrappers.local_of(stand_in.tensor))
+            stand_in.overwritten = found is not None and found.written
+            if found is not None and found.argument and found.first is not None:
+                stand_in.bind(found.first)
+            elif found is None and not stand_in.leaf:  # never read, as the other layers' entries in a cache
                 stand_in.tensor = None
 
     def _skip_intensive_calls(self, recording: Recording) -> set[int]:
         """Returns the places of the tensors that they saved."""
         inside: set[int] = set()
-        wanted: list[tuple[Skipped, int, Value, storage.Layout]] = []
+        wanted: list[tuple[Skipped, int, Value]] = []
         for call in recording.intensive or ():
             skipped = Skipped(call.result, len(call.saves), call.draw)
             if all(value.node is None and value.residual is not None for value in skipped.values()):
@@ -159,17 +165,18 @@ class LayerNode(Node):
                 self.inputs += skipped.values()
                 self.overwrites = [*self.overwrites, *(value for value in skipped.values() if value.residual.copied)]
                 inside.update(call.saves)
-                for index, ((value, layout, _), slot) in enumerate(call.arguments):
-                    if type(value) is Value and value is slot.value and value.node and not _is_input(slot):
-                        wanted.append((skipped, index, value, layout))
-        for position, (skipped, index, value, layout) in enumerate(wanted, ARGUMENTS):
+                for index, (value, slot) in enumerate(call.arguments):
+                    if value is slot.value and value.node and value.layout and not slot.argument:
+                        wanted.append((skipped, index, value))
+        for position, (skipped, index, value) in enumerate(wanted, ARGUMENTS):
             if value.node is not self:
-                skipped.arguments[index] = value.position = position
-                value.node, value.layout, value.residual, value.saved = self, layout, None, True
+                skipped.arguments.append((index, position, value.layout))
+                value.node, value.position, value.residual, value.saved = self, position, None, True
         return inside
 
-    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
-        saves: list[tuple[Tensor, Tensor] | None] = []
+    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+        contents = dict(zip(self.inputs, tensors, strict=True))
+        saves: list[Tensor | None] = []
 
         def skip_saves(count: int) -> None:
             saves.extend([None] * count)
@@ -180,8 +187,10 @@ class LayerNode(Node):
             with internals.no_torch_function():
                 alias = tensor.detach()
                 # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
-                saves.append((alias, tensor if internals.saved_as_input(tensor, internals.nodes_created()) else alias))
-            skip_saves(0)
+                as_itself = self.assigns_data and internals.saved_as_input(tensor, internals.nodes_created())
+            saves.append(tensor if as_itself else alias)
+            if len(saves) == self.stop_after:
+                raise StopRecompute
             return alias
 
         server = Server(self.skipped, contents, set(self.overwrites), skip_saves) if self.skipped else None
@@ -193,9 +202,9 @@ class LayerNode(Node):
                     outputs = []
             if len(saves) < (self.stop_after or self.saves) or len(saves) > self.saves:
                 raise self.mismatch(f"{len(saves)} saved tensors for {self.saves}, so it took another path")
-            products = {
-                at: wrappers.local_of(_current(*pair), wait=True) for at, pair in enumerate(saves, SAVES) if pair
-            }
+            products = {at: tensor for at, tensor in enumerate(saves, SAVES) if tensor is not None}
+            if self.has_wrappers or self.assigns_data:
+                products = {at: wrappers.local_of(tensor.detach(), wait=True) for at, tensor in products.items()}
         finally:
             saves.clear()  # the rerun's own autograd graph holds `pack`, and these hold that graph
         for position, expected in self.expected.items():
@@ -205,22 +214,19 @@ class LayerNode(Node):
         return products if server is None else products | server.products
 
     @contextlib.contextmanager
-    def _as_it_was(self, contents: Mapping[Value, Content], pack: Any, server: Server | None) -> Iterator[Any]:
+    def _as_it_was(self, contents: Mapping[Value, Tensor], pack: Any, server: Server | None) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(recomputing())
             stack.enter_context(torch.enable_grad())
             for tensor, then in self.rewinds:
-                stack.enter_context(_rewound(tensor, contents[then][0]))
+                stack.enter_context(_rewound(tensor, contents[then]))
             arguments = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))
             for unit in self.inner_units:  # the snapshot has their shards, and their hooks see nothing to gather
                 if unit.is_gathered:
                     unit.put_on_modules()
             stack.enter_context(self.generators.restored())
             stack.enter_context(self.fp8.restored() if self.fp8 else contextlib.nullcontext())
-            stack.callback(Settings.revert, self.settings.apply())
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            if internals.autocast_state():  # or casts made here would live until the next autocast block ends
-                torch.set_autocast_cache_enabled(False)
+            stack.callback(Settings.revert, self.kernel_settings.apply())
             internals.push_saved_hooks(pack, lambda tensor: tensor)
             stack.callback(internals.pop_saved_hooks)
             # Dynamo compiles a function anew for each stack of modes, and two builds may round differently.
@@ -240,22 +246,6 @@ class LayerNode(Node):
             "restore, such as a global variable or a kernel that is not deterministic. Use engine='replay', which "
             "runs the layer's Python once."
         )
-
-
-def _are_final(saves: Sequence[Save]) -> bool:
-    """Whether nothing is written to these after the last of them is saved, so that a rerun can stop there."""
-    slots = ((save.slot, save.value) for save in saves if save.slot is not None)
-    unchanged = all(not slot.exposed and (value is slot.value or not (value or slot.written)) for slot, value in slots)
-    return unchanged and saves[-1].value is not None
-
-
-def _is_input(slot: Slot) -> bool:
-    return slot.argument and slot.value is slot.first
-
-
-def _current(alias: Tensor, tensor: Tensor) -> Tensor:
-    moved = tensor is not alias and storage.is_plain(tensor) and tensor.untyped_storage() is not alias.untyped_storage()
-    return tensor.detach() if moved else alias
 
 
 @contextlib.contextmanager

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.capture.modes import CallMode, OperatorMode
+from ckpt.engine.capture.recording import Result
 from ckpt.engine.capture.routes import Route
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.arguments import Arguments
+from ckpt.engine.graph.arguments import scan
 from ckpt.engine.graph.op_info import OpInfo
-from ckpt.engine.graph.values import Content, Value
-from ckpt.engine.runtime.call_node import Read, requiring_grad
+from ckpt.engine.graph.values import Value
+from ckpt.engine.runtime.call_node import requiring_grad
 from ckpt.engine.runtime.randomness import Draw
 
 
@@ -23,20 +24,18 @@ class Skipped:
 
     def __init__(self, result: Any, saves: int, draw: Draw | None) -> None:
         self.result, self.saves, self.draw = result, saves, draw
-        self.arguments: dict[int, int] = {}  # for each that is wanted, its position among the rerun's products
+        self.arguments: list[tuple[int, int, Any]] = []  # each that is wanted, with its value's position and layout
 
     def values(self) -> list[Value]:
-        items = [self.result] if type(self.result) is Read else self.result
-        return [item.source for item in items if type(item) is Read and type(item.source) is Value]
+        items = [self.result] if type(self.result) is Result else self.result
+        return [item.value for item in items if type(item) is Result]
 
 
 class Server:
-    follows_views = False
-
     def __init__(
         self,
         skipped: Mapping[tuple[Any, int], Skipped],
-        contents: Mapping[Value, Content],
+        contents: Mapping[Value, Tensor],
         overwritten: set[Value],
         skip_saves: Callable[[int], None],
     ) -> None:
@@ -49,15 +48,21 @@ class Server:
         del self.call_mode, self.operator_mode
 
     def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if route is Route.INSIDE:
+            return self.call_mode.look_inside(function, args, kwargs)
         call = self.skipped.get((function, self.call_mode.counts[function])) if route is Route.CALL else None
         if call is None:
             return function(*args, **kwargs)
         with internals.no_torch_function():
-            if call.arguments:
-                tensors = Arguments(args, kwargs, strict=False).tensors
-                self.products.update({position: tensors[index].detach() for index, position in call.arguments.items()})
+            tensors: list[Tensor] = []
+            scan([*args, *kwargs.values()], [], tensors, strict=False)
+            for index, position, layout in call.arguments:
+                self.products[position] = storage.view_of(tensors[index].detach(), layout)
             self.skip_saves(call.saves)
             return self._result(call)
+
+    def on_unsupported(self, why: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
 
     def on_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self.skipped.get((info, self.operator_mode.counts[info.op]))
@@ -69,10 +74,12 @@ class Server:
     def _result(self, call: Skipped) -> Any:
         if call.draw is not None:
             call.draw.generator.set_state(call.draw.after.get_state())
-        return self._open(call.result) if type(call.result) is Read else type(call.result)(map(self._open, call.result))
+        return (
+            self._open(call.result) if type(call.result) is Result else type(call.result)(map(self._open, call.result))
+        )
 
     def _open(self, item: Any) -> Any:
-        if type(item) is not Read or type(item.source) is not Value:
+        if type(item) is not Result:
             return item
-        tensor = storage.view_of(self.contents[item.source][0], item.layout)
-        return requiring_grad(tensor, item.source in self.overwritten) if item.requires_grad else tensor
+        tensor = self.contents[item.value]
+        return requiring_grad(tensor, item.value in self.overwritten) if item.requires_grad else tensor.detach()

@@ -4,90 +4,101 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.arguments import Template
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Content, Node, Value
+from ckpt.engine.graph.arguments import fill
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.settings import Settings
 
-
-class Read(NamedTuple):
-    """A tensor argument. Its source is a value, or only a device if the call does not look at its content."""
-
-    source: Value | torch.device
-    layout: storage.Layout
-    requires_grad: bool
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class StopRecompute(Exception):
     """Raised at the last saved tensor that is needed. Autograd saves an operator's inputs before its kernel runs."""
 
 
-class CallNode(Node):
-    draw: Draw | None = None
-    written: Sequence[int] = ()  # among `reads`
-    # Whether autograd must see the call again as it saw it first: to hand over what the call saves, or because the call
-    # chooses its kernels by what needs a gradient, as `matmul` and attention do.
-    with_autograd = False
-    grad_mode = False
+@dataclass(kw_only=True, eq=False)
+class Recipe(Traits):
+    """How to repeat a call, or a part of it. All calls of one kind and outcome share it."""
+
+    function: Callable[..., Any]
+    names: Sequence[str] = ()  # of the keyword arguments
+    tensors_first: bool = True  # of the arguments; otherwise some lie among the others, or inside lists
+    written: Sequence[int] = ()  # these and the next two are among the tensors
+    blank: Sequence[int] = ()  # their content is not read, so they are no inputs of the node
+    requiring_grad: Sequence[int] = ()  # for a call that chooses its kernels by that, as `matmul` and attention do
+    grad_mode: bool = False  # for such a call, and for one that has to hand over what it saves
     stop_after: int | None = None  # this many saves
+    is_matrix: Sequence[bool] = ()  # for each of the tensors
+    is_simple: bool = False  # it makes one tensor from its inputs, and none of the above applies
 
-    def __init__(
-        self, layer: str, function: Callable[..., Any], arguments: Template, reads: list[Read], settings: Settings
-    ) -> None:
-        super().__init__(layer, [source for source, _, _ in reads if type(source) is Value])
-        self.function, self.arguments, self.reads, self.settings = function, arguments, reads, settings
+    def needs_only_inputs(self) -> bool:
+        return self.tensors_first and not (self.written or self.blank or self.grad_mode or self.verdict)
 
-    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
-        tensors = []
-        for source, layout, _ in self.reads:
-            if type(source) is Value:
-                tensor, found = contents[source]
-                tensors.append(tensor if found == layout else storage.view_of(tensor, layout))
-            else:
-                tensors.append(storage.empty_with(layout, source))
-        moved = self.settings.apply()
+
+class CallNode(Node):
+    """`capture/calls.py` sets its attributes directly, as a constructor would add a tenth to the cost of a call."""
+
+    traits: Recipe
+    # With `tensors_first`, the arguments after the tensors. Otherwise all of them, with `TENSOR` for each tensor.
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = _NO_KEYWORDS
+    views: Mapping[int, storage.Layout] | None = None  # for each input that was not read as the value's own tensor
+    blanks: Sequence[tuple[int, storage.Layout, torch.device]] = ()
+    draw: Draw | None = None
+    kernel_settings: Settings | None = None
+
+    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+        recipe = self.traits
+        if self.views:
+            for index, layout in self.views.items():
+                tensors[index] = storage.view_of(tensors[index], layout)
+        if recipe.is_simple:
+            return {0: recipe.function(*tensors, *self.args, **self.kwargs)}
+        for index, layout, device in self.blanks:
+            tensors.insert(index, storage.empty_with(layout, device))
+        for index in recipe.requiring_grad:
+            tensors[index] = requiring_grad(tensors[index], writable=index in recipe.written)
+        moved = self.kernel_settings and self.kernel_settings.apply()
         try:
-            products = self._run_with_autograd(tensors) if self.with_autograd else results_of(self._call(tensors))
+            if recipe.grad_mode:
+                products = run_with_autograd(functools.partial(self._call, tensors), recipe.stop_after)
+            else:
+                products = results_of(self._call(tensors))
         finally:
             if moved:
                 Settings.revert(moved)
-        for index in self.written:
+        for index in recipe.written:
             products[ARGUMENTS + index] = tensors[index]
-        return {position: t.detach() if t.requires_grad else t for position, t in products.items()}
+        return {position: tensor.detach() if tensor.requires_grad else tensor for position, tensor in products.items()}
 
     def _call(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = self.arguments.filled(tensors)
+        recipe = self.traits
+        if recipe.tensors_first:
+            args, kwargs = [*tensors, *self.args], self.kwargs
+        else:
+            args = fill(self.args, iter(tensors))
+            kwargs = {name: args.pop() for name in reversed(recipe.names)}
         if self.draw is None:
-            return self.function(*args, **kwargs)
-        return self.draw.again(self.function, args, kwargs, f"{self.layer}: {self.label}")
-
-    def _run_with_autograd(self, tensors: list[Tensor]) -> dict[int, Tensor]:
-        def call() -> Any:
-            for index, (_, _, requires_grad) in enumerate(self.reads):
-                if requires_grad:
-                    tensors[index] = requiring_grad(tensors[index], writable=index in self.written)
-            return self._call(tensors)
-
-        return run_with_autograd(call, self.grad_mode, self.stop_after)
+            return recipe.function(*args, **kwargs)
+        return self.draw.again(recipe.function, args, kwargs, f"{self.layer}: {recipe.label}")
 
 
 def run_with_autograd(
-    call: Callable[[], Any], grad_mode: bool, stop_after: int | None = None, saves: list[Any] | None = None
+    call: Callable[[], Any], stop_after: int | None = None, saves: list[Any] | None = None
 ) -> dict[int, Tensor]:
     """The results of a call and what it saved, by position. The autograd graph that it builds holds none of them."""
     saves = [] if saves is None else saves
-    grad_before, cache_before = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    before = torch.is_grad_enabled()
     internals.push_saved_hooks(saves.append if stop_after is None else functools.partial(_save, saves, stop_after), _no)
-    internals.set_grad_mode(grad_mode)
-    if internals.autocast_state():  # or casts made here would live until the next autocast block ends
-        torch.set_autocast_cache_enabled(False)
+    internals.set_grad_mode(True)
     try:
         try:
             products = results_of(call())
@@ -97,8 +108,7 @@ def run_with_autograd(
         return products
     finally:
         saves.clear()  # a saved result holds its node, which holds the hook and so this list
-        torch.set_autocast_cache_enabled(cache_before)
-        internals.set_grad_mode(grad_before)
+        internals.set_grad_mode(before)
         internals.pop_saved_hooks()
 
 

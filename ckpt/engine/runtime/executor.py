@@ -8,19 +8,19 @@ would be simpler, but `selective` would then peak as high as `full`.
 from __future__ import annotations
 
 import operator
-import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Content, Node, Value
+from ckpt.engine.graph.values import Node, Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.runtime import outer_modes
 from ckpt.engine.runtime.residual import Residual, publish
+from ckpt.engine.runtime.settings import Settings
 
 _BY_ORDER = operator.attrgetter("order")
 
@@ -28,7 +28,8 @@ _BY_ORDER = operator.attrgetter("order")
 class Executor:
     """What one backward has recomputed of one group of layers."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: Any = None) -> None:
+        self.key = key
         self.borrowed: list[Unit] = []  # gathered for the nodes that are running
         self.clear()
 
@@ -37,72 +38,61 @@ class Executor:
         self.unread: set[int] = set()
         self.uses: dict[Value, int] = {}
         self.pending: dict[Node, list[Value]] = {}  # each with those of its products that are needed
-        self.recomputed: dict[Value, Content] = {}
+        self.recomputed: dict[Value, Tensor] = {}
 
-    def begin(self, group: object, readers: Iterable[tuple[int, Value]]) -> None:
+    def begin(self, group: object, readers: Mapping[int, Value]) -> None:
         """Autograd has moved on to another group, so whatever is left of the last belongs to branches it skipped."""
         self.clear()
-        self.group = group
-        for reader, value in readers:
-            self.unread.add(reader)
-            self._expect(value)
+        self.group, self.unread = group, set(readers)
+        self._expect(list(readers.values()))
         for part in [node for node in self.pending if node.whole is not None]:
             self._merge(part)
 
-    def take(self, reader: int, value: Value, layout: storage.Layout | None, may_write: bool = False) -> Tensor:
+    def take(self, reader: int, value: Value, may_write: bool = False) -> Tensor:
+        """The value's own tensor. A reader that `may_write` gets a copy if some node has yet to read it."""
         if reader in self.unread:
             self.unread.remove(reader)
         else:  # read again, as a custom Function may
-            self._expect(value)
-        try:
-            if internals.count_modes() or internals.count_function_modes():
-                with outer_modes.only_watching():
-                    return self._take(value, layout, may_write)
-            return self._take(value, layout, may_write)
-        except BaseException:
-            self.clear()
-            raise
-        finally:
-            while self.borrowed:
-                self.borrowed.pop().release()
+            self._expect([value])
+        tensor = self.recomputed.get(value)
+        if tensor is None and value.residual is None:
+            self._recompute([value])
+            tensor = self.recomputed[value]
+        elif tensor is None:
+            tensor = value.residual.fetch()
+        self._release(value)
+        if may_write and value in self.uses and any(value in node.inputs for node in self.pending):
+            return storage.copy_storage(tensor)
+        return tensor
 
     def run_alone(self, node: Node) -> Mapping[int, Tensor]:
         """All the products of one node, outside any backward."""
-        for value in node.inputs:
-            self._expect(value)
-        for value in node.inputs:
-            self._recompute(value)
-        return node.run(self._contents(node, [node]))
+        self._expect(list(node.inputs))
+        self._recompute(list(node.inputs))
+        moved = node.traits.settings.apply()
+        try:
+            return node.run(self._inputs(node, [node]))
+        finally:
+            Settings.revert(moved)
 
-    def _take(self, value: Value, layout: storage.Layout | None, may_write: bool) -> Tensor:
-        self._recompute(value)
-        tensor, found = self.recomputed[value] if value.residual is None else value.residual.fetch()
-        self._release(value)
-        if layout is None:
-            return tensor
-        if may_write and any(value in node.inputs for node in self.pending):
-            tensor, found = storage.copy_storage(tensor), None
-        return tensor if found == layout else storage.view_of(tensor, layout)
-
-    def _expect(self, value: Value) -> None:
-        uses, pending, stack = self.uses, self.pending, [value]
-        while stack:
-            value = stack.pop()
+    def _expect(self, values: list[Value]) -> None:
+        uses, pending = self.uses, self.pending
+        for value in values:  # the list grows on the way
             if value in uses:
                 uses[value] += 1
                 continue
             uses[value] = 1
-            if value.residual is None and (node := value.node) is not None:
+            if (node := value.node) is not None and value.residual is None:
                 if node in pending:
                     pending[node].append(value)
                 else:
                     pending[node] = [value]
-                    stack += node.inputs
+                    values += node.inputs
 
     def _merge(self, part: Node) -> None:
         """A dropout's mask has a node of its own, which is not needed where the dropout's result is recomputed too."""
-        whole = part.whole and part.whole()
-        if whole in self.pending:
+        whole = part.whole() if part.whole else None
+        if whole is not None and whole in self.pending:
             for value in self.pending.pop(part):
                 value.node = whole
                 self.pending[whole].append(value)
@@ -110,54 +100,69 @@ class Executor:
                 self._release(value)
 
     def _release(self, value: Value) -> None:
-        left = self.uses[value] - 1
-        if left:
+        if left := self.uses[value] - 1:
             self.uses[value] = left
         else:
             del self.uses[value]
             self.recomputed.pop(value, None)
 
-    def _recompute(self, value: Value) -> None:
-        recomputed, missing, stack = self.recomputed, set(), [value]
-        while stack:
-            value = stack.pop()
-            if value.residual is None and value not in recomputed and (node := value.node) not in missing:
-                assert node is not None, "a value is dropped only if all its sources are available"
+    def _recompute(self, values: list[Value]) -> None:
+        recomputed, missing = self.recomputed, set()
+        for value in values:  # the list grows on the way
+            if value not in recomputed and (node := value.node) and node not in missing and value.residual is None:
                 missing.add(node)
-                stack += node.inputs
+                values += node.inputs
         nodes = sorted(missing, key=_BY_ORDER)
-        for node in nodes:
-            self._run(node, nodes)
-
-    def _run(self, node: Node, batch: Sequence[Node]) -> None:
-        products = node.run(self._contents(node, batch))
-        for value in self.pending.pop(node):
-            tensor = products.get(value.position)
-            if tensor is None:
-                raise node.mismatch("fewer tensors")
-            layout = storage.layout_of(tensor)
-            if value.layout is not None and layout != value.layout and not storage.is_equivalent(layout, value.layout):
-                raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(value.layout[1])})")
-            if value.checksum is not None and not storage.matches(tensor, value.checksum):
-                raise node.mismatch("other values")
-            self.recomputed[value] = tensor, layout
-            if value.rebuilds:
-                self._count_rebuild(value, tensor, node.layer)
-
-    def _contents(self, node: Node, batch: Sequence[Node]) -> dict[Value, Content]:
-        contents: dict[Value, Content] = {}
-        for value in node.inputs:
-            if (residual := value.residual) is None:
-                contents[value] = self.recomputed[value]
+        try:
+            if internals.count_modes() or internals.count_function_modes():
+                with outer_modes.only_watching():
+                    self._run_all(nodes)
             else:
-                if residual.unit is not None and not residual.unit.is_gathered:
-                    self._gather(residual.unit, batch[batch.index(node) :])
-                contents[value] = residual.fetch()
-            self._release(value)
+                self._run_all(nodes)
+        except BaseException:
+            self.clear()
+            raise
+        finally:
+            while self.borrowed:
+                self.borrowed.pop().release()
+
+    def _run_all(self, nodes: Sequence[Node]) -> None:
+        recomputed, pending, applied = self.recomputed, self.pending, None
+        moved: Any = ()
+        try:
+            for node in nodes:
+                if node.traits.settings is not applied:
+                    Settings.revert(moved)
+                    applied = node.traits.settings
+                    moved = applied.apply()
+                products = node.run(self._inputs(node, nodes))
+                for value in pending.pop(node):
+                    recomputed[value] = products.get(value.position)  # type: ignore[assignment]
+                    if value.layout is not None or value.rebuilds or value.position:
+                        self._look_at(node, value)
+                del products
+        finally:
+            Settings.revert(moved)
+
+    def _inputs(self, node: Node, batch: Sequence[Node]) -> list[Tensor]:
+        uses, recomputed, tensors = self.uses, self.recomputed, []
+        for value in node.inputs:
+            if left := uses[value] - 1:  # as `_release` does
+                uses[value] = left
+                tensor = recomputed.get(value)
+            else:
+                del uses[value]
+                tensor = recomputed.pop(value, None)
+            if tensor is None:
+                if (unit := value.residual.unit) is not None and not unit.is_gathered:
+                    self._gather(unit, batch[batch.index(node) :])
+                tensor = value.residual.fetch()
+            tensors.append(tensor)
         for value in node.overwrites:
-            if value.residual is not None or value.saved or value in self.uses:
-                contents[value] = storage.copy_storage(contents[value][0]), None
-        return contents
+            if value.residual is not None or value.saved or value in uses:
+                copy = storage.copy_storage(tensors[node.inputs.index(value)])
+                tensors = [copy if source is value else t for source, t in zip(node.inputs, tensors, strict=True)]
+        return tensors
 
     def _gather(self, unit: Unit, remaining: Sequence[Node]) -> None:
         """A unit that was prefetched for its own backward stays. That costs no more memory, and spares a gather."""
@@ -169,27 +174,31 @@ class Executor:
             self.borrowed.append(unit)
         unit.gather()
 
-    def _count_rebuild(self, value: Value, tensor: Tensor, layer: str) -> None:
-        """Nested groups: a layer's input that is recomputed on the way to a later one is saved for those between."""
-        value.rebuilds -= 1
-        if not value.rebuilds:
-            value.residual = Residual(tensor, layer)
-            publish([value.residual])
+    def _look_at(self, node: Node, value: Value) -> None:
+        tensor: Tensor | None = self.recomputed[value]
+        if tensor is None:
+            raise node.mismatch("fewer tensors")
+        if (expected := value.layout) is not None and not storage.is_equivalent(storage.layout_of(tensor), expected):
+            raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(expected[1])})")
+        if value.checksum is not None and not storage.matches(tensor, value.checksum):
+            raise node.mismatch("other values")
+        if value.rebuilds:  # nested groups: an input that is recomputed on the way to a later one is saved in time
+            value.rebuilds -= 1
+            if not value.rebuilds:
+                value.residual = Residual(tensor, node.layer)
+                publish([value.residual])
 
 
-# Each backward owns its executors, so they go when it ends or fails. Threads and streams do not share one, since
-# nothing orders their work.
-_EXECUTORS: weakref.WeakValueDictionary[tuple[int, int, int], Executor] = weakref.WeakValueDictionary()
+# Each backward owns its executors, so they go when it ends or fails.
+_EXECUTORS: weakref.WeakValueDictionary[Any, Executor] = weakref.WeakValueDictionary()
 
 
-def current_executor(device: torch.device) -> Executor | None:
-    """None outside a backward."""
-    backward = internals.current_backward()
-    if backward < 0:
-        return None
-    key = backward, threading.get_ident(), internals.current_stream(device)
+def executor_for(key: tuple[int, int, Any]) -> Executor:
+    """By backward, thread and stream. Outside a backward, each request gets one of its own."""
+    if key[0] < 0:
+        return Executor()
     executor = _EXECUTORS.get(key)
     if executor is None:
-        executor = _EXECUTORS[key] = Executor()
+        executor = _EXECUTORS[key] = Executor(key)
         internals.after_backward(executor.clear)
     return executor

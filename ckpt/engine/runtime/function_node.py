@@ -14,10 +14,10 @@ from typing import Any
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph.values import ARGUMENTS, Content, Node, Value
+from ckpt.engine.graph.values import ARGUMENTS, Node, Traits
 from ckpt.engine.runtime.call_node import run_with_autograd
 from ckpt.engine.runtime.randomness import Draw
-from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
 from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.errors import RecomputeError
@@ -55,13 +55,14 @@ class FunctionNode(Node):
     fp8: Fp8State | None = None
 
     def __init__(self, layer: str, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        super().__init__(layer, [])
-        self.function, self.label = function, function.__name__
+        super().__init__(layer, [], Traits(label=function.__name__, settings=call_settings()))
+        self.function = function
         self.snapshot = Snapshot(None, (args, kwargs), StandIn, StandIn)
-        self.settings = Settings(internals.EVERY_SETTING)
+        self.kernel_settings = Settings(EVERY_SWITCH)
         self.function_modes = internals.function_modes()
 
-    def run(self, contents: Mapping[Value, Content]) -> Mapping[int, Tensor]:
+    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+        contents = dict(zip(self.inputs, tensors, strict=True))
         written: dict[int, Tensor] = {}
 
         def thaw(stand_in: StandIn) -> Tensor:
@@ -71,14 +72,14 @@ class FunctionNode(Node):
                 written[ARGUMENTS + self.overwrites.index(stand_in.value)] = tensor
             return tensor
 
-        moved = self.settings.apply()
+        moved = self.kernel_settings.apply()
         try:
             with (
                 recomputing(),
                 self.snapshot.restored(thaw) as (args, kwargs),
                 self.fp8.restored() if self.fp8 else contextlib.nullcontext(),
             ):
-                products = run_with_autograd(lambda: self._apply(args, kwargs), grad_mode=True)
+                products = run_with_autograd(lambda: self._apply(args, kwargs))
         finally:
             Settings.revert(moved)
         with internals.no_torch_function():
@@ -91,11 +92,11 @@ class FunctionNode(Node):
         apply = internals.under_function_modes(self.function_modes, self.function.apply)
         if self.draw is None:
             return apply(*args, **kwargs)
-        return self.draw.again(apply, args, kwargs, f"{self.layer}: {self.label}")
+        return self.draw.again(apply, args, kwargs, f"{self.layer}: {self.traits.label}")
 
     def mismatch(self, difference: str) -> RecomputeError:
         return RecomputeError(
-            f"{self.layer}: applying {self.label} again gave {difference} than in the forward. It depends on something "
-            "that has changed since, such as a global variable, or a weight written through .data. Make that change "
-            "after the backward, or pass the value to the Function as an argument."
+            f"{self.layer}: applying {self.traits.label} again gave {difference} than in the forward. It depends on "
+            "something that has changed since, such as a global variable, or a weight written through .data. Make that "
+            "change after the backward, or pass the value to the Function as an argument."
         )

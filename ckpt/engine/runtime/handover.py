@@ -13,18 +13,18 @@ from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.parallel.wrappers import counter_of, local_of
 from ckpt.engine.runtime.residual import Residual
-from ckpt.engine.runtime.saved import Saved
+from ckpt.engine.runtime.saved import Group, Saved
 
 
 class Output:
     """One that the group can recompute. What autograd `saved` of it is dropped once the next layer leaves it alone."""
 
-    def __init__(self, output: Tensor, value: Value, saved: Sequence[Saved], compare: bool) -> None:
+    def __init__(self, output: Tensor, value: Value, group: Group, saved: Sequence[Saved], compare: bool) -> None:
         tensor = local_of(output)
         self.ref = weakref.ref(tensor.untyped_storage())
         counters = [storage.hollow(tensor.detach()), *([] if tensor is output else [counter_of(output)])]
         self.guards = [(counter, internals.version_of(counter)) for counter in counters]
-        self.value = value
+        self.value, self.ref_to_group = value, weakref.ref(group)
         self.saved = [weakref.ref(item) for item in saved]
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
         self.checksum = _checksum(tensor) if compare or tensor.is_cpu else None

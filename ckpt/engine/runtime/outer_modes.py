@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ckpt.compat import distributed, internals
-from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
+from ckpt.engine.graph.op_info import OP_INFO, OpInfo, argument
 from ckpt.engine.graph.storage import is_plain, tensors_in
 from ckpt.engine.parallel.wrappers import any_wrapper
 

@@ -36,7 +36,7 @@ def generator_of(arguments: Iterable[Any], device: torch.device) -> torch.Genera
     """The generator that a call with these arguments draws from, if it can be copied."""
     if is_capturing():
         return None
-    return next((item for item in arguments if isinstance(item, torch.Generator)), None) or default_generator(device)
+    return next((item for item in arguments if type(item) is torch.Generator), None) or default_generator(device)
 
 
 class Draw:
@@ -49,14 +49,17 @@ class Draw:
 
     def __init__(self, generator: torch.Generator, place: Place | None = None) -> None:
         self.generator, self.place = generator, place
-        self.before = self.after = generator.clone_state()
+        self.before = self.after = generator
+
+    def start(self) -> None:
+        self.before = self.generator.clone_state()
 
     def end(self) -> None:
         self.after = self.generator.clone_state()
 
     def first(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with _SHARED_GENERATOR:
-            self.before = self.generator.clone_state()
+            self.start()
             if self.place is None:
                 result = function(*args, **kwargs)
                 self.end()
@@ -66,7 +69,7 @@ class Draw:
                 self.generator.set_state(self.after.get_state())
         return result
 
-    def again(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], site: str) -> Any:
+    def again(self, function: Callable[..., Any], args: Any, kwargs: Any, site: str) -> Any:
         with internals.outside_vmap():
             if self.place is not None:
                 return self._using(self.before.clone_state(), function, args, kwargs)

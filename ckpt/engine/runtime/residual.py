@@ -6,7 +6,7 @@ Saved-tensor hooks switch off autograd's own version check, and a recompute read
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Content
 from ckpt.engine.parallel.units import Unit
 from ckpt.errors import RecomputeError
 
@@ -28,78 +27,76 @@ class Residual:
     copied = False
     unit: Unit | None = None  # refills the storage, if sharding empties it
     checksum: storage.Checksum | None = None
-    packed: tuple[Any, Callable[[Any], Tensor], storage.Checksum | None] | None = None
+    packed: tuple[Any, Callable[[Any], Tensor], storage.Layout, storage.Checksum | None] | None = None
+    # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
+    other_guards: Sequence[tuple[Tensor, int]] = ()
     listed_in: list[Any] | None = None
 
-    def __init__(self, tensor: Tensor, layer: str, layout: storage.Layout | None = None) -> None:
+    def __init__(self, tensor: Tensor, layer: str) -> None:
         self.tensor = alias = tensor.detach()
-        self.layer, self.layout, self.shape = layer, layout, alias.shape
-        self.held = alias.untyped_storage()
-        self.nbytes = self.held.nbytes()
-        # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
-        self.guards = [(alias, internals.version_of(alias))]
-        self.owner = weakref.ref(owner := storage.owner_of(tensor))
-        self.of_parameter = isinstance(owner, torch.nn.Parameter)
+        self.version = internals.version_of(alias)
+        self.held = held = alias.untyped_storage()
+        self.nbytes = held.nbytes()
+        self.layer = layer
 
     def watch(self, tensor: Tensor) -> None:
         """Guard the version counter of another tensor on the same storage."""
-        if not self.copied and (owner := storage.owner_of(tensor)) is not self.owner():
-            self.owner = weakref.ref(owner)
-            self.guards.append((tensor.detach(), internals.version_of(tensor)))
+        if not self.copied:
+            self.other_guards = [*self.other_guards, (tensor.detach(), internals.version_of(tensor))]
 
     def copy(self, made: Tensor | None = None) -> None:
         """Move to a private copy, because the original is about to be overwritten, or to one `made` in time."""
         whole = self.held.nbytes() >= self.nbytes
         if not self.copied and self.packed is None and (made is not None or (whole and self.is_intact())):
-            self.tensor = storage.copy_storage(self.tensor) if made is None else made
-            self.held = self.tensor.untyped_storage()
-            self.guards, self.unit, self.layout = [], None, None
-            self.copied, self.checksum = True, None
+            layout = storage.layout_of(self.tensor)
+            self.tensor = storage.copy_storage(self.tensor) if made is None else storage.view_of(made, layout)
+            self.held, self.version = self.tensor.untyped_storage(), internals.version_of(self.tensor)
+            self.other_guards, self.unit, self.checksum, self.copied = (), None, None, True
 
     def pack(self, hooks: SavedTensorHooks, checked: bool) -> None:
         if self.packed is None and self.nbytes % self.tensor.dtype.itemsize == 0:
-            row = storage.whole(self.tensor, self.tensor.dtype).detach()
-            self.packed = hooks[0](row), hooks[1], storage.checksum(row) if checked else None
-            self.guards = [(storage.hollow(tensor), version) for tensor, version in self.guards]
-            self.tensor, self.layout = row.new_empty(0), None
-            self.held = self.tensor.untyped_storage()
+            row, layout = storage.whole(self.tensor, self.tensor.dtype).detach(), storage.layout_of(self.tensor)
+            self.packed = hooks[0](row), hooks[1], layout, storage.checksum(row) if checked else None
+            self.other_guards = [(storage.hollow(tensor), version) for tensor, version in self.other_guards]
+            self.tensor = storage.hollow(self.tensor.detach())
+            self.held, self.nbytes, self.checksum = self.tensor.untyped_storage(), 0, None
 
     def was_written(self) -> bool:
-        for tensor, version in self.guards:  # noqa: SIM110 (a generator would take twice as long)
-            if internals.version_of(tensor) != version:
-                return True
-        return False
+        if internals.version_of(self.tensor) != self.version:
+            return True
+        return bool(self.other_guards and any(internals.version_of(t) != version for t, version in self.other_guards))
 
     def is_intact(self) -> bool:
         if self.was_written():
             return False
-        if self.packed is not None or (self.unit is not None and not self.unit.is_gathered):
-            return True
-        return not self.is_freed() and (self.checksum is None or storage.matches(self.tensor, self.checksum))
+        if self.held.nbytes() < self.nbytes:
+            return self.unit is not None and not self.unit.is_gathered
+        return self.checksum is None or storage.matches(self.tensor, self.checksum)
 
     def is_freed(self) -> bool:
         """By sharding that the engine cannot undo."""
-        return self.unit is None and self.packed is None and self.held.nbytes() < self.nbytes
+        return self.unit is None and self.held.nbytes() < self.nbytes
 
-    def fetch(self) -> Content:
+    def fetch(self) -> Tensor:
         if not self.is_intact():
             raise self._spoiled()
         if self.packed is None:
-            return self.tensor, self.layout
-        packed, unpack, expected = self.packed
+            return self.tensor
+        packed, unpack, layout, expected = self.packed
         row = unpack(packed).contiguous()
         row = row.clone() if row.storage_offset() else row
-        if row.dtype is not self.tensor.dtype or (expected is not None and not storage.matches(row, expected)):
+        if row.dtype is not layout[0] or (expected is not None and not storage.matches(row, expected)):
             raise RecomputeError(
-                f"{self.layer}: a tensor of shape {list(self.shape)} came back changed from the saved-tensor hooks "
+                f"{self.layer}: a tensor of shape {list(layout[1])} came back changed from the saved-tensor hooks "
                 "around this layer, or from the other ranks, so recomputing from it would give other gradients. "
                 "Use hooks that lose nothing. With sequence parallelism the ranks' inputs differ, and are split "
                 "already: drop --distribute-saved-activations."
             )
-        return row, None
+        return storage.view_of(row.detach(), layout)
 
     def _spoiled(self) -> RecomputeError:
-        what = f"{self.layer}: a tensor of shape {list(self.shape)} that is needed for recomputing"
+        shape = self.tensor.shape if self.packed is None else self.packed[2][1]
+        what = f"{self.layer}: a tensor of shape {list(shape)} that is needed for recomputing"
         if not self.is_freed():
             return RecomputeError(
                 f"{what} was modified in place after the forward read it. Pass the layer a clone, or make the "
@@ -122,9 +119,8 @@ def publish(residuals: Iterable[Residual]) -> None:
     """Let later forwards find these, and have them copied before a write."""
     listing = _Listing()
     for residual in residuals:
-        if not residual.copied:
-            listing.append(weakref.ref(residual))
-            residual.listed_in = listing
+        listing.append(weakref.ref(residual))
+        residual.listed_in = listing
     _LISTINGS[id(listing)] = listing
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import operator
+import threading
 import weakref
+from operator import call
 from typing import Any
 
 import torch
@@ -12,84 +13,79 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Value
-from ckpt.engine.parallel.wrappers import Wrapping, local_of
-from ckpt.engine.runtime.executor import Executor, current_executor
+from ckpt.engine.parallel.wrappers import Wrapping
+from ckpt.engine.runtime.executor import Executor, executor_for
 from ckpt.errors import RecomputeError
 
 
 class Group:
     """Consecutive layer calls that are recomputed from one input. Only its saved tensors keep it alive."""
 
-    __slots__ = ("__weakref__", "handover", "length", "saved")
+    __slots__ = ("__weakref__", "device", "executor", "handover", "length", "saved")
 
     def __init__(self) -> None:
-        self.saved: list[weakref.ref[Saved]] = []
+        self.saved: list[weakref.ref[Saved]] = []  # those that were dropped
         self.length = 0
+        self.device: torch.device | None = None  # if it has streams
         self.handover: Any = None  # the last layer's outputs, while another layer may join
+        self.executor: weakref.ref[Executor] | None = None  # the last that worked on it
 
-    def dropped(self) -> list[tuple[int, Value]]:
-        alive = [ref() for ref in self.saved]
-        return [(id(saved), saved.value) for saved in alive if saved is not None and saved.value is not None]
+    def dropped(self) -> dict[int, Any]:
+        """The value of each that autograd still holds, by its `id`."""
+        return {id(saved): saved.value for saved in filter(None, map(call, self.saved))}
+
+    def current_executor(self) -> Executor:
+        """Threads and streams do not share one, since nothing orders their work."""
+        key = internals.current_backward(), threading.get_ident(), self.device and internals.current_stream(self.device)
+        executor = self.executor() if self.executor else None
+        if executor is None or executor.key != key:
+            executor = executor_for(key)
+            self.executor = weakref.ref(executor)
+        if executor.group is not self:
+            self.handover = None
+            executor.begin(self, self.dropped())
+        return executor
 
 
 class Saved:
-    """It holds the tensor until the layer ends. Then it is dropped, and names a value and a layout, or it stays."""
+    """It holds the tensor at first. Then it is dropped, and names a value and a layout instead, or it stays."""
 
+    tensor: Any
+    version: int
+    layer: str
+    group: Group  # this and the next two are set when it is dropped
     value: Value | None = None
-    layout: storage.Layout | None = None  # None for a tensor that is not plain
+    layout: storage.Layout | None = None  # unless it is the value's own tensor
     by_function = False  # a custom Function's backward may write over what it is given
+    wrapping: Wrapping | None = None  # for a DTensor or a collective's pending result; `tensor` is the local one
+    slot: Any = None  # while its layer runs, if the tensor is plain
 
-    def __init__(self, tensor: Tensor, group: Group, layer: str) -> None:
-        self.version = internals.version_of(tensor)
-        self.group, self.layer = group, layer
-        self.point_at(tensor)
-
-    def point_at(self, tensor: Tensor) -> None:
-        # A parameter is held as itself, as autograd would, so that a later `.data =` reaches the backward.
-        self.tensor: Any = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
-
-    def drop(self, value: Value, plain: bool = True) -> None:
+    def drop(self, group: Group, value: Value, layout: storage.Layout | None) -> None:
         """One that was modified stays, so that the backward fails as it does with no checkpointing."""
-        tensor = self.tensor
-        if internals.version_of(tensor) == self.version:
-            self.layout = storage.layout_of(tensor) if plain else None
-            self.device = tensor.device
-            self.tensor, self.value = None, value
-            self.group.saved.append(weakref.ref(self))
+        if internals.counter_of(self.tensor) == self.version:
+            self.tensor, self.group, self.value, self.layout = None, group, value, layout
+            value.saved = True
+            group.saved.append(weakref.ref(self))
 
     @internals.never_compiled
     def unpack(self) -> Tensor:
-        if self.value is None:
-            if internals.version_of(self.tensor) != self.version:
-                raise self.modified(self.tensor)
-            return self.tensor  # type: ignore[no-any-return]
-        executor = current_executor(self.device) or Executor()
-        if executor.group is not self.group:
-            self.group.handover = None
-            executor.begin(self.group, self.group.dropped())
-        return executor.take(id(self), self.value, self.layout, self.by_function)
+        tensor: Tensor = self.tensor
+        if self.value is not None:
+            tensor = self.group.current_executor().take(id(self), self.value, self.by_function)
+            if self.layout is not None:
+                tensor = storage.view_of(tensor, self.layout)
+        elif internals.counter_of(tensor) != self.version:
+            raise self._modified(tensor)
+        if self.wrapping is None:
+            return tensor
+        if not self.wrapping.is_intact():
+            raise self._modified(self.wrapping.counter)
+        return self.wrapping.around(tensor)
 
-    def modified(self, tensor: Tensor) -> RecomputeError:
+    def _modified(self, tensor: Tensor) -> RecomputeError:
         shape = "" if tensor.is_nested else f" of shape {list(tensor.shape)}"
         return RecomputeError(
             f"{self.layer}: a tensor{shape} that is needed for the gradient has been modified by an inplace "
             "operation since it was saved. This fails with no checkpointing too. Make the change on a clone, "
             "or after the backward."
         )
-
-
-class SavedWrapper(Saved):
-    """A DTensor, or a collective's pending result. All but `unpack` see its local tensor."""
-
-    def __init__(self, wrapper: Tensor, group: Group, layer: str) -> None:
-        super().__init__(local_of(wrapper), group, layer)
-        self.wrapping = Wrapping(wrapper)
-
-    @internals.never_compiled
-    def unpack(self) -> Tensor:
-        if not self.wrapping.is_intact():
-            raise self.modified(self.wrapping.counter)
-        return self.wrapping.around(super().unpack())
-
-
-unpack = operator.methodcaller("unpack")

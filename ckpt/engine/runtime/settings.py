@@ -3,28 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import call
 from typing import Any
 
+import torch
+
 from ckpt.compat import internals
+
+
+class Switches:
+    def __init__(self, settings: Sequence[internals.Setting]) -> None:
+        self.getters, self.setters = [get for get, _ in settings], [put for _, put in settings]
+
+
+EVERY_SWITCH = Switches(internals.EVERY_SETTING)
 
 
 class Settings:
     __slots__ = ("switches", "values")
 
-    def __init__(self, switches: Sequence[internals.Setting]) -> None:
-        self.switches = switches
-        self.values = [get() for get, _ in switches]
+    def __init__(self, switches: Switches) -> None:
+        self.switches, self.values = switches, [*map(call, switches.getters)]
 
-    def apply(self) -> list[tuple[Any, Any]]:
+    def apply(self) -> Sequence[tuple[Any, Any]]:
         """Returns what `revert` needs. Only a switch that the program itself has moved since is touched."""
+        now = [*map(call, self.switches.getters)]
+        if now == self.values:
+            return ()
         moved = []
-        for (get, put), then in zip(self.switches, self.values, strict=True):
-            if (now := get()) != then:
-                moved.append((put, now))
+        for put, value, then in zip(self.switches.setters, now, self.values, strict=True):
+            if value != then:
+                moved.append((put, value))
                 put(then)
         return moved
 
     @staticmethod
-    def revert(moved: list[tuple[Any, Any]]) -> None:
+    def revert(moved: Sequence[tuple[Any, Any]]) -> None:
         for put, now in reversed(moved):
             put(now)
+
+
+_BY_CONTEXT: dict[Any, Settings] = {}
+
+
+def call_settings() -> Settings:
+    """Autocast and the default dtype as they are now, with grad mode off. Equal ones are one object."""
+    autocast, dtype = internals.autocast_state(), torch.get_default_dtype()
+    if (settings := _BY_CONTEXT.get((autocast, dtype))) is None:
+        # With autocast's cache on, casts made in a recompute would live until the next autocast block ends.
+        cache = [(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)] if autocast else []
+        off = [(torch.is_grad_enabled, internals.set_grad_mode), *cache]
+        settings = _BY_CONTEXT[autocast, dtype] = Settings(Switches([*off, *internals.call_switches(autocast)]))
+        settings.values[: len(off)] = [False] * len(off)
+    return settings

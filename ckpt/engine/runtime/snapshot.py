@@ -11,6 +11,7 @@ import collections
 import contextlib
 import enum
 import functools
+import itertools
 import operator
 import random
 import sys
@@ -22,11 +23,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ckpt.compat import internals
+
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
 _PLAIN = frozenset({dict, collections.OrderedDict, list, set})
-_SHARED, _COPIED = (nn.Module, *STATEFUL), (tuple, *_CONTAINERS)
+_COPIED = (tuple, *_CONTAINERS)
 _HEAP_TYPE = 1 << 9
 # Objects further down, and larger containers, are shared with the program as they are.
 _MAX_OBJECT_DEPTH = 4
@@ -37,25 +40,28 @@ class _Copier:
     def __init__(self, leaf: Callable[[Any], Any], leaf_type: type) -> None:
         self.leaf, self.leaf_type = leaf, leaf_type
         self.done: dict[int, Any] = {}
+        self.originals: list[Any] = []
         self.leaves: list[Any] = []
         self.modules: list[nn.Module] = []
         self.stateful: list[Any] = []  # shared, as others may point at them; `Generators` rewinds them in place
         self.shared: list[Any] = []  # objects that cannot be copied
 
     def copy(self, item: Any, depth: int = 0) -> Any:
-        kind = type(item)
+        kind: Any = type(item)
         if kind in _ATOMS:
             return item
         if (done := self.done.get(id(item))) is not None:
             return done
         if kind is dict or kind is collections.OrderedDict:
             return self._dictionary(item, depth) if len(item) <= _MAX_LENGTH else item
+        if isinstance(item, nn.Module):
+            self.modules.append(item)
+            return self.done.setdefault(id(item), item)
         if isinstance(item, self.leaf_type):
             self.leaves.append(new := self.leaf(item))
             return self.done.setdefault(id(item), new)
-        if isinstance(item, _SHARED):
-            found: list[Any] = self.modules if isinstance(item, nn.Module) else self.stateful
-            found.append(item)
+        if issubclass(kind, STATEFUL):
+            self.stateful.append(item)
             return self.done.setdefault(id(item), item)
         if isinstance(item, _COPIED):
             return self._container(item, depth) if len(item) <= _MAX_LENGTH else item
@@ -66,6 +72,9 @@ class _Copier:
 
     def _dictionary(self, item: dict[Any, Any], depth: int) -> Any:
         new = self.done[id(item)] = item.copy()
+        self.originals.append(item)  # or its `id` could be another's by the time that one is looked up
+        if _ATOMS.issuperset(map(type, item.values())):
+            return new
         done = self.done
         for key, entry in item.items():
             kind = type(entry)
@@ -119,6 +128,19 @@ def _is_plain_data(kind: type) -> bool:
     return python_only and not hasattr(kind, "__del__") and not any("__call__" in vars(base) for base in kind.__mro__)
 
 
+def _without_empty_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Most of a module's attributes are its dictionaries of hooks, which mostly are empty, and are slow to copy."""
+    if any(map(attributes.get, internals.HOOK_ATTRIBUTES)):
+        return attributes
+    return {
+        name: attributes[name] for name in itertools.filterfalse(internals.HOOK_ATTRIBUTES.__contains__, attributes)
+    }
+
+
+def _new_hooks() -> dict[str, Any]:
+    return dict(zip(internals.HOOK_ATTRIBUTES, iter(collections.OrderedDict, None), strict=False))
+
+
 class Snapshot:
     """`freeze` turns each tensor into a token of type `token`, which `restored` turns back."""
 
@@ -129,7 +151,7 @@ class Snapshot:
         self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         while copier.modules:
             module = copier.modules.pop()
-            then = copier.copy(vars(module))
+            then = copier.copy(_without_empty_hooks(vars(module)))
             # DDP's attributes track a C++ reducer, which cannot be taken back with them.
             if not isinstance(module, nn.parallel.DistributedDataParallel):
                 self.attributes.append((module, then))
@@ -140,7 +162,7 @@ class Snapshot:
         """Give the modules their attributes of that moment for a while. Yields a fresh copy of `extra`."""
         copier = _Copier(thaw, self.token)
         extra = copier.copy(self.extra)
-        swaps = [(module, vars(module), copier.copy(then)) for module, then in self.attributes]
+        swaps = [(module, vars(module), _new_hooks() | copier.copy(then)) for module, then in self.attributes]
         try:
             for module, _, then in swaps:
                 object.__setattr__(module, "__dict__", then)

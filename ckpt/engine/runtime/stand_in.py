@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Content, Value
+from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.call_node import requiring_grad
 from ckpt.errors import RecomputeError
@@ -40,13 +40,13 @@ class StandIn:
         if not isinstance(self.tensor, nn.Parameter):
             self.tensor = None
 
-    def thaw(self, contents: Mapping[Value, Content], layer: str) -> Tensor:
+    def thaw(self, contents: Mapping[Value, Tensor], layer: str) -> Tensor:
         """The original itself wherever it still shows the right content, since it may carry attributes."""
         tensor = self.original() if self.tensor is None else self.tensor
         if self.value is not None and self.layout is not None:
-            content, found = contents[self.value]
+            content = contents[self.value]
             if not (self.leaf and tensor is not None and _shows(local_of(tensor), content, self.layout)):
-                tensor = content if found == self.layout else storage.view_of(content, self.layout)
+                tensor = storage.view_of(content, self.layout)
                 tensor = self.wrapping.around(tensor) if self.wrapping else tensor
         elif tensor is None:  # never read, as the other layers' entries in a cache
             tensor = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
