@@ -7,16 +7,13 @@ masks and expands grouped keys. And at some 100 µs an operator, a deep model wo
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.simulation.ledger import Block, Ledger
-
-if TYPE_CHECKING:
-    from ckpt.simulation.contents import Content
 
 _ESCAPED = (
     "This tensor has no data: it was made while ckpt.estimate or ckpt.plan simulated a step, and the step stored it "
@@ -31,7 +28,7 @@ class Lease:
 
     def __init__(self, ledger: Ledger, block: Block, read: Callable[[Tensor], Tensor]) -> None:
         self.ledger, self.block, self.read = ledger, block, read
-        self.content: Content | None = None  # None if it depends on weights or chance
+        self.content: Any = None  # a `contents.Content`; None if it depends on weights or chance
 
     def __del__(self) -> None:
         self.ledger.free(self.block)
