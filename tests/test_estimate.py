@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ckpt
 from ckpt.memory.meter import Meter
-from ckpt.simulation.ledger import Ledger
+from ckpt.simulation.allocation_log import AllocationLog
 from ckpt.simulation.reserved import reserved_for
 from tests import situations, toys, zoo
 from tests.toys import Net, batch, loss_of
@@ -211,13 +211,13 @@ def test_a_target_can_be_described(tmp_path):
 
 
 def test_reserved_memory_counts_the_holes_that_no_block_fits():
-    ledger = Ledger(512)
-    first, _ = (ledger.allocate(12 * MIB, "") for _ in range(2))
-    ledger.free(first)
-    ledger.advance()
+    log = AllocationLog(512)
+    first, _ = (log.allocate(12 * MIB, "") for _ in range(2))
+    log.free(first)
+    log.advance()
     for nbytes in (16 * MIB, 6 * MIB, 6 * MIB, 1024):  # a new segment, the hole in two halves, and the small pool
-        ledger.allocate(nbytes, "")
-    assert reserved_for(ledger.blocks) == (12 + 12 + 16 + 2) * MIB
+        log.allocate(nbytes, "")
+    assert reserved_for(log.blocks) == (12 + 12 + 16 + 2) * MIB
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 def worst(tracers: Sequence[Tracer], policy: ckpt.Policy) -> Estimate:
     with workload.failures_in_one_line():
         traces = [(tracer, tracer.plain if policy == "none" else tracer.trace(policy)) for tracer in tracers]
-        return report_on(*max(traces, key=lambda pair: pair[1].course.peak))
+        return report_on(*max(traces, key=lambda pair: pair[1].timeline.peak))
 
 
 def _one_of_each(tracer: Tracer) -> list[ckpt.Policy]:

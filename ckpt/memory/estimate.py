@@ -64,15 +64,15 @@ def job_for(
 
 
 def report_on(tracer: Tracer, trace: Trace) -> Estimate:
-    target, course = tracer.job.target, trace.course
+    target, timeline = tracer.job.target, trace.timeline
     plain = tracer.plain if trace.attached.layers else trace
     top = int(trace.allocated[trace.start :].argmax())
-    reserved = max(reserved_for(trace.ledger.blocks), course.peak) if target.is_cuda else None
+    reserved = max(reserved_for(trace.log.blocks), timeline.peak) if target.is_cuda else None
     extra_time, extra_flops = trace.extra_over(plain)
     report = Estimate(
         policy=trace.attached.policy,
-        peak=course.peak,
-        activations=course.activations,
+        peak=timeline.peak,
+        activations=timeline.activations,
         parameters=trace.states.parameters,
         gradients=trace.states.gradients,
         optimizer=trace.states.optimizer,
@@ -82,7 +82,7 @@ def report_on(tracer: Tracer, trace: Trace) -> Estimate:
         buffers=trace.states.buffers,
         process=None if reserved is None else reserved + target.context,
         limit=target.usable,
-        peak_in=course.place_of_peak,
+        peak_in=timeline.place_of_peak,
         at_peak={name: int(series[top]) for name, series in trace.by_category.items() if series[top]},
         extra_flops=extra_flops,
         extra_time=extra_time,
@@ -90,8 +90,8 @@ def report_on(tracer: Tracer, trace: Trace) -> Estimate:
         assumptions=trace.assumptions,
         timeline=kept.timeline(trace),
     )
-    baseline = findings.Baseline(plain.course.activations, plain.course.peak)
+    baseline = findings.Baseline(plain.timeline.activations, plain.timeline.peak)
     evidence = findings.Evidence(
-        report, course, baseline, trace.attached.notices, trace.logits, trace.cache, target.usable
+        report, timeline, baseline, trace.attached.notices, trace.logits, trace.cache, target.usable
     )
     return dataclasses.replace(report, findings=findings.find(evidence))

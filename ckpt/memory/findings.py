@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt.memory.course import Course
 from ckpt.memory.report import Finding, Report
+from ckpt.memory.timeline import Timeline
 from ckpt.sizes import format_bytes as size
 
 CHUNK_THE_LOSS = "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
@@ -29,7 +29,7 @@ class Baseline(NamedTuple):
 @dataclass(frozen=True)
 class Evidence:
     report: Report
-    course: Course
+    timeline: Timeline
     baseline: Baseline
     notices: Mapping[str, str]  # the policy's warnings
     logits: tuple[torch.Size, torch.dtype] | None
@@ -43,20 +43,20 @@ class Evidence:
     @property
     def states_dominate(self) -> bool:
         peak = self.report.peak
-        at_floor = self.course.floor >= _FLOOR_SHARE * peak
+        at_floor = self.timeline.floor >= _FLOOR_SHARE * peak
         return self.states >= (_STATES_SHARE_AT_FLOOR if at_floor else _STATES_SHARE) * peak
 
     @property
     def head_bytes(self) -> int:
         """What the head and the loss add to all that is there after the last layer."""
-        head = self.course.head
-        return max(stretch.peak for stretch in head) - head[0].allocated if head else 0
+        head = self.timeline.head
+        return max(phase.peak for phase in head) - head[0].allocated if head else 0
 
     @property
     def logits_dominate(self) -> bool:
         if self.logits is None or self.head_bytes < _LOGITS_SHARE * self.report.peak:
             return False
-        before_head = self.course.head[0].allocated - self.course.stretches[0].allocated
+        before_head = self.timeline.head[0].allocated - self.timeline.phases[0].allocated
         # A loss holds about three float32 copies. What is far more than that is the head's weight gradient.
         return self.head_bytes > before_head and 3 * 4 * self.logits[0].numel() > self.head_bytes / 2
 
@@ -83,7 +83,7 @@ def _states_dominate(evidence: Evidence) -> str | None:
         return None
     return (
         f"Weights, gradients and optimizer state take {size(evidence.states)} of the {size(report.peak)} peak, and "
-        f"activations {size(report.activations)}. No policy can bring the peak below {size(evidence.course.floor)}. "
+        f"activations {size(report.activations)}. No policy can bring the peak below {size(evidence.timeline.floor)}. "
         "Shard the states (FSDP, or the distributed optimizer), or use a leaner optimizer or adapters."
     )
 
@@ -92,7 +92,7 @@ def _logits_dominate(evidence: Evidence) -> str | None:
     if evidence.logits is None or not evidence.logits_dominate:
         return None
     shape, dtype = evidence.logits
-    top = max(stretch.peak for stretch in evidence.course.head)
+    top = max(phase.peak for phase in evidence.timeline.head)
     return (
         f"The logits, {' x '.join(map(str, shape))}, are {size(shape.numel() * dtype.itemsize)}. With their copies and "
         f"gradients the head and the loss take {size(evidence.head_bytes)}, more than all the layers keep, and bring "
@@ -115,7 +115,7 @@ def _peak_elsewhere(evidence: Evidence) -> str | None:
         return None
     return (
         f"{report.policy} keeps {size(plain.activations - report.activations)} less than no policy, but the peak is "
-        f"{size(report.peak)} against {size(plain.peak)}, since it lies in {evidence.course.place_of_peak}. "
+        f"{size(report.peak)} against {size(plain.peak)}, since it lies in {evidence.timeline.place_of_peak}. "
         + _remedy(evidence)
     )
 
@@ -125,18 +125,18 @@ def _does_not_fit(evidence: Evidence) -> str | None:
     if limit is None or report.peak <= limit:
         return None
     return (
-        f"The peak of {size(report.peak)}, in {evidence.course.place_of_peak}, is {size(report.peak - limit)} over "
+        f"The peak of {size(report.peak)}, in {evidence.timeline.place_of_peak}, is {size(report.peak - limit)} over "
         f"the {size(limit)} that {report.device} leaves for tensors. " + _remedy(evidence)
     )
 
 
 def _remedy(evidence: Evidence) -> str:
-    place, limit = evidence.course.place_of_peak, evidence.limit
+    place, limit = evidence.timeline.place_of_peak, evidence.limit
     if limit is not None and evidence.states > limit:
         return f"The states alone are {size(evidence.states)}, so no policy helps: shard them over more devices."
     if place == "the optimizer's step":
         return "Use a fused optimizer (fused-adamw), which needs no temporaries, or shard the states."
-    if evidence.course.floor >= (_SAME * evidence.report.peak if limit is None else min(limit, evidence.report.peak)):
+    if evidence.timeline.floor >= (_SAME * evidence.report.peak if limit is None else min(limit, evidence.report.peak)):
         return "Shard the states, or use a leaner optimizer."
     if evidence.logits_dominate and place == "the head and the loss":
         return CHUNK_THE_LOSS

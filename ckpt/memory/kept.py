@@ -10,7 +10,7 @@ from ckpt.engine.graph.op_info import DECIDES, MATMULS
 from ckpt.integrations.attention import FUSED_OPERATORS
 from ckpt.memory.report import Kept
 from ckpt.memory.trace import Trace
-from ckpt.simulation.ledger import Block
+from ckpt.simulation.allocation_log import Block
 
 _POINTS = 400
 
@@ -22,7 +22,7 @@ def listing(trace: Trace) -> tuple[Kept, ...]:
         return ()
     usual = collections.Counter(totals.values()).most_common(1)[0][0]
     layer = next(layer for layer, total in totals.items() if total == usual)
-    name = trace.course.names[layer]
+    name = trace.timeline.names[layer]
     recomputed = any(report.name == name for report in trace.attached.layers)
     inputs = set(trace.inputs)
     blocks = trace.kept[layer]
@@ -62,6 +62,6 @@ def timeline(trace: Trace) -> dict[str, tuple[float, ...]]:
     total = trace.allocated[trace.start :]
     runs = np.array_split(np.arange(len(total)), min(_POINTS, len(total)))
     points = [int(run[total[run].argmax()]) for run in runs]
-    elapsed = np.cumsum(trace.ledger.seconds[trace.start : trace.end + 1])
+    elapsed = np.cumsum(trace.log.seconds[trace.start : trace.end + 1])
     series = {name: tuple(values[points].tolist()) for name, values in trace.by_category.items() if values.any()}
     return {"time": tuple((elapsed[points] / elapsed[-1]).round(5).tolist()), **series}

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ckpt.compat import internals
 from ckpt.memory import findings
 from ckpt.memory.attached import Attached
-from ckpt.memory.course import Course, Mark, Stretch
 from ckpt.memory.meter import Meter, capacity_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, optimizer_maker, state_of
 from ckpt.memory.report import Report
 from ckpt.memory.survey import Survey
+from ckpt.memory.timeline import Mark, Phase, Timeline
 from ckpt.memory.trial import Step, Trial
 from ckpt.memory.watch import Watch, stacks_of
 
@@ -67,12 +67,13 @@ def measure(
     readings = list(meter.readings.values())[first:]
     offset = resident - readings[0].allocated
     pairs = zip(marks[first:-1], itertools.pairwise(readings), strict=True)
-    course = Course([Stretch(at, now.allocated + offset, then.peak + offset) for at, (now, then) in pairs], watch.names)
+    phases = [Phase(at, now.allocated + offset, then.peak + offset) for at, (now, then) in pairs]
+    timeline = Timeline(phases, watch.names)
     attached = Attached.of(model)
     report = Report(
         policy=attached.policy,
-        peak=course.peak,
-        activations=course.activations,
+        peak=timeline.peak,
+        activations=timeline.activations,
         parameters=_bytes_on(device, model.parameters()),
         gradients=gradients,
         optimizer=state,
@@ -81,25 +82,25 @@ def measure(
         reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else None,
     )
     evidence = findings.Evidence(
-        report, course, _baseline(course, spared), attached.notices, watch.logits, watch.cache, capacity_of(device)
+        report, timeline, _baseline(timeline, spared), attached.notices, watch.logits, watch.cache, capacity_of(device)
     )
     return dataclasses.replace(report, findings=findings.find(evidence))
 
 
-def _baseline(course: Course, spared: Mapping[str, int]) -> findings.Baseline:
+def _baseline(timeline: Timeline, spared: Mapping[str, int]) -> findings.Baseline:
     """With what the policy dropped added back. Running the step with no policy might not fit."""
     held: dict[int, int] = {}
     peak = 0
-    for stretch in course.stretches:
-        event, layer = stretch.mark
+    for phase in timeline.phases:
+        event, layer = phase.mark
         if event == "exit":
-            held[layer] = spared.get(course.names[layer], 0)
+            held[layer] = spared.get(timeline.names[layer], 0)
         elif event == "backward":
             held.pop(layer, None)
         elif event == "optimizer":
             held.clear()
-        peak = max(peak, stretch.peak + sum(held.values()))
-    return findings.Baseline(course.activations + sum(spared.values()), peak)
+        peak = max(peak, phase.peak + sum(held.values()))
+    return findings.Baseline(timeline.activations + sum(spared.values()), peak)
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:

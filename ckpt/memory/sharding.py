@@ -1,4 +1,4 @@
-"""What FSDP2 allocates on one rank, with each layer a unit and the rest in the root, played on a ledger.
+"""What FSDP2 allocates on one rank, with each layer a unit and the rest in the root, played on an allocation log.
 
 It follows `fully_shard` with its defaults. A unit is gathered into a flat buffer and copied out. In the forward that
 buffer lives until the next unit's has arrived. The backward gathers one unit ahead, and a unit's gradients lie in a
@@ -16,26 +16,26 @@ from torch import Tensor, nn
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.units import SIMULATED
-from ckpt.memory.course import Mark
-from ckpt.simulation.ghost import block_of
-from ckpt.simulation.ledger import Block, Ledger
+from ckpt.memory.timeline import Mark
+from ckpt.simulation.allocation_log import AllocationLog, Block
+from ckpt.simulation.simulated_tensor import block_of
 
 
 class Buffers:
     """FSDP's own allocations."""
 
-    def __init__(self, ledger: Ledger, over_gloo: bool) -> None:
-        self.ledger, self.over_gloo = ledger, over_gloo
+    def __init__(self, log: AllocationLog, over_gloo: bool) -> None:
+        self.log, self.over_gloo = log, over_gloo
 
     def allocate(self, nbytes: int) -> Block:
-        self.ledger.advance()
-        block = self.ledger.allocate(nbytes, "FSDP")
+        self.log.advance()
+        block = self.log.allocate(nbytes, "FSDP")
         block.role = "gathered"
         return block
 
     def free(self, *blocks: Block | None) -> None:
         for block in filter(None, blocks):
-            self.ledger.free(block)
+            self.log.free(block)
 
     def exchange(self, flat: Block) -> None:
         """gloo works on a copy of the whole buffer. NCCL's own buffers lie outside the allocator."""
@@ -88,10 +88,10 @@ class Sharding:
     """Made inside a simulation, which takes the hook and the units off the model again."""
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[nn.Module], ranks: int, ledger: Ledger, on_cuda: bool
+        self, model: nn.Module, layers: Sequence[nn.Module], ranks: int, log: AllocationLog, on_cuda: bool
     ) -> None:
-        self.ranks, self.ledger = ranks, ledger
-        self.buffers = Buffers(ledger, over_gloo=not on_cuda)
+        self.ranks, self.log = ranks, log
+        self.buffers = Buffers(log, over_gloo=not on_cuda)
         self.shard_of: dict[Tensor, Tensor] = {weight: self._shard(weight) for weight in model.parameters()}
         self.shards = list(self.shard_of.values())
         self.units = [self._unit(list(layer.parameters())) for layer in layers]
@@ -124,8 +124,8 @@ class Sharding:
             self._finish_open_unit()
         elif event == "optimizer":
             self._end_backward()
-            self.ledger.mark(mark)  # the optimizer begins only now
-            del self.ledger.marks[-2]
+            self.log.mark(mark)  # the optimizer begins only now
+            del self.log.marks[-2]
 
     def settle(self, weight: Tensor) -> None:
         """Leave a weight's gradient where a backward would have."""

@@ -1,4 +1,4 @@
-"""A traced step: the ledger, read as a course, as a timeline by category, and as what each layer keeps."""
+"""A traced step: the allocation log, read as a timeline, by category, and as what each layer keeps."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt.memory.attached import Attached
-from ckpt.memory.course import Course, Mark, Stretch
+from ckpt.memory.timeline import Mark, Phase, Timeline
 from ckpt.memory.watch import Watch
-from ckpt.simulation.ledger import Block, Ledger
+from ckpt.simulation.allocation_log import AllocationLog, Block
 
 CATEGORIES = (
     "parameters", "buffers", "optimizer", "gradients", "gathered", "activations",
@@ -34,7 +34,7 @@ class States(NamedTuple):
 class Trace:
     def __init__(
         self,
-        ledger: Ledger,
+        log: AllocationLog,
         states: States,
         watch: Watch,
         attached: Attached,
@@ -43,25 +43,25 @@ class Trace:
         assumptions: tuple[str, ...],
     ) -> None:
         """`saved_for` names the autograd node that holds a block, or has "" for one that the engine rebuilds from."""
-        self.ledger, self.attached, self.assumptions = ledger, attached, assumptions
+        self.log, self.attached, self.assumptions = log, attached, assumptions
         self.states = states
         self.logits, self.cache = watch.logits, watch.cache
         self.inputs, self.saved_for = inputs, saved_for
-        marks = cast(list[tuple[Mark, int]], ledger.marks)
+        marks = cast(list[tuple[Mark, int]], log.marks)
         events = [mark.event for mark, _ in marks]
         self.marks = marks[events.index("end") + 1 :]
         self.ticks = {mark.event: tick for mark, tick in self.marks}  # the last of each event
         self.start, self.end = self.ticks["start"], self.ticks["end"]
-        allocated = ledger.allocated()
+        allocated = log.allocated()
         # As in `measure`, what else the first step left behind does not count.
         self.allocated = allocated[: self.end + 1] + (states.at_start - allocated[self.start])
-        self.course = Course(_stretches(self.marks, self.allocated), watch.names)
+        self.timeline = Timeline(_phases(self.marks, self.allocated), watch.names)
         # A policy may be put on in the middle of training, so its first forward counts with all the states there.
         first = marks[: events.index("forward") + 1]
-        self.first_forward = _stretches(first, allocated + (states.at_start - allocated[first[0][1]]))
-        self.first_surplus = max(int(allocated[first[-1][1]] - allocated[first[0][1]]) - self.course.activations, 0)
-        self.seconds = sum(ledger.seconds[self.start : self.end])
-        self.flops = sum(ledger.flops[self.start : self.end])
+        self.first_forward = _phases(first, allocated + (states.at_start - allocated[first[0][1]]))
+        self.first_surplus = max(int(allocated[first[-1][1]] - allocated[first[0][1]]) - self.timeline.activations, 0)
+        self.seconds = sum(log.seconds[self.start : self.end])
+        self.flops = sum(log.flops[self.start : self.end])
 
     def extra_over(self, plain: Trace) -> tuple[float, float]:
         """In time and in FLOPs, as shares."""
@@ -74,7 +74,7 @@ class Trace:
         entered = [mark.layer for mark, _ in self.marks if mark.event == "enter"]
         readers = dict(zip(self.inputs, entered, strict=True))
         kept = collections.defaultdict(list)
-        for block in self.ledger.blocks:
+        for block in self.log.blocks:
             if self.start < block.born < self.ticks["forward"] <= block.died and block.nbytes and not block.role:
                 made_in = self.marks[bisect.bisect_left(ticks, block.born) - 1][0]
                 if block in readers or made_in.event == "enter":
@@ -85,10 +85,10 @@ class Trace:
     def by_category(self) -> dict[str, NDArray[np.int64]]:
         """The bytes during each tick of the step."""
         blocks = collections.defaultdict(list)
-        for block in self.ledger.blocks:
+        for block in self.log.blocks:
             if block.died >= self.start and (block.role or block.born >= self.start):
                 blocks[self._category(block)].append(block)
-        return {name: self.ledger.allocated(blocks[name])[self.start : self.end + 1] for name in CATEGORIES}
+        return {name: self.log.allocated(blocks[name])[self.start : self.end + 1] for name in CATEGORIES}
 
     def _category(self, block: Block) -> str:
         if block.role or block.replayed:
@@ -104,8 +104,6 @@ class Trace:
         return self.marks[index - 1][0].event in ("enter", "backward")
 
 
-def _stretches(marks: Sequence[tuple[Mark, int]], allocated: NDArray[np.int64]) -> list[Stretch]:
+def _phases(marks: Sequence[tuple[Mark, int]], allocated: NDArray[np.int64]) -> list[Phase]:
     pairs = itertools.pairwise(marks)
-    return [
-        Stretch(mark, int(allocated[tick]), int(allocated[tick : end + 1].max())) for (mark, tick), (_, end) in pairs
-    ]
+    return [Phase(mark, int(allocated[tick]), int(allocated[tick : end + 1].max())) for (mark, tick), (_, end) in pairs]

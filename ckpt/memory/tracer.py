@@ -1,4 +1,4 @@
-"""Running a whole training step, with the real engine, on ghosts."""
+"""Running a whole training step, with the real engine, on simulated tensors."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from ckpt.compat import internals
 from ckpt.engine.parallel.split import Split
 from ckpt.errors import PolicyError
 from ckpt.memory.attached import Attached
-from ckpt.memory.course import Mark
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, state_of
 from ckpt.memory.sharding import Sharding
 from ckpt.memory.survey import Survey, nodes_behind
+from ckpt.memory.timeline import Mark
 from ckpt.memory.trace import States, Trace
 from ckpt.memory.trial import Step, require_loss, require_step
 from ckpt.memory.watch import Watch, stacks_of
 from ckpt.policy import Policy
-from ckpt.simulation.ghost import Ghost, block_of
 from ckpt.simulation.kernels import Kernels
 from ckpt.simulation.outcomes import Outcomes
 from ckpt.simulation.session import simulating
+from ckpt.simulation.simulated_tensor import SimulatedTensor, block_of
 from ckpt.simulation.targets import Target
 
 ATTENTION = ("fused", "unfused")
@@ -80,7 +80,7 @@ class Tracer:
                 split = Split(None, job.tensor_parallel).stowage() if policy.distribute else None
                 api.install(job.model, self.stacks or None, policy, engine, split=split)
             for layer in self.layers:  # the engine must meet the same tensors as the operators do
-                layer.register_forward_pre_hook(lambda _, *call: kernels.ghosts_in(call), with_kwargs=True)
+                layer.register_forward_pre_hook(lambda _, *call: kernels.simulate_all(call), with_kwargs=True)
             yield kernels
 
     @contextlib.contextmanager
@@ -104,9 +104,9 @@ class Tracer:
 
 class _Run:
     def __init__(self, job: Job, layers: Sequence[nn.Module], kernels: Kernels) -> None:
-        self.job, self.kernels, self.ledger = job, kernels, kernels.ledger
+        self.job, self.kernels, self.log = job, kernels, kernels.log
         self.watch = Watch(job.model, layers, self.mark)
-        self.sharding = Sharding(job.model, layers, job.fsdp, self.ledger, kernels.is_cuda) if job.fsdp > 1 else None
+        self.sharding = Sharding(job.model, layers, job.fsdp, self.log, kernels.is_cuda) if job.fsdp > 1 else None
         self.weights: list[Any] = self.sharding.shards if self.sharding else list(job.model.parameters())
         self.leaves: dict[Tensor, Tensor | None] = dict.fromkeys(self.weights)  # each with the gradient that it had
         self.optimizer = self._make_optimizer()
@@ -114,7 +114,7 @@ class _Run:
         self.inputs: list[Any] = []
 
     def mark(self, mark: Mark) -> None:
-        self.ledger.mark(mark)
+        self.log.mark(mark)
         if self.sharding is not None:
             self.sharding.on(mark)
 
@@ -126,8 +126,8 @@ class _Run:
         self.resident = _bytes([*self.weights, *job.model.buffers(), *gradients_of(self.leaves)])
         self.resident += _bytes(state_of(self.optimizer))
         self.mark(Mark("start"))
-        self.ledger.advance()
-        kernels.numbers = None if kernels.is_cuda else self.ledger.allocate(0, "numbers")
+        self.log.advance()
+        kernels.numbers = None if kernels.is_cuda else self.log.allocate(0, "numbers")
         losses = [require_loss(job.step(job.model)) for _ in range(job.in_flight)]
         self.mark(Mark("forward"))
         reached = self._prepare_backward(losses)
@@ -142,7 +142,7 @@ class _Run:
         kernels.in_backward, kernels.finished_node = False, None
         self.mark(Mark("optimizer"))
         if kernels.numbers is not None:
-            self.ledger.free(kernels.numbers)
+            self.log.free(kernels.numbers)
         if self.optimizer is not None:
             kernels.in_optimizer = True
             self.optimizer.step()
@@ -150,14 +150,14 @@ class _Run:
         self.mark(Mark("end"))
         for role, tensors in (("gradients", gradients_of(self.weights)), ("optimizer", state_of(self.optimizer))):
             for tensor in tensors:
-                block_of(kernels.ghosts_in(tensor)).role = role
+                block_of(kernels.simulate_all(tensor)).role = role
 
     def close(self) -> Trace:
         tensors = self.weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)
         states = States._make([*map(_bytes, tensors), self.resident])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions))
         attached = Attached.of(self.job.model)
-        return Trace(self.ledger, states, self.watch, attached, self.inputs, self.reasons, notes)
+        return Trace(self.log, states, self.watch, attached, self.inputs, self.reasons, notes)
 
     @contextlib.contextmanager
     def leaving_inputs_alone(self) -> Iterator[None]:
@@ -199,7 +199,7 @@ class _Run:
 
     def _make_up_gradients(self, leaves: Sequence[Tensor]) -> None:
         for leaf in leaves:
-            if type(leaf) is Ghost and not hasattr(leaf, "main_grad"):
+            if type(leaf) is SimulatedTensor and not hasattr(leaf, "main_grad"):
                 leaf.grad = torch.empty_like(leaf)
                 if self.sharding is not None:
                     self.sharding.settle(leaf)
@@ -213,7 +213,7 @@ class _Run:
 
 
 def _bytes(tensors: Any) -> int:
-    return sum(block.nbytes for block in {block_of(tensor) for tensor in tensors if type(tensor) is Ghost})
+    return sum(block.nbytes for block in {block_of(tensor) for tensor in tensors if type(tensor) is SimulatedTensor})
 
 
 def _block_in(held: Any) -> Any:

@@ -17,7 +17,7 @@ from ckpt.attach.forward import layer_of
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import is_plain, tensors_in
 from ckpt.errors import PolicyError
-from ckpt.memory.course import Mark
+from ckpt.memory.timeline import Mark
 
 _OBJECT_DEPTH = 4
 

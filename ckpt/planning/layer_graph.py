@@ -73,7 +73,7 @@ class _Timer(Executor):
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
-        self.log, self.target = kernels.ledger, kernels.outcomes.target
+        self.log, self.target = kernels.log, kernels.outcomes.target
         self.seconds: dict[Node, float] = {}
 
     def time(self, values: list[Value]) -> dict[Node, float]:

@@ -85,8 +85,8 @@ class Planner:
         return min(found, self._try(self.moves.full()), key=lambda traced: traced.plan.peak)
 
     def _search(self, budget: int) -> Traced | None:
-        if self.tracer.plain.course.peak <= budget:
-            return self._describe(self.moves.plan_with({}), self.tracer.plain, self.tracer.plain.course.peak)
+        if self.tracer.plain.timeline.peak <= budget:
+            return self._describe(self.moves.plan_with({}), self.tracer.plain, self.tracer.plain.timeline.peak)
         goal = budget - self._checking_bytes
         for _ in range(_ATTEMPTS):
             problem = self.moves.flat if goal >= self.moves.flat.needs()[0] else self.moves.nested
@@ -107,16 +107,16 @@ class Planner:
 
     def _peak_of_any_step(self, trace: Trace) -> int:
         """A layer's first call holds all that it saves until it ends, and is checked."""
-        in_layers = [stretch.peak for stretch in trace.course.stretches if stretch.mark.event == "backward"]
+        in_layers = [phase.peak for phase in trace.timeline.phases if phase.mark.event == "backward"]
         first = [
-            *(stretch.peak for stretch in trace.first_forward),
+            *(phase.peak for phase in trace.first_forward),
             *(peak + trace.first_surplus for peak in in_layers),
         ]
-        return max(trace.course.peak, max(first) + self._checking_bytes)
+        return max(trace.timeline.peak, max(first) + self._checking_bytes)
 
     @functools.cached_property
     def _checking_bytes(self) -> int:
-        """A bound on the checksums of a layer's first call, which ghosts do not have."""
+        """A bound on the checksums of a layer's first call, which simulated tensors do not have."""
         plain = self.tracer.plain
         blocks = [block.nbytes for blocks in plain.kept.values() for block in blocks]
         return storage.checksum_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
@@ -132,7 +132,7 @@ class Planner:
         lowest, report = self.leanest.plan.peak, report_on(self.tracer, self.leanest.trace)
         codes = {finding.code for finding in report.findings}
         remedy = "Raise the budget, or take a smaller micro-batch."
-        if self.leanest.trace.course.floor > budget:
+        if self.leanest.trace.timeline.floor > budget:
             remedy = (
                 "No recomputing helps there: shard the states, use a fused or leaner optimizer, or raise the budget."
             )

@@ -6,7 +6,7 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from ckpt.memory.course import Mark
+from ckpt.memory.timeline import Mark
 from ckpt.memory.trace import Trace
 from ckpt.planning.price import price
 from ckpt.simulation.targets import Target
@@ -43,7 +43,7 @@ class Profile:
         total = reached = 0
         spans = itertools.pairwise(tick for _, tick in trace.marks)
         firsts = itertools.chain(trace.first_forward, itertools.repeat(None))
-        for (mark, _, steady), first, (start, end) in zip(trace.course.stretches, firsts, spans, strict=False):
+        for (mark, _, steady), first, (start, end) in zip(trace.timeline.phases, firsts, spans, strict=False):
             (event, layer), peak = mark, max(steady, first.peak if first and first.mark == mark else 0)
             if event == "optimizer":
                 total = reached = 0
@@ -54,7 +54,7 @@ class Profile:
                 reached = place[layer] + (event == "exit")
             if event in ("enter", "backward"):
                 peaks[mark] = max(peaks[mark], peak - total + held[layer])
-                time = price(target, sum(trace.ledger.seconds[start:end]), sum(trace.ledger.flops[start:end]))
+                time = price(target, sum(trace.log.seconds[start:end]), sum(trace.log.flops[start:end]))
                 seconds[layer] += time
                 self.forward_seconds[layer] += time * (event == "enter")
             else:

@@ -1,4 +1,4 @@
-"""The values of ghosts, worked out only when the program asks for one.
+"""The values of simulated tensors, worked out only when the program asks for one.
 
 Masks, positions and token ids decide branches, and can be computed exactly from the step's inputs. What depends on
 weights cannot. There, floats are taken to be spread evenly between 0 and 1, and a top-k or an argmax to choose each
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OpInfo
-from ckpt.simulation.ghost import Ghost, lease_of
+from ckpt.simulation.simulated_tensor import SimulatedTensor, lease_of
 
 # No tensor above this size is really computed.
 LIMIT = 256 * 2**20
@@ -61,11 +61,11 @@ class Ones(Content):
 
 
 class _Argument:
-    """A tensor argument. It does not keep the ghost allocated."""
+    """A tensor argument. It does not keep the simulated tensor allocated."""
 
-    def __init__(self, ghost: Tensor) -> None:
-        self.content = lease_of(ghost).content
-        self.geometry = storage.layout_of(ghost)
+    def __init__(self, simulated: Tensor) -> None:
+        self.content = lease_of(simulated).content
+        self.geometry = storage.layout_of(simulated)
 
     def open(self, assumptions: set[str]) -> Tensor:
         dtype, size = self.geometry[:2]
@@ -134,13 +134,13 @@ def _in_turn(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Tensor) ->
 
 
 def freeze(args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call whose ghosts are replaced by what they hold now."""
-    return _mapped([args, kwargs], Ghost, _Argument)
+    """A call whose simulated tensors are replaced by what they hold now."""
+    return _mapped([args, kwargs], SimulatedTensor, _Argument)
 
 
-def evaluate(ghost: Tensor, assumptions: set[str]) -> Tensor:
-    """A real tensor with the ghost's values. Adds what had to be assumed. Call it with no mode active."""
-    argument = _Argument(ghost)
+def evaluate(simulated: Tensor, assumptions: set[str]) -> Tensor:
+    """A real tensor with the simulated tensor's values. Adds what had to be assumed. Call it with no mode active."""
+    argument = _Argument(simulated)
     pending = [] if argument.content is None else [argument.content]
     while pending:
         content = pending[-1]

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.simulation import attention, autocast
-from ckpt.simulation.ghost import Ghost
 from ckpt.simulation.kernels import Kernels
+from ckpt.simulation.simulated_tensor import SimulatedTensor
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
-_UNCHANGED = frozenset({Ghost, int, float, bool, type(None), torch.dtype, torch.Size, slice})
+_UNCHANGED = frozenset({SimulatedTensor, int, float, bool, type(None), torch.dtype, torch.Size, slice})
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 class Functions(torch.overrides.TorchFunctionMode):
-    """Puts ghosts in place of the tensors that a step closes over, and the target's operators in place of the CPU's."""
+    """Simulates the tensors that a step closes over, and puts the target's operators in place of the CPU's."""
 
     replaces_kernels = True
 
@@ -35,9 +35,9 @@ class Functions(torch.overrides.TorchFunctionMode):
             Tensor.cuda: _stay,
             Tensor.pin_memory: _stay,
             Tensor.backward: _refuse_backward,
-            Tensor.tolist: Ghost.tolist,
-            Tensor.numpy: Ghost.numpy,
-            Tensor.__repr__: Ghost.__repr__,
+            Tensor.tolist: SimulatedTensor.tolist,
+            Tensor.numpy: SimulatedTensor.numpy,
+            Tensor.__repr__: SimulatedTensor.__repr__,
             Tensor.__format__: _format,
         }
         if self.target.is_cuda:
@@ -48,8 +48,8 @@ class Functions(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernels = self.kernels
         if not _UNCHANGED.issuperset(map(type, args)):
-            args = kernels.ghosts_in(args)
-        kwargs = dict(kernels.ghosts_in(kwargs)) if kwargs else {}
+            args = kernels.simulate_all(args)
+        kwargs = dict(kernels.simulate_all(kwargs)) if kwargs else {}
         if kwargs.get("device") is not None:
             kwargs["device"] = _CPU
         if kernels.is_cuda and torch.is_autocast_enabled("cpu"):
@@ -91,7 +91,7 @@ def _stay(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _format(tensor: Tensor, spec: str) -> str:
-    return format(tensor.tolist(), spec) if tensor.dim() == 0 else Ghost.__repr__(tensor)  # type: ignore[arg-type]
+    return format(tensor.tolist(), spec) if tensor.dim() == 0 else SimulatedTensor.__repr__(tensor)  # type: ignore[arg-type]
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> None:

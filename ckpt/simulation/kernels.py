@@ -1,4 +1,4 @@
-"""The dispatch mode that stands in for every kernel: it makes ghosts of the right shape, and writes up the ledger."""
+"""The dispatch mode that stands in for every kernel: it makes simulated tensors, and logs their allocations."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.runtime.saved import Saved
 from ckpt.simulation import contents
-from ckpt.simulation.ghost import Ghost, Lease, block_of, lease_of, window
-from ckpt.simulation.ledger import Block, Ledger
+from ckpt.simulation.allocation_log import AllocationLog, Block
 from ckpt.simulation.outcomes import Outcome, Outcomes, Same, describe, has_rule
 from ckpt.simulation.roofline import Extent
+from ckpt.simulation.simulated_tensor import Lease, SimulatedTensor, block_of, lease_of, window
 
 _aten = torch.ops.aten
 _ITEM = _aten._local_scalar_dense.default
@@ -31,7 +31,7 @@ _SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor
 # To draw again from the CPU's default generator, the engine holds four of its states.
 _GENERATOR_STATES = 4 * 5056
 _CUDA_ROUNDING = 512
-_ONLY_GHOSTS = frozenset({Ghost})
+_ONLY_SIMULATED = frozenset({SimulatedTensor})
 
 
 class Kernels(internals.Mode):
@@ -40,7 +40,7 @@ class Kernels(internals.Mode):
     def __init__(self, outcomes: Outcomes) -> None:
         self.outcomes = outcomes
         self.is_cuda = outcomes.target.is_cuda
-        self.ledger = Ledger(_CUDA_ROUNDING if self.is_cuda else 1)
+        self.log = AllocationLog(_CUDA_ROUNDING if self.is_cuda else 1)
         self.assumptions: set[str] = set()
         self.read = functools.partial(contents.evaluate, assumptions=self.assumptions)
         self.paths: dict[int, str] = {}  # of the modules whose blocks are to be labelled
@@ -48,12 +48,12 @@ class Kernels(internals.Mode):
         self.in_optimizer = False  # it reads only its counts of steps, which change no size
         self.finished_node: Any = None  # autograd is adding this node's results to others
         self.numbers: Block | None = None
-        self._ghosts: dict[int, tuple[Tensor, Tensor]] = {}
+        self._simulated: dict[int, tuple[Tensor, Tensor]] = {}
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
-    def ghost_of(self, tensor: Tensor, role: str = "") -> Tensor:
+    def simulate(self, tensor: Tensor, role: str = "") -> Tensor:
         """The stand-in for a real, meta or fake tensor. Its bytes count only if it has a `role`."""
-        if (found := self._ghosts.get(id(tensor))) is not None:
+        if (found := self._simulated.get(id(tensor))) is not None:
             return found[1]
         if not storage.is_plain(tensor):
             raise ValueError(
@@ -71,21 +71,23 @@ class Kernels(internals.Mode):
                 elif not tensor.is_floating_point():
                     lease.content = contents.Ones(held.nbytes())
                 self._storages[held] = row.untyped_storage()
-            ghost = window(self._storages[held], *storage.layout_of(tensor)[:4]).requires_grad_(tensor.requires_grad)
+            simulated = window(self._storages[held], *storage.layout_of(tensor)[:4]).requires_grad_(
+                tensor.requires_grad
+            )
         if is_parameter:
-            internals.mark_as_parameter(ghost)
-        self._ghosts[id(tensor)] = tensor, ghost
-        return ghost
+            internals.mark_as_parameter(simulated)
+        self._simulated[id(tensor)] = tensor, simulated
+        return simulated
 
-    def ghosts_in(self, item: Any) -> Any:
+    def simulate_all(self, item: Any) -> Any:
         kind = type(item)
         if kind is list or kind is tuple or kind is dict:
             entries = list(item.values() if kind is dict else item)
-            ghosts = [self.ghosts_in(entry) for entry in entries]
-            if all(map(operator.is_, ghosts, entries)):
+            operands = [self.simulate_all(entry) for entry in entries]
+            if all(map(operator.is_, operands, entries)):
                 return item  # a layer may add to it
-            return dict(zip(item, ghosts, strict=True)) if kind is dict else kind(ghosts)
-        return self.ghost_of(item) if kind is not Ghost and isinstance(item, Tensor) else item
+            return dict(zip(item, operands, strict=True)) if kind is dict else kind(operands)
+        return self.simulate(item) if kind is not SimulatedTensor and isinstance(item, Tensor) else item
 
     @internals.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,31 +95,31 @@ class Kernels(internals.Mode):
             return _HANDLERS[op](self, OP_INFO[op], args, kwargs or {})
 
     def _view(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if type(args[0]) is not Ghost:
-            args = self.ghosts_in(args)
+        if type(args[0]) is not SimulatedTensor:
+            args = self.simulate_all(args)
         with internals.no_dispatch():
             result = info.call(*args, **kwargs)
             if type(result) is list:
-                return [internals.as_subclass(Ghost, item) for item in result]
-            return result if result is args[0] else internals.as_subclass(Ghost, result)
+                return [internals.as_subclass(SimulatedTensor, item) for item in result]
+            return result if result is args[0] else internals.as_subclass(SimulatedTensor, result)
 
     def _literal(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.tensor([...])` has made a real tensor."""
-        self.ledger.advance()
-        ghost = self._new(describe(args[0]), info.name)
+        self.log.advance()
+        simulated = self._new(describe(args[0]), info.name)
         if internals.has_data(args[0]):
-            lease_of(ghost).content = contents.Given(args[0])
-        return ghost
+            lease_of(simulated).content = contents.Given(args[0])
+        return simulated
 
     def _resize(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         ((_, extent),) = self.outcomes.of(info, args, kwargs).resized or ((0, describe(args[0])),)
         return self._give_shape(args[0], extent)
 
-    def _give_shape(self, ghost: Tensor, extent: Extent) -> Tensor:
-        fits = ghost.storage_offset() * ghost.itemsize + extent.nbytes <= ghost.untyped_storage().nbytes()
-        source = ghost if fits else self._new(extent, "aten::resize_")
+    def _give_shape(self, simulated: Tensor, extent: Extent) -> Tensor:
+        fits = simulated.storage_offset() * simulated.itemsize + extent.nbytes <= simulated.untyped_storage().nbytes()
+        source = simulated if fits else self._new(extent, "aten::resize_")
         with internals.no_dispatch(), internals.kernels_only():
-            return ghost.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
+            return simulated.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
 
     def _take_apart(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         internals.push_mode(self)
@@ -139,9 +141,9 @@ class Kernels(internals.Mode):
         """The result, or its shape, depends on the values."""
         if self.in_optimizer and info.op is _ITEM and args[0].is_floating_point():
             return 1.0
-        args, kwargs = self.ghosts_in((args, kwargs))
-        ghosts = list(storage.tensors_in([args, kwargs]))
-        if any(ghost.nbytes > contents.LIMIT for ghost in ghosts):
+        args, kwargs = self.simulate_all((args, kwargs))
+        operands = list(storage.tensors_in([args, kwargs]))
+        if any(simulated.nbytes > contents.LIMIT for simulated in operands):
             raise ValueError(
                 f"{info.name} needs the values of a tensor of over {contents.LIMIT >> 20} MiB, which a simulation "
                 "does not compute. Use a smaller batch, or ckpt.measure."
@@ -152,9 +154,9 @@ class Kernels(internals.Mode):
             return real
         outcome = self.outcomes.price(info, describe(args), describe(kwargs), describe(real))
         made: list[Tensor] = []
-        result = self._perform(info, outcome, ghosts, made)
-        for ghost, tensor in zip(made, tensors, strict=True):
-            lease_of(ghost).content = contents.Given(tensor)
+        result = self._perform(info, outcome, operands, made)
+        for simulated, tensor in zip(made, tensors, strict=True):
+            lease_of(simulated).content = contents.Given(tensor)
         return tuple(result) if isinstance(real, tuple) else result
 
     def _values(self, item: Any) -> Any:
@@ -165,7 +167,7 @@ class Kernels(internals.Mode):
     def _index(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """As in torch, a mask becomes the places where it is true."""
         indices: list[Any] = []
-        for index in self.ghosts_in(args[1]):
+        for index in self.simulate_all(args[1]):
             if index is None or index.dtype not in (torch.bool, torch.uint8):
                 indices.append(index)
             else:
@@ -174,9 +176,9 @@ class Kernels(internals.Mode):
         return self._compute(info, (args[0], indices), kwargs)
 
     def _compute(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        ghosts = _tensors_of(info, args, kwargs)
-        if not _ONLY_GHOSTS.issuperset(map(type, ghosts)):
-            return self._compute(info, *self.ghosts_in((args, kwargs)))
+        operands = _tensors_of(info, args, kwargs)
+        if not _ONLY_SIMULATED.issuperset(map(type, operands)):
+            return self._compute(info, *self.simulate_all((args, kwargs)))
         try:
             outcome = self.outcomes.of(info, args, kwargs)
         except (NotImplementedError, internals.UnsupportedOperator):
@@ -186,72 +188,74 @@ class Kernels(internals.Mode):
         for place, extent in outcome.resized:
             self._give_shape(argument(place, args, kwargs), extent)
         made: list[Tensor] = []
-        result = self._perform(info, outcome, ghosts, made)
+        result = self._perform(info, outcome, operands, made)
         if not self.in_optimizer:
-            self._note_contents(info, args, kwargs, ghosts, made)
+            self._note_contents(info, args, kwargs, operands, made)
         if self.in_backward:
             self._note_reuse(info, args, made)
-        elif self.numbers is not None and info.op in _SAVES_NUMBER and type(args[1]) is not Ghost:
+        elif self.numbers is not None and info.op in _SAVES_NUMBER and type(args[1]) is not SimulatedTensor:
             self.numbers.nbytes += _BYTES_PER_NUMBER
         return result
 
-    def _perform(self, info: OpInfo, outcome: Outcome, ghosts: list[Tensor], made: list[Tensor]) -> Any:
-        ledger = self.ledger
-        ledger.advance(outcome.seconds, outcome.flops)
-        first = len(ledger.blocks)
-        result = self._build(outcome.result, info.name, ghosts, made)
+    def _perform(self, info: OpInfo, outcome: Outcome, operands: list[Tensor], made: list[Tensor]) -> Any:
+        log = self.log
+        log.advance(outcome.seconds, outcome.flops)
+        first = len(log.blocks)
+        result = self._build(outcome.result, info.name, operands, made)
         if outcome.scratch:
-            ledger.free(ledger.allocate(outcome.scratch, info.name))
+            log.free(log.allocate(outcome.scratch, info.name))
         if outcome.assumption:
             self.assumptions.add(outcome.assumption)
-        if len(ledger.blocks) > first:
+        if len(log.blocks) > first:
             path, replayed = self._origin()
             if replayed and info.random and info.generator is None and not self.is_cuda:
-                ledger.free(ledger.allocate(_GENERATOR_STATES, info.name))
-            for block in ledger.blocks[first:]:
+                log.free(log.allocate(_GENERATOR_STATES, info.name))
+            for block in log.blocks[first:]:
                 block.path, block.replayed = path, replayed
         return result
 
-    def _build(self, result: Any, op: str, ghosts: list[Tensor], made: list[Tensor]) -> Any:
+    def _build(self, result: Any, op: str, operands: list[Tensor], made: list[Tensor]) -> Any:
         kind = type(result)
         if kind is Extent:
             made.append(self._new(result, op))
             return made[-1]
         if kind is Same:
-            return ghosts[result.position]
-        return kind([self._build(item, op, ghosts, made) for item in result]) if kind in (list, tuple) else result
+            return operands[result.position]
+        return kind([self._build(item, op, operands, made) for item in result]) if kind in (list, tuple) else result
 
     def _new(self, extent: Extent, op: str) -> Tensor:
         dtype, shape, stride = extent
-        ghost = internals.make_dataless(Ghost, dtype, shape, stride)
-        held = ghost.untyped_storage()
-        held.lease = Lease(self.ledger, self.ledger.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
-        return ghost
+        simulated = internals.make_dataless(SimulatedTensor, dtype, shape, stride)
+        held = simulated.untyped_storage()
+        held.lease = Lease(self.log, self.log.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
+        return simulated
 
     def _origin(self) -> tuple[str, bool]:
         """The module that is running, and whether the engine is recomputing."""
         path = frames.module_or_marker({} if self.in_backward else self.paths, _RECOMPUTING, _BACKWARD)
         return path or "", path is None
 
-    def _note_contents(self, info: OpInfo, args: Any, kwargs: Any, ghosts: list[Tensor], made: list[Tensor]) -> None:
+    def _note_contents(self, info: OpInfo, args: Any, kwargs: Any, operands: list[Tensor], made: list[Tensor]) -> None:
         """Floats that depend on anything unknown stay unknown, so nearly every operator of a layer stops here."""
-        read = ghosts[info.reads_shape_only :]
-        known = not info.random and all(lease_of(ghost).content is not None for ghost in read)
-        results: list[tuple[Tensor, int, Any]] = [(ghost, position, None) for position, ghost in enumerate(made)]
+        read = operands[info.reads_shape_only :]
+        known = not info.random and all(lease_of(simulated).content is not None for simulated in read)
+        results: list[tuple[Tensor, int, Any]] = [
+            (simulated, position, None) for position, simulated in enumerate(made)
+        ]
         for place in info.writes:
             target = argument(place, args, kwargs)
             if isinstance(target, Tensor):
                 results.append((target, 0, place))
             else:
-                for ghost in target or ():
-                    lease_of(ghost).content = None
+                for simulated in target or ():
+                    lease_of(simulated).content = None
         call = None
-        for ghost, position, place in results:
-            if known or not ghost.dtype.is_floating_point:
+        for simulated, position, place in results:
+            if known or not simulated.dtype.is_floating_point:
                 call = call or contents.freeze(args, kwargs)
-                lease_of(ghost).content = contents.Computed(info, call, ghost, position, place)
+                lease_of(simulated).content = contents.Computed(info, call, simulated, position, place)
             elif place is not None:
-                lease_of(ghost).content = None
+                lease_of(simulated).content = None
 
     def _note_reuse(self, info: OpInfo, args: Any, made: list[Tensor]) -> None:
         """With no mode active, autograd would have done this in place, if nothing else holds the first argument."""
@@ -260,14 +264,14 @@ class Kernels(internals.Mode):
         else:
             reuses = info.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
         if reuses and block_of(args[0]).nbytes == block_of(made[0]).nbytes:
-            self.ledger.reuses.append((block_of(args[0]), block_of(made[0])))
+            self.log.reuses.append((block_of(args[0]), block_of(made[0])))
 
 
 def _tensors_of(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     found: list[Tensor] = []
     for place in info.tensors:
         item = argument(place, args, kwargs)
-        if type(item) is Ghost:
+        if type(item) is SimulatedTensor:
             found.append(item)
         elif item is not None:
             found.extend(storage.tensors_in(item))

@@ -1,4 +1,4 @@
-"""What CUDA's caching allocator would reserve for a ledger's blocks, with its default settings and one stream.
+"""What CUDA's caching allocator would reserve for an allocation log's blocks, with its default settings and one stream.
 
 It takes the smallest free piece that fits, splits it if the rest is of use, and merges neighbours when they are freed.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 
-from ckpt.simulation.ledger import NEVER, Block
+from ckpt.simulation.allocation_log import NEVER, Block
 
 _MIB = 2**20
 

@@ -1,4 +1,4 @@
-"""Entering a simulation, in which a model has ghosts for tensors, and leaving it with the model as it was."""
+"""Entering a simulation, in which a model's tensors are simulated, and leaving it with the model as it was."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None) -> I
         snapshot = Snapshot(model, None, lambda tensor: tensor, Tensor)
         stack.enter_context(Generators((), snapshot.stateful).restored())
         for tensor in (*model.parameters(), *model.buffers()):
-            kernels.ghost_of(tensor, roles[id(tensor)])
-        stack.enter_context(snapshot.restored(kernels.ghost_of))
+            kernels.simulate(tensor, roles[id(tensor)])
+        stack.enter_context(snapshot.restored(kernels.simulate))
         for module in filter(internals.is_compiled_module, model.modules()):
             internals.uncompile(module)
             kernels.assumptions.add("The model is compiled, but is traced as it runs uncompiled.")

@@ -25,7 +25,7 @@ class Block:
         self.role = ""  # set by whoever knows what the tensor is for
 
 
-class Ledger:
+class AllocationLog:
     def __init__(self, rounding: int) -> None:
         self.rounding = rounding
         self.tick = 0

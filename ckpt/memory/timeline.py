@@ -1,4 +1,4 @@
-"""A step cut into stretches at its layers, for `measure` and `estimate` alike."""
+"""A step cut into phases at its layers, for `measure` and `estimate` alike."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Mark(NamedTuple):
     layer: int = -1
 
 
-class Stretch(NamedTuple):
+class Phase(NamedTuple):
     """From a mark to the next."""
 
     mark: Mark
@@ -25,37 +25,37 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Course:
-    stretches: Sequence[Stretch]
+class Timeline:
+    phases: Sequence[Phase]
     names: Sequence[str]  # of the layers
 
     @property
     def peak(self) -> int:
-        return max(stretch.peak for stretch in self.stretches)
+        return max(phase.peak for phase in self.phases)
 
     @property
     def activations(self) -> int:
-        return self.stretches[self._index("forward")].allocated - self.stretches[0].allocated
+        return self.phases[self._index("forward")].allocated - self.phases[0].allocated
 
     @property
-    def head(self) -> Sequence[Stretch]:
+    def head(self) -> Sequence[Phase]:
         """From the last layer's forward to its backward. Empty if no layer was seen."""
         end = self._index("forward")
-        return self.stretches[end - 1 : end + 1] if self.stretches[end - 1].mark.event == "exit" else ()
+        return self.phases[end - 1 : end + 1] if self.phases[end - 1].mark.event == "exit" else ()
 
     @property
     def floor(self) -> int:
         """The peak once the layers' backward is over, which no policy changes."""
         last = self._index("optimizer")
-        return max(stretch.peak for stretch in self.stretches[last - (self.stretches[last - 1].mark.event == "done") :])
+        return max(phase.peak for phase in self.phases[last - (self.phases[last - 1].mark.event == "done") :])
 
     @property
     def place_of_peak(self) -> str:
-        top = max(reversed(self.stretches), key=lambda stretch: stretch.peak)
+        top = max(reversed(self.phases), key=lambda phase: phase.peak)
         event, layer = top.mark
         if event in ("optimizer", "end"):
             return "the optimizer's step" if top.peak > top.allocated else "the end of the backward"
-        if any(top is stretch for stretch in self.head):
+        if any(top is phase for phase in self.head):
             return "the head and the loss"
         if event in ("enter", "backward"):
             return f"the {'forward' if event == 'enter' else 'backward'} of {self.names[layer]}"
@@ -64,4 +64,4 @@ class Course:
         return "the backward" if event == "forward" else "the forward"
 
     def _index(self, event: Event) -> int:
-        return next(index for index, stretch in enumerate(self.stretches) if stretch.mark.event == event)
+        return next(index for index, phase in enumerate(self.phases) if phase.mark.event == event)

@@ -1,4 +1,4 @@
-"""Ghosts: fake CPU tensors whose storages report to a ledger.
+"""Simulated tensors: fake CPU tensors whose storages report to an allocation log.
 
 torch's FakeTensor would serve but for two things. Libraries recognise it and take another path: Transformers builds
 masks and expands grouped keys. And at some 100 µs an operator, a deep model would take minutes.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.simulation.ledger import Block, Ledger
+from ckpt.simulation.allocation_log import AllocationLog, Block
 
 _ESCAPED = (
     "This tensor has no data: it was made while ckpt.estimate or ckpt.plan simulated a step, and the step stored it "
@@ -22,19 +22,19 @@ _ESCAPED = (
 
 
 class Lease:
-    """An attribute of a ghost's storage, so it ends when the storage does."""
+    """An attribute of a simulated tensor's storage, so it ends when the storage does."""
 
-    __slots__ = ("block", "content", "ledger", "read")
+    __slots__ = ("block", "content", "log", "read")
 
-    def __init__(self, ledger: Ledger, block: Block, read: Callable[[Tensor], Tensor]) -> None:
-        self.ledger, self.block, self.read = ledger, block, read
+    def __init__(self, log: AllocationLog, block: Block, read: Callable[[Tensor], Tensor]) -> None:
+        self.log, self.block, self.read = log, block, read
         self.content: Any = None  # a `contents.Content`; None if it depends on weights or chance
 
     def __del__(self) -> None:
-        self.ledger.free(self.block)
+        self.log.free(self.block)
 
 
-class Ghost(internals.Dataless):
+class SimulatedTensor(internals.Dataless):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(_ESCAPED)
@@ -50,17 +50,19 @@ class Ghost(internals.Dataless):
             return getattr(lease_of(self).read(self), method)()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"Ghost(shape={list(self.shape)}, dtype={self.dtype})"
+        return f"SimulatedTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def lease_of(ghost: Tensor) -> Lease:
-    return ghost.untyped_storage().lease  # type: ignore[attr-defined,no-any-return]
+def lease_of(simulated: Tensor) -> Lease:
+    return simulated.untyped_storage().lease  # type: ignore[attr-defined,no-any-return]
 
 
-def block_of(ghost: Tensor) -> Block:
-    return lease_of(ghost).block
+def block_of(simulated: Tensor) -> Block:
+    return lease_of(simulated).block
 
 
-def window(held: torch.UntypedStorage, dtype: torch.dtype, size: Any, stride: Any, offset: int) -> Ghost:
+def window(held: torch.UntypedStorage, dtype: torch.dtype, size: Any, stride: Any, offset: int) -> SimulatedTensor:
     with internals.no_dispatch():
-        return internals.as_subclass(Ghost, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride))
+        return internals.as_subclass(
+            SimulatedTensor, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride)
+        )
