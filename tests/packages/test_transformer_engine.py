@@ -229,3 +229,12 @@ def test_selective_says_so_when_it_can_reach_nothing():
     model = ckpt.apply(build(functools.partial(te.LayerNormMLP, WIDTH, 4 * WIDTH, device=DEVICE)), "selective")
     with pytest.warns(ckpt.RecomputeWarning, match="selective saves nothing"):
         forward(model, "current")
+
+
+@each_recipe
+@pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
+def test_its_functions_are_nodes_on_the_steady_path(policy, recipe):
+    model = ckpt.apply(build(), policy)
+    for _ in range(3):
+        forward(model, recipe).backward()
+    assert [(layer.path, layer.why) for layer in ckpt.status(model).layers] == [("steady", "")] * 3
