@@ -1,6 +1,6 @@
 """Each differentiable operator in torch's own database is exact inside a checkpointed layer.
 
-Every tenth runs by default, and all of them with --all-operators.
+Every tenth runs by default, with a few that are hard, and all of them with --all-operators.
 """
 
 import itertools
@@ -21,11 +21,13 @@ with warnings.catch_warnings():
         from torch.testing._internal.common_methods_invocations import op_db
 
 SAMPLES = 6
+DIFFER_UNDER_MODES = "nn.functional.ctc_loss", "linalg.svdvals", "linalg.eigvalsh"
 OPERATORS = [op for op in op_db if op.supports_autograd]
 
 
 def pytest_generate_tests(metafunc):
     chosen = OPERATORS[:: 1 if metafunc.config.getoption("--all-operators") else 10]
+    chosen += [op for op in OPERATORS if op.full_name in DIFFER_UNDER_MODES and op not in chosen]
     metafunc.parametrize("op", chosen, ids=[op.full_name for op in chosen])
 
 

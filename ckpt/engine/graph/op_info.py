@@ -37,8 +37,8 @@ _PASS_ON_RESULT = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_ten
 _POINT_TO_POINT = ("send", "recv")
 _RESIZES = _aten("resize_ resize_as_ _resize_output_")
 _ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialised array
-# Under any dispatch mode, the calls that lead to these ask for vectors as well, and get values from another routine.
-_DIFFER_UNDER_MODES = _aten("_linalg_svd _linalg_eigh linalg_eig")
+# Under any dispatch mode, the calls that lead to these take another routine, or save other tensors.
+_DIFFER_UNDER_MODES = _aten("_linalg_svd _linalg_eigh linalg_eig _ctc_loss _cudnn_ctc_loss miopen_ctc_loss")
 MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
 _INTENSIVE_WORDS = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
