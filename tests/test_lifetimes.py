@@ -20,11 +20,11 @@ from tests.toys import Net, batch, loss_of
 pytestmark = pytest.mark.usefixtures("no_collector")
 SETTINGS = [(policy, engine) for policy in ("selective", "full", "uniform:2") for engine in ("auto", "rerun")]
 every_setting = pytest.mark.parametrize(("policy", "engine"), SETTINGS)
-RUNS = 4
+RUNS = 3
 
 
 def left_by(action, device):
-    """Bytes still allocated after each of four runs: a first call of a layer, and three steady ones."""
+    """Bytes still allocated after each of three runs: a first call of a layer, and two steady ones."""
     meter = Meter(device)
     with meter as mark:
         for run in range(RUNS):

@@ -41,8 +41,9 @@ class Part(enum.IntEnum):
 
     CAST = 0  # autocast's copy of an argument: only that cast
     NOISE = 1  # a dropout's mask: the call on blank arguments, so that what feeds it need not be recomputed
-    EARLY = 2  # saved before the call's last matmul: the call up to that save
-    WHOLE = 3
+    OPERANDS = 2  # saved before the call's first matmul: the call up to that save
+    EARLY = 3  # the same for its last matmul
+    WHOLE = 4
 
 
 class Product(NamedTuple):
@@ -187,10 +188,10 @@ class CallInfo:
         recipe.written, recipe.label = self.writes, main.name if main else str(call.function)
         recipe.is_matrix = [tensor.ndim > 1 for tensor in call.tensors]
         recipe.blank = range(len(call.tensors)) if part is Part.NOISE else self.shape_only
-        if main is not None and (part is Part.WHOLE or (part is Part.EARLY and heavy > 1)):
-            recipe.kind, recipe.sums = main.kind, main.sums
-            recipe.softmax = any(info.softmax for info in operators)
-            recipe.attention_core = part is Part.EARLY and recipe.softmax
+        softmax = any(info.softmax for info in operators)
+        if main is not None and part >= Part.EARLY:
+            recipe.kind, recipe.sums, recipe.softmax = main.kind, main.sums, softmax
+        recipe.attention_core = softmax and heavy > 1 and part is not Part.WHOLE
         if part is not Part.WHOLE and 0 < (last := products[-1].position - SAVES + 1) <= entries[-1].saves_before:
             recipe.stop_after = last
         self._choose_autograd(call, recipe, operators, heavy, saves)
@@ -231,7 +232,7 @@ def _part(call: Call, log: OperatorLog, heavy: list[int], maker: int, product: P
         alone = sum(cast.inputs[0] in entry.inputs for entry in entries) == 1
         if alone and (tensor.device.type, tensor.dtype) in internals.autocast_state():
             return Part.CAST
-    return Part.EARLY
+    return Part.OPERANDS if save < entries[heavy[0]].saves_before else Part.EARLY
 
 
 def _cast(product: Product, dtype: torch.dtype, argument: int) -> Step:

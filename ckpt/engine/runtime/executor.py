@@ -45,7 +45,7 @@ class Executor:
         self.clear()
         self.group, self.unread = group, set(readers)
         self._expect(list(readers.values()))
-        for part in [node for node in self.pending if node.whole is not None]:
+        for part in sorted([node for node in self.pending if node.whole is not None], key=_BY_ORDER):
             self._merge(part)
 
     def take(self, reader: int, value: Value, may_write: bool = False) -> Tensor:
