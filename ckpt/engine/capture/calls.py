@@ -67,7 +67,7 @@ class Calls:
                 slot = slots.get(ref(tensor.untyped_storage()))
             except RuntimeError:
                 raise Unsupported(SUBCLASS) from None
-            if slot is None or slot.own() is not tensor or _version(tensor) != slot.version:
+            if slot is None or slot.own() is not tensor or _version(tensor) != slot.version:  # type: ignore[arg-type]
                 slot, layout = self._read(slot, tensor)
                 if slot.exposed or slot.value.blank:
                     return self.record(function, args, kwargs)

@@ -1,6 +1,6 @@
 """Stands in for `flash_attn_3._C`, which defines the two operators behind flash-attn 3's Python.
 
-The schemas have the real types and alias annotations, since the tape reads writes from them.
+The schemas have the real types and alias annotations, since the engine reads writes from them.
 """
 
 import sys
