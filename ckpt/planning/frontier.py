@@ -99,6 +99,8 @@ def _cut(graph: LayerGraph, seconds_per_byte: float) -> int:
 
 def _neighbours(graph: LayerGraph, kept: int, swaps: bool) -> Iterator[int]:
     values = [1 << index for index in sorted(range(len(graph.sizes)), key=lambda index: -graph.sizes[index])]
+    # Once a node runs, its other products come free, so they are also tried together.
+    values += [operator.makes for operator in graph.operators if operator.makes.bit_count() > 1]
     if not swaps:
         return (kept ^ value for value in values)
     return (kept ^ one ^ other for one, other in itertools.combinations(values, 2) if kept & (one | other))
