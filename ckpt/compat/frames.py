@@ -46,9 +46,9 @@ def _frames_in_layer() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def module_path(paths: dict[int, str]) -> str:
-    """The innermost running submodule of the layer that `paths` has, by its `id`."""
-    frame: FrameType | None = sys._getframe(1)
+def module_path(paths: dict[int, str], skipped: int = 0) -> str:
+    """The innermost running submodule of the layer that `paths` has, by its `id`. The nearest frames may be `skipped`."""
+    frame: FrameType | None = sys._getframe(skipped + 1)
     while frame is not None and (code := frame.f_code) is not _LAYER_ENTRY:
         if code is MODULE_CALL and (path := paths.get(id(frame.f_locals["self"]))) is not None:
             return path

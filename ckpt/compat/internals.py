@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -194,6 +195,12 @@ def never_compiled(function: _F) -> _F:
     return function
 
 
+def has_compiled() -> bool:
+    """Whether Dynamo has met any function in this process."""
+    converter = sys.modules.get("torch._dynamo.convert_frame")
+    return converter is not None and bool(converter.input_codes.seen)
+
+
 def at_compile_time(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`, without importing Dynamo: called while tracing, and not in the graph."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -326,21 +333,24 @@ any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled if "mps" not in _
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     """The devices for which this thread has autocast on, each with its dtype."""
-    if not any_autocast():
-        return ()
-    return tuple([(on, torch.get_autocast_dtype(on)) for on in _AUTOCAST_DEVICES if torch.is_autocast_enabled(on)])
+    devices = [*filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)]
+    return (*zip(devices, map(torch.get_autocast_dtype, devices)),)  # noqa: B905 (a keyword doubles its cost)
 
 
-def _set_autocast(state: tuple[tuple[str, torch.dtype], ...]) -> None:
-    for device in _AUTOCAST_DEVICES:
-        torch.set_autocast_enabled(device, device in dict(state))
+def autocast_switches(state: tuple[tuple[str, torch.dtype], ...]) -> list[Setting]:
+    """Whether each device has autocast on, and the dtypes of those that have it in `state`."""
+    switches = [(torch.is_autocast_enabled, torch.set_autocast_enabled, device) for device in _AUTOCAST_DEVICES]
+    switches += [(torch.get_autocast_dtype, torch.set_autocast_dtype, device) for device, _ in state]  # type: ignore[misc]
+    return [(functools.partial(get, device), functools.partial(put, device)) for get, put, device in switches]
 
 
-def call_switches(autocast: tuple[tuple[str, torch.dtype], ...]) -> list[Setting]:
-    """What any call depends on."""
-    partial = functools.partial
-    dtypes = [(partial(torch.get_autocast_dtype, on), partial(torch.set_autocast_dtype, on)) for on, _ in autocast]
-    return [*dtypes, (autocast_state, _set_autocast), (torch.get_default_dtype, torch.set_default_dtype)]
+@functools.cache
+def has_autocast_rule(name: str) -> bool:
+    """Whether autocast does anything to some overload of this ATen operator, on some device."""
+    keys = [key for label, key in _C.DispatchKey.__members__.items() if label.startswith("Autocast")]
+    packet = getattr(torch.ops.aten, name.partition("::")[2])
+    names = filter(_C._dispatch_has_kernel, (getattr(packet, overload).name() for overload in packet.overloads()))
+    return any(_C._dispatch_has_kernel_for_dispatch_key(full, key) for full in names for key in keys)
 
 
 # What else a matmul depends on, by whether it runs on a CPU; a convolution; and attention or unknown code.
@@ -481,9 +491,7 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-HOOK_ATTRIBUTES = frozenset(
-    name for name, item in vars(torch.nn.Module()).items() if "hooks" in name and isinstance(item, dict)
-)
+MODULE_CONTAINERS = tuple(name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set))
 
 
 def is_called_bare(module: torch.nn.Module) -> bool:

@@ -14,7 +14,7 @@ from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Storages
 from ckpt.engine.ending import Ending
 from ckpt.engine.graph import storage
-from ckpt.engine.layer import Layer
+from ckpt.engine.layer import EARLY_INPUTS, Layer
 from ckpt.engine.parallel import units, wrappers
 from ckpt.engine.partition.partitioners import ListedPartitioner, Partitioner, SelectivePartitioner
 from ckpt.engine.rerun.layer_node import LayerNode
@@ -65,7 +65,7 @@ class LayerCall:
                 ending = Ending(self.layer, self.module, self.recorder, self.rerun, self.inner_units, self.inputs)
                 ending.run(storage.tensors_in(outputs), self.handed_over)
                 outcome.report(self.layer, self.recorder, ending)
-                recording.release(ending.handles)
+                recording.release(ending.handles + ending.others)
             return outputs
         except BaseException:
             with internals.no_torch_function(), Unwatched():
@@ -123,10 +123,10 @@ class LayerCall:
         recorder = Recorder(recording, self.layer.stack.kinds, self.inputs[0] if self.inputs else None, sees_operators)
         recorder.distributed, recorder.holds_units = distributed, bool(self.inner_units)
         recorder.redoes_collectives = not selective
-        if not (self.rerun or sees_operators or recording.partitioner.solving or state.needs_spares):
-            # By then the first saves are finished with. What follows the last takes a few tensors of the input's size.
-            recorder.calls.drop_at = state.saves // 2
-            recorder.calls.drop_bytes = 4 * self.inputs[0].nbytes if self.inputs else 0
+        expects_surprise = self.rerun or sees_operators or recording.partitioner.solving or state.needs_spares
+        if not expects_surprise and (self.layer.may_set_peak() or internals.outer_saved_hooks()):
+            recorder.calls.drop_at = state.saves // 2  # by then the first are finished with
+            recorder.calls.drop_bytes = EARLY_INPUTS * self.inputs[0].nbytes if self.inputs else 0
         return recorder
 
 

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from ckpt.compat import distributed, internals
 from ckpt.engine.capture import trial
 from ckpt.engine.capture.recorder import Recorder
-from ckpt.engine.capture.recording import SUBCLASS
-from ckpt.engine.capture.storages import Slot
+from ckpt.engine.capture.storages import SUBCLASS, Slot
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Placement, Value
+from ckpt.engine.graph.values import RECOMPUTE, SAVE, Value
 from ckpt.engine.layer import Layer
 from ckpt.engine.parallel import units, wrappers
 from ckpt.engine.partition.parts import attention_cores
@@ -49,7 +48,9 @@ class Ending:
         self.layer, self.module, self.recorder, self.snapshot = layer, module, recorder, snapshot
         self.inner_units, self.inputs = inner_units, inputs
         self.recording, self.storages = recorder.recording, recorder.recording.storages
-        self.handles: list[Saved] = []  # of activations; a saved weight is left as it is
+        self.handles: list[Saved] = []  # of activations
+        self.others: list[Saved] = []  # see `Recording.close`
+        self.saved: dict[Value, Saved] = {}  # one of the handles for each value
         self.needed: set[Value] = set()
         self.kept: list[Value] = []
 
@@ -59,7 +60,7 @@ class Ending:
         self.recorder.end(outputs)
         if recording.partitioner.solving:
             _forget_dead_branches(recording.handles())
-        self.handles = recording.close(filter(storage.is_plain, outputs))
+        self.handles, self.others = recording.close(filter(storage.is_plain, outputs))
         recording.group.length += 1
         hands_over, hooks = layer.hands_over(recording.group), internals.outer_saved_hooks()
         slots = [storages.find(tensor) if storage.is_plain(tensor) else None for tensor in outputs]
@@ -89,30 +90,25 @@ class Ending:
 
     def _place(self, staying: set[Slot], hands_over: bool) -> None:
         """Leave each value with its residual or with its node, and choose between the graph and a rerun."""
-        recording, storages = self.recording, self.storages
-        saved, dropped = {}, []
-        for handle in self.handles:
-            if handle.value is not None:
-                dropped.append(handle.value)
-            elif (slot := handle.slot) is not None and not slot.resident:
-                saved[slot.value] = handle
-        roots = [*saved, *dropped, *(slot.value for slot in staying if hands_over)]
-        if recording.checked or recording.partitioner.solving:
+        recording, storages, partitioner = self.recording, self.storages, self.recording.partitioner
+        self.saved = saved = {handle.slot.value: handle for handle in self.handles}
+        roots = [*saved, *recording.dropped, *([slot.value for slot in staying] if hands_over else ())]
+        if recording.checked or partitioner.solving:
             self.attention = recording.attention | ({UNFUSED} if attention_cores(recording.graph) else set())
         for slot in () if hands_over else staying:
             if slot.value in saved and not slot.argument and self._hold(slot.value, saved):
                 slot.value.node = slot.value.name = None
-        recording.partitioner.finish(recording.graph, saved)
+        partitioner.finish(recording.graph, saved)
         self._settle(saved, roots)
         while recording.has_untried and trial.try_out(recording, self.needed):
             self._settle(saved, roots)
-        if storages.has_lost and not all(value.available for value in dropped):
+        if storages.has_lost and not all(value.available for value in recording.dropped):
             self.layer.state.checks_next_call = True
             raise RecomputeError(
                 f"{self.layer.name}: code that runs no operator overwrote a tensor that is needed for recomputing, "
                 "which it had not done before. The layer is now checked, so run the step again, or use check='always'."
             )
-        for value in storages.held:
+        for value in storages.held if partitioner.places_saved or recording.has_untried else ():
             if value.node is not None:
                 value.residual = None
         self.waste = self._waste() if storages.opaque is not None else None
@@ -126,10 +122,10 @@ class Ending:
         """Take the node from each value that is to be saved or cannot be recomputed."""
         storages, partitioner = self.storages, self.recording.partitioner
         for value in saved if partitioner.places_saved else ():
-            if value.placement is Placement.SAVE and not self._hold(value, saved):
-                value.placement = Placement.RECOMPUTE
+            if value.placement is SAVE and not self._hold(value, saved):
+                value.placement = RECOMPUTE
         for value in storages.held:
-            if value.placement is Placement.SAVE:
+            if value.placement is SAVE:
                 value.node = None
         for value in storages.graph.values if storages.has_lost else ():
             if value.node is not None and not all(source.available for source in value.node.inputs):
@@ -149,25 +145,24 @@ class Ending:
         return True
 
     def _waste(self) -> str | None:
-        if any(handle.slot is None and not storage.is_parameter(handle.tensor) for handle in self.handles):
+        if any(handle.slot is None and not storage.is_parameter(handle.tensor) for handle in self.others):
             return SUBCLASS
         for value in self.storages.graph.values:
             if value.node is None and value in self.needed and not value.resident:
-                lost = value.placement is Placement.RECOMPUTE  # something that it was made from is gone
+                lost = value.placement is RECOMPUTE  # something that it was made from is gone
                 few_indices = value.residual and not value.residual.tensor.is_floating_point() and value.nbytes <= 4096
                 if (value.opaque or lost) and not few_indices:
                     return value.opaque or self.storages.opaque
         return None
 
     def _drop_saved(self, staying: Collection[Slot]) -> None:
+        group, layout_of = self.recording.group, storage.layout_of
         for handle in self.handles:
-            if (slot := handle.slot) is None or handle.value is not None or slot.resident:
-                continue
-            value = slot.value
+            value = (slot := handle.slot).value
             if slot in staying:
                 value.saved = True
             elif value.node is not None:
-                handle.drop(self.recording.group, value, slot.layout_of(handle.tensor))
+                handle.drop(group, value, None if slot.own() is handle.tensor else layout_of(handle.tensor))
             elif handle.by_function and value.read and value.residual is not None:
                 self._drop_to_residual(handle)  # the executor then gives it a copy, if a recompute needs the original
 
@@ -177,10 +172,10 @@ class Ending:
 
     def _leave_to_rerun(self, rerun: LayerNode, staying: Collection[Slot], outputs: Sequence[Tensor]) -> None:
         recording = self.recording
-        rerun.inner_units = self.inner_units
-        rerun.adopt(recording, set(self.handles), self.layer.spec.selective, staying)
+        rerun.inner_units, rerun.needs_mode = self.inner_units, self.recorder.call_mode.looked_inside
+        rerun.adopt(recording, {*self.handles, *self.others}, self.layer.spec.selective, staying)
         rerun.expect(outputs if recording.checked and not recording.unordered else ())
-        used = [handle.value or handle.slot.value for handle in self.handles if handle.slot is not None]
+        used = [handle.value or handle.slot.value for handle in (*self.handles, *self.others) if handle.slot]
         self.needed = {*rerun.inputs, *recording.graph.needed_for(used)}
 
     def _drop_saved_input(self, slot: Slot | None, output: Output, staying: Collection[Slot]) -> None:
@@ -234,7 +229,7 @@ class Ending:
         activations = (value for value in self.kept if not value.resident)
         chosen = {value: split if split and main and value is main.first else hooks for value in activations}
         for handle in self.handles:
-            if handle.value is None and handle.slot is not None and chosen.get(handle.slot.value):
+            if handle.value is None and chosen.get(handle.slot.value):
                 self._drop_to_residual(handle)
         for value, packing in chosen.items():
             if packing:

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ckpt.compat import distributed, self_check
 from ckpt.engine.diagnostics import LastCall, Notices, Path, log_change
-from ckpt.engine.graph.values import Placement
 from ckpt.engine.parallel.agreement import require_agreement
+from ckpt.engine.partition.partitioners import Placements
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.handover import Handover, Output
 from ckpt.engine.runtime.randomness import is_capturing
@@ -26,6 +26,9 @@ from ckpt.engine.runtime.saved import Group
 from ckpt.errors import RecomputeError
 from ckpt.plans import Plan, ValueName
 from ckpt.policy import Policy
+
+# What follows a layer's last save takes up to this many tensors of its input's size. See `capture/early_drops.py`.
+EARLY_INPUTS = 4
 
 
 @dataclass(eq=False)
@@ -41,6 +44,7 @@ class Stack:
     def __post_init__(self) -> None:
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
         self.kinds: dict[Any, Any] = {}  # what was learnt of each kind of call, in any of the layers
+        self.states: dict[int, LayerState] = {}  # by the layers' places in the stack
         self.has_checked_torch = False
         self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
         self.compares_handovers = False
@@ -125,7 +129,7 @@ class LayerState:
 
     paths: dict[int, str] = field(default_factory=dict)  # of its submodules, by their `id`
     seen: set[tuple[str, str]] = field(default_factory=set)  # submodules with their operators
-    placements: dict[ValueName, Placement] = field(default_factory=dict)
+    placements: Placements = field(default_factory=Placements)
     stale: bool = True  # it has made values that the placements do not cover
     checks_next_call: bool = True
     always_check: bool = False  # only a checksum has shown a write, so only checksums will show the next
@@ -137,6 +141,7 @@ class LayerState:
     needs_operators: bool = False
     distributed: bool = False
     saves: int = 0  # how many tensors autograd saved
+    inputs_kept: float = 0  # the bytes that it kept of its own, in units of its input
     last: LastCall = field(default_factory=LastCall)
     engine: str = "none"  # with `why`, for reports
     why: str = LastCall().why
@@ -147,6 +152,7 @@ class Layer:
         self.name, self.stack, self.index = name, stack, index
         self.spec = LayerSpec.of(stack.policy, parts, index)
         self.state = LayerState()
+        stack.states[index] = self.state
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has other submodules, and learns anew."""
@@ -163,6 +169,13 @@ class Layer:
 
     def hands_over(self, group: Group) -> bool:
         return self.spec.next_drops_input or group.length < self.stack.group_size
+
+    def may_set_peak(self) -> bool:
+        """False if the last layer drops as much, and the layers up to it keep more than this one could drop early."""
+        state, last = self.state, max(self.stack.states)
+        keeps_little = (last - self.index) * state.inputs_kept < EARLY_INPUTS
+        drops_more = (state.last.dropped or 0) > (self.stack.states[last].last.dropped or 0)
+        return self.spec.planned or self.stack.split is not None or keeps_little or drops_more
 
     def note(self, last: LastCall, engine: str, why: str) -> None:
         state = self.state

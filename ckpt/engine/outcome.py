@@ -8,7 +8,6 @@ from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.diagnostics import LastCall, Path
 from ckpt.engine.ending import Ending
-from ckpt.engine.graph.values import Value
 from ckpt.engine.layer import Layer
 from ckpt.engine.runtime.function_node import FunctionNode
 from ckpt.integrations.attention import UNFUSED
@@ -19,11 +18,11 @@ _NBYTES = operator.attrgetter("nbytes")
 def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     _prepare_next_call(layer, recorder, ending)
     recording, engine = recorder.recording, "replay" if ending.rerun is None else "rerun"
-    kept = {value for value in ending.kept if not value.resident}
-    dropped: set[Value] = set()
-    for handle in ending.handles:
-        if (slot := handle.slot) is not None and not slot.resident:
-            (kept if handle.value is None or handle.value.residual is not None else dropped).add(slot.value)
+    dropped = {value for value, handle in ending.saved.items() if handle.value and handle.value.residual is None}
+    dropped.update(recording.dropped)
+    kept = {value for value in ending.kept if not value.resident} | (ending.saved.keys() - dropped)
+    own_bytes = sum([value.nbytes for value in kept if value.name is not None])
+    layer.state.inputs_kept = 1 + own_bytes / max(ending.inputs[0].nbytes, 1) if ending.inputs else 0
     if layer.stack.engine == engine:
         why = f"engine={engine!r} was asked for"
     elif ending.waste is not None:
@@ -53,7 +52,7 @@ def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Ending) -> None
     if novel:
         state.seen.update(recording.counts)
     if partitioner.needs_names and not partitioner.solving and ending.rerun is None:
-        redone = (value.node for value in ending.needed if value.node and value.node.compute_intensive)
+        redone = [value.node for value in recording.redone if value.node and value in ending.needed]
         novel = novel or any(map(partitioner.never_recomputes, redone))
     state.stale = novel and not state.stale
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 from ckpt.compat import frames, internals
 from ckpt.engine.capture.learning import Call, CallInfo, Outcome
 from ckpt.engine.capture.operator_log import OperatorLog
-from ckpt.engine.capture.recording import SUBCLASS, Intensive, Recording, Result
-from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, Slot
+from ckpt.engine.capture.recording import Intensive, Recording, Result
+from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, SUBCLASS, Fresh, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
@@ -24,24 +24,10 @@ from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.saved import Saved
 from ckpt.engine.runtime.settings import Settings, call_settings
 
-# A tensor that a call made or wrote to, with a slot that is still empty.
-Fresh = tuple[Tensor, Slot, torch.UntypedStorage]
 _MOST_KINDS = 4096  # `cat` has a kind for each number of tensors, for example
 _CPU = torch.device("cpu")
 # Autocast reuses a weight's cast until its block ends, even if the weight changes. So the cast notes that version.
 _CAST_AT = "_ckpt_cast_at"
-
-
-class How(NamedTuple):
-    """For any call but a direct one with no other mode about."""
-
-    invoke: Callable[..., Any]  # the function, with the modes that it runs under
-    again: Callable[..., Any]  # how to repeat it
-    tag: Any = None  # sets its kinds apart
-    is_operator: bool = False
-    watchers: Sequence[Any] = ()  # the user's dispatch modes, which are off the stack and must see each operator
-    opaque: str | None = None  # if set, its products are saved and not recomputed
-    occurrence: int = 0  # of its function in the layer, if a rerun can be answered for it
 
 
 class Care:
@@ -52,22 +38,13 @@ class Care:
     superseded = False  # a value that was to be saved is given up for what the call writes over it
 
     def __init__(
-        self,
-        recording: Recording,
-        kinds: dict[Any, Any],
-        kind: tuple[Any, ...],
-        function: Any,
-        args: Any,
-        kwargs: dict[str, Any],
-        how: How | None,
-        items: list[Any],
-        tensors: list[Tensor],
-        inputs: list[Value],
+        self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: Call, inputs: list[Value]
     ) -> None:
-        self.recording, self.storages, self.kinds = recording, recording.storages, kinds
-        self.args, self.kwargs, self.tensors, self.inputs = args, kwargs, tensors, inputs
-        self.how = how = how or How(function, function)
-        self.call = Call(function, how.again, items, kwargs, tensors, how.is_operator)
+        self.recording, self.storages, self.kinds, self.call, self.inputs = recording, recording.storages, kinds, call, inputs
+        self.args, self.kwargs, self.tensors, self.how = call.args, call.kwargs, call.tensors, call.how
+        how, tensors = call.how, call.tensors
+        # Found before the call runs, since `set_` and `resize_` give a tensor another storage.
+        self.slots = [*map(self.storages.slot_of, tensors)]
         self.opaque = how.opaque
         self.info: CallInfo | None = kinds.get(kind)
         if (self.info is None or self.info.writes or self.info.is_heavy) and len(set(inputs)) < len(inputs):
@@ -86,7 +63,7 @@ class Care:
         if info.draws if info else self._may_draw():
             self._prepare_draw()
         for index in info.reshapes if info else ():
-            self.storages.before_reshape(self._slot(index), self.tensors[index])
+            self.storages.before_reshape(self.slots[index], self.tensors[index])
         for index in info.writes if info else ():
             self._before_write(index, info is not None and info.needs_old)
         if info is not None and not how.watchers:
@@ -99,24 +76,19 @@ class Care:
         if self.log.altered:
             self.recording.altered, self.opaque = True, self.opaque or ""
         if info is None and self._learn(self.log).differs_under_modes and not (how.watchers or how.is_operator):
-            del result, self.recording.saves[len(self.recording.saves) - len(packed) :]
+            del result
+            self.recording.forget_saves(len(packed))
             for handle in packed:
                 handle.tensor = None
             packed.clear()
             return how.invoke(*self.args, **self.kwargs)
         return result
 
-    def info_after_run(self) -> CallInfo:
-        if self.info is None:  # it ran first, and its kind turned out to be new
-            self._learn(self._run_again()[0])
+    def ends_without_nodes(self, result: Any, packed: Sequence[Saved]) -> bool:
+        """True for a call that made a sparse or nested tensor, or one of a subclass."""
         assert self.info is not None
         if self.draw is not None:
             self.recording.draws.append(self.draw)
-        return self.info
-
-    def note_if_not_plain(self, result: Any, packed: Sequence[Saved]) -> bool:
-        """A call that made a sparse or nested tensor, or one of a subclass, gets no nodes."""
-        assert self.info is not None
         if self.info.opaque is not SUBCLASS and self.log is None:
             return False
         made = [*storage.tensors_in(result), *(handle.tensor for handle in packed)]
@@ -125,7 +97,7 @@ class Care:
         storages = self.storages
         storages.opaque = storages.opaque or SUBCLASS
         for index in self.info.writes:
-            storages.make_opaque(self._slot(index), self.tensors[index], SUBCLASS)
+            storages.make_opaque(self.slots[index], self.tensors[index], SUBCLASS)
         for tensor in filter(storage.is_plain, made):
             if storages.find(tensor) is None:
                 storages.add(tensor, storages.opaque_value(tensor, SUBCLASS))
@@ -138,7 +110,7 @@ class Care:
         info, storages = self.info, self.storages
         assert info is not None
         self.result, self.saves = result, len(packed)
-        self.written = list({self._slot(index): index for index in reversed(info.writes)}.items())
+        self.written = list({self.slots[index]: index for index in reversed(info.writes)}.items())
         fresh += [(self.tensors[index], Slot(), self.tensors[index].untyped_storage()) for _, index in self.written]
         outcome = info.outcomes.get(key) or info.outcomes.get((key, self.empties))
         outcome = outcome or self._learn_outcome(info, key, result, packed, fresh)
@@ -157,10 +129,10 @@ class Care:
                 slot.value, slot.version = storages.opaque_value(tensor, opaque), internals.version_of(tensor)
                 slot.value.checksum = storage.checksum(tensor) if storages.checked else None
         self._replace_written(fresh)
-        self.recording.last_unsettled = max(self.recording.last_unsettled, len(self.recording.saves))
+        self.recording.last_unsettled = len(self.recording.saves)
         return None
 
-    def finish(self, outcome: Outcome, fresh: list[Fresh]) -> None:
+    def finish(self, fresh: list[Fresh]) -> None:
         for tensor, slot, _ in fresh[len(fresh) - len(self.written) :] if self.superseded else ():
             slot.value.placement = Placement.SAVE
             if slot.value.residual is None:
@@ -168,24 +140,6 @@ class Care:
         self._replace_written(fresh)
         if self.how.occurrence and self.recording.intensive is not None and not self.written:
             self._list_for_rerun(self.recording.intensive, {slot for _, slot, _ in fresh})
-
-    @staticmethod
-    def is_cast_of(saved: Tensor, given: Tensor) -> bool:
-        cast = storage.owner_of(saved)
-        if cast.shape != given.shape or (cast.stride() != given.stride() and not cast.is_contiguous()):
-            return False
-        if not given.is_leaf or not given.requires_grad:
-            return True
-        version = internals.version_of(given)
-        return bool(vars(cast.untyped_storage()).setdefault(_CAST_AT, version) == version)
-
-    def _slot(self, index: int) -> Slot:
-        return self.slots[index] if hasattr(self, "slots") else self._find_slots()[index]
-
-    def _find_slots(self) -> list[Slot]:
-        """Before the call runs, since `set_` and `resize_` give a tensor another storage."""
-        self.slots = [self.storages.slot_of(tensor) for tensor in self.tensors]
-        return self.slots
 
     def _device(self) -> torch.device:
         given = self.kwargs.get("device")
@@ -207,11 +161,11 @@ class Care:
         return self.draw.first(function, self.args, self.kwargs)
 
     def _before_write(self, index: int, needs_old: bool) -> None:
-        self.superseded |= self.storages.before_write(self._slot(index), self.tensors[index], needs_old)
+        self.superseded |= self.storages.before_write(self.slots[index], self.tensors[index], needs_old)
 
     def _before_operator_writes(self, index: int, operator: OpInfo) -> None:
         if operator.kind is Kind.RESHAPE_IN_PLACE:
-            self.storages.before_reshape(self._slot(index), self.tensors[index])
+            self.storages.before_reshape(self.slots[index], self.tensors[index])
         else:
             self._before_write(index, operator.makes_tensors)
 
@@ -272,7 +226,7 @@ class Care:
         """None if the call can be repeated. Empty if it cannot, and running the whole layer again would not help."""
         opaque = self.opaque if info.opaque is None else self.opaque or info.opaque
         for index, value in enumerate(self.inputs):
-            slot = self._slot(index)
+            slot = self.slots[index]
             if index in info.shape_only:
                 continue
             if value.blank and value.nbytes and not (info.fills and index in info.writes):
@@ -292,7 +246,7 @@ class Care:
             return ""
         if outcome.may_leave_device and first.is_cpu and not all(tensor.is_cpu for tensor in self.tensors):
             return ""  # a copy to the host may be asynchronous
-        return None if all(self.is_cast_of(fresh[place][0], self.tensors[at]) for place, at in outcome.casts) else ""
+        return None if all(is_cast_of(fresh[place][0], self.tensors[at]) for place, at, _ in outcome.casts) else ""
 
     def _list_for_rerun(self, listed: list[Intensive], new: set[Slot]) -> None:
         """A compute-intensive call whose results are all saved need not run again when the layer does."""
@@ -306,11 +260,22 @@ class Care:
             slot.value.read = True
             items[position] = Result(slot.value, tensor.requires_grad and not self.how.is_operator)
         operator = self.how.is_operator
-        arguments = [] if operator else [(self._slot(at).value, self._slot(at)) for at in range(len(self.tensors))]
+        arguments = [] if operator else [(slot.value, slot) for slot in self.slots]
         result = items[0] if isinstance(self.result, Tensor) else type(self.result)(items)
         saves = range(len(self.recording.saves) - self.saves, len(self.recording.saves))
         function = OP_INFO[self.call.function] if operator else self.call.function
         listed.append(Intensive(function, self.how.occurrence, result, arguments, saves, self.draw))
+
+
+def is_cast_of(saved: Tensor, given: Tensor) -> bool:
+    """Whether casting `given` again gives the tensor that autocast made, of which `saved` is a view."""
+    cast = storage.owner_of(saved)
+    if cast.shape != given.shape or not (cast.is_contiguous() or cast.stride() == given.stride()):
+        return False
+    if not given.is_leaf or not given.requires_grad:
+        return True
+    version = internals.version_of(given)
+    return bool(vars(cast.untyped_storage()).setdefault(_CAST_AT, version) == version)
 
 
 def _draws_on(generator: torch.Generator, device: torch.device) -> bool:

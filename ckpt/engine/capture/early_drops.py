@@ -35,7 +35,9 @@ def drop_finished(recording: Recording, enough: int) -> None:
         if internals.count_tensors_on(tensor) == len(handles) and internals.version_of(tensor) == slot.version:
             for handle, layout in zip(handles, layouts, strict=True):
                 handle.drop(recording.group, value, layout)
+                handle.slot = None if handle.value else slot
             storages.has_dropped = True
+            recording.dropped.append(value)
             if (enough := enough - value.nbytes) <= 0:
                 return
         else:  # `.data = ...` must still reach what was saved

@@ -21,9 +21,9 @@ from torch import Tensor
 
 from ckpt.compat import frames, internals
 from ckpt.engine.capture.modes import CallMode
-from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording
+from ckpt.engine.capture.recording import COMMUNICATES, Recording
 from ckpt.engine.capture.routes import GET_DATA, Route
-from ckpt.engine.capture.storages import NO_TENSOR, Slot
+from ckpt.engine.capture.storages import NO_TENSOR, SUBCLASS, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Value, Verdict

@@ -34,6 +34,9 @@ from ckpt.engine.runtime.settings import EVERY_SWITCH, Switches, call_settings
 
 _HEAVY = Kind.MATMUL, Kind.ATTENTION, Kind.INTENSIVE
 _BY_IMPORTANCE = Kind.CHEAP, Kind.MATMUL, Kind.FOREIGN, Kind.COLLECTIVE, Kind.INTENSIVE, Kind.ATTENTION
+# Functions that are one operator and no more: those that are cheap, and those that autocast leaves alone.
+CHEAP_OPERATORS: set[Any] = set()
+IGNORE_AUTOCAST: set[Any] = set()
 
 
 class Part(enum.IntEnum):
@@ -78,10 +81,16 @@ class Outcome:
         products = [product for step in self.steps for product in step.products]
         self.attention = next((info.attention for info in self.operators if info.attention), None)
         self.may_leave_device = any(info.copies for info in self.operators) and len(self.operators) == 1
-        self.casts = [(step.products[0].place, step.cast_of) for step in self.steps if step.part is Part.CAST]
+        # The steps again, as plain tuples, which are quicker to take apart.
+        self.casts = [(made[0].place, at, recipe) for recipe, made, part, at in self.steps if part is Part.CAST]
+        self.parts = [(recipe, [p[:2] for p in made]) for recipe, made, part, _ in self.steps if part is not Part.CAST]
         # A kernel may fill such a tensor after autograd has saved it, as RReLU's does.
         self.saves_inside = any(s.part is Part.WHOLE and any(map(_is_save, s.products)) for s in self.steps)
         self.marks_values = any(product.decides or product.blank for product in products)
+        self.marks_values = self.marks_values or any(step.recipe.verdict for step in self.steps)
+        for recipe, made, _, _ in self.steps:
+            recipe.labels = frozenset(product.name[0] for product in made if product.name)
+            recipe.always_named = self.marks_values or recipe.kind is not Kind.CHEAP or not recipe.labels
         # The recipe of a call that is one operator and no more, and so may take the shortcut in `calls.py`.
         step, operator = (
             (self.steps[0], self.operators[0]) if len(self.steps) == len(self.operators) == 1 else (None, None)
@@ -97,15 +106,29 @@ class Outcome:
         self.needs_care = bool(self.unexplained or self.may_leave_device or self.casts)
 
 
-class Call(NamedTuple):
-    """What learning needs to know of the call at hand."""
+class How(NamedTuple):
+    """How a call is made, if not directly and with no other mode about."""
 
-    function: Any
+    invoke: Callable[..., Any]  # the function, with the modes that it runs under
     again: Callable[..., Any]  # how to repeat it
-    items: list[Any]  # its arguments, after `arguments.scan`
-    kwargs: Mapping[str, Any]
-    tensors: Sequence[Tensor]
-    is_operator: bool
+    tag: Any = None  # sets its kinds apart
+    is_operator: bool = False
+    watchers: Sequence[Any] = ()  # the user's dispatch modes, which are off the stack and must see each operator
+    opaque: str | None = None  # if set, its products are saved and not recomputed
+    occurrence: int = 0  # of its function in the layer, if a rerun can be answered for it
+
+
+class Call(NamedTuple):
+    function: Any
+    args: Any
+    kwargs: dict[str, Any]
+    how: How
+    items: list[Any]  # all its arguments, after `arguments.scan`
+    tensors: list[Tensor]
+
+    @staticmethod
+    def of(function: Any, args: Any, kwargs: Any, how: How | None, items: list[Any], tensors: list[Tensor]) -> Call:
+        return Call(function, args, kwargs or {}, how or How(function, function), items, tensors)
 
 
 class CallInfo:
@@ -126,7 +149,7 @@ class CallInfo:
         self.can_run_twice = not (self.writes or self.reshapes or foreign)
         self.differs_under_modes = self.can_run_twice and any(info.differs_under_modes for info in operators)
         self.opaque = log.opaque
-        if Kind.COLLECTIVE in kinds and not call.is_operator:
+        if Kind.COLLECTIVE in kinds and not call.how.is_operator:
             self.opaque = COMMUNICATES
         elif self.differs_under_modes or any(info.never_replayed for info in operators):
             self.opaque = self.opaque or ""
@@ -139,7 +162,10 @@ class CallInfo:
         elif any(info.unordered for info in operators):
             self.switches = dict.fromkeys((True, False), Switches([internals.DETERMINISM]))
         self.is_heavy = not kinds.isdisjoint(_HEAVY)
-        self.needs_care = bool(self.draws or self.writes or self.reshapes or self.opaque is not None)
+        # Most calls that draw do so on their first tensor's device, from its default generator.
+        elsewhere = any(isinstance(item, torch.Generator | torch.device | str) for item in call.items) or foreign
+        elsewhere = elsewhere or "device" in call.kwargs or not (call.tensors and call.tensors[0].ndim)
+        self.needs_care = bool((self.draws and elsewhere) or self.writes or self.reshapes or self.opaque is not None)
         self.outcomes: dict[Any, Outcome] = {}
 
     def outcome(self, call: Call, log: OperatorLog, tensors: Mapping[int, Tensor]) -> Outcome:
@@ -182,7 +208,7 @@ class CallInfo:
         """With `saves`, the call makes some saved tensor, which its whole node must be able to give too."""
         operators = [entry.info for entry in entries]
         main = max(reversed(operators), key=lambda info: _BY_IMPORTANCE.index(info.kind), default=None)
-        recipe = Recipe(function=call.again, names=tuple(call.kwargs), settings=call_settings(), verdict=self.verdict)
+        recipe = Recipe(function=call.how.again, names=tuple(call.kwargs), settings=call_settings(), verdict=self.verdict)
         positional = call.items[: len(call.items) - len(call.kwargs)]
         recipe.tensors_first = sum(item is TENSOR for item in positional[: len(call.tensors)]) == len(call.tensors)
         recipe.written, recipe.label = self.writes, main.name if main else str(call.function)
@@ -195,7 +221,13 @@ class CallInfo:
         if part is not Part.WHOLE and 0 < (last := products[-1].position - SAVES + 1) <= entries[-1].saves_before:
             recipe.stop_after = last
         self._choose_autograd(call, recipe, operators, heavy, saves)
-        unusual = recipe.written or recipe.blank or recipe.requiring_grad or recipe.grad_mode or self.switches
+        if call.how.again is call.function and _is_its_operator(call.function, operators):
+            if operators[0].kind is Kind.CHEAP:
+                CHEAP_OPERATORS.add(call.function)
+            if not internals.has_autocast_rule(operators[0].name):
+                IGNORE_AUTOCAST.add(call.function)
+                recipe.settings = call_settings().without_autocast
+        unusual = recipe.written or recipe.blank or recipe.grad_mode
         one_result = [product.position for product in products] == [0] and not call.kwargs.get("requires_grad")
         recipe.is_simple = bool(main and main.returns_one and one_result and not (unusual or self.draws))
         recipe.is_simple = recipe.is_simple and len(operators) == 1 and recipe.tensors_first
@@ -203,13 +235,28 @@ class CallInfo:
 
     def _choose_autograd(self, call: Call, recipe: Recipe, operators: list[OpInfo], heavy: int, saves: bool) -> None:
         """One cheap operator gives the same with autograd or without. Other calls may choose their kernels by it."""
-        if call.is_operator:  # no tensor needs a gradient down here, but some recurrent kernels look at the mode
+        if call.how.is_operator:  # no tensor needs a gradient down here, but some recurrent kernels look at the mode
             recipe.grad_mode = torch.is_grad_enabled() and recipe.kind is Kind.INTENSIVE
         elif call.function is torch.nn.functional.linear and not saves and call.tensors[0].ndim > 1 and not call.kwargs:
             recipe.requiring_grad = [1] * call.tensors[1].requires_grad  # which alone decides whether it folds a batch
-        elif saves or heavy or len(operators) != 1:
+        elif saves or len(operators) != 1 or (heavy and not _is_its_operator(call.function, operators)):
             recipe.requiring_grad = [index for index, tensor in enumerate(call.tensors) if tensor.requires_grad]
             recipe.grad_mode = torch.is_grad_enabled()
+
+
+def _is_its_operator(function: Any, operators: Sequence[OpInfo]) -> bool:
+    name = f"aten::{getattr(function, '__name__', '').strip('_')}"
+    is_plain = len(operators) == 1 and operators[0].kind in (Kind.CHEAP, Kind.MATMUL)
+    return is_plain and name == operators[0].name and internals.namespace_of(function) is None
+
+
+def has_shortcut(function: Any, args: Any, kwargs: dict[str, Any] | None, outcome: Outcome) -> bool:
+    """Only a function that is its operator and no more, given tensors and numbers, does the same for any of those."""
+    if kwargs and outcome.operators[0].kind is not Kind.CHEAP:  # with `beta=0` a matmul does not read its addend
+        return False
+    others = [item for item in (*args, *(kwargs or {}).values()) if not isinstance(item, Tensor)]
+    is_operator = function is torch.nn.functional.linear or _is_its_operator(function, outcome.operators)
+    return is_operator and {int, float, bool, type(None)}.issuperset(map(type, others))
 
 
 def _is_save(product: Product) -> bool:
@@ -239,7 +286,7 @@ def _cast(product: Product, dtype: torch.dtype, argument: int) -> Step:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype)
 
-    recipe = Recipe(function=cast, label="aten::_to_copy", settings=call_settings(), is_simple=True)
+    recipe = Recipe(function=cast, label="aten::_to_copy", settings=call_settings().without_autocast, is_simple=True)
     return Step(recipe, [product._replace(position=0)], Part.CAST, argument)
 
 

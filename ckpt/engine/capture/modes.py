@@ -11,6 +11,7 @@ import torch
 
 from ckpt.compat import distributed, internals
 from ckpt.engine.capture.calls import Calls
+from ckpt.engine.capture.learning import CHEAP_OPERATORS
 from ckpt.engine.capture.routes import ROUTES, Route
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
@@ -37,12 +38,12 @@ class Handler(Protocol):
 class CallMode(torch.overrides.TorchFunctionMode):
     """Sees each torch function that Python calls. With no handler it only stands on the stack."""
 
-    calls: Calls | None = None  # while set, ordinary calls go straight to it
-    follows_views = False
-
     def __init__(self, handler: Handler | None) -> None:
         self.handler = handler
         self.counts: dict[Any, int] = {}
+        self.calls: Calls | None = None  # while set, ordinary calls go straight to it
+        self.only_cheap = False  # the others must be counted, since a rerun may skip them
+        self.follows_views = self.looked_inside = False
 
     @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,16 +54,16 @@ class CallMode(torch.overrides.TorchFunctionMode):
             if route is _QUERY or (route is _VIEW and not self.follows_views):
                 return func(*args, **kwargs) if kwargs else func(*args)
             if (calls := self.calls) and not (_count_modes() or _count_function_modes() or _in_functorch()):
+                why = None
                 try:
-                    if route is _CALL:
+                    if route is _CALL and (not self.only_cheap or func in CHEAP_OPERATORS):
                         return calls.record_direct(func, args, kwargs)
                     if route is _VIEW_OR_CALL and not self.follows_views:
                         return calls.record_copy(func, args, kwargs)
                 except Unsupported as unsupported:
                     why = str(unsupported)
-                else:
-                    return self.handler.on_call(route, func, args, kwargs or {})
-                return self.handler.on_unsupported(why, func, args, kwargs or {})
+                if why is not None:
+                    return self.handler.on_unsupported(why, func, args, kwargs or {})
         if route is _INSIDE:
             return self.look_inside(func, args, kwargs or {})
         if route is _CALL:
@@ -70,6 +71,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
         return self.handler.on_call(route, func, args, kwargs or {})
 
     def look_inside(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.looked_inside = True
         with self:
             return internals.without_overrides(function)(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from weakref import ref
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.capture.recording import SUBCLASS
+from ckpt.engine.capture.storages import SUBCLASS
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument, draws, written_places
 from ckpt.engine.runtime import outer_modes

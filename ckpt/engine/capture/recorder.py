@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from torch.nn.parameter import is_lazy
 
 from ckpt.compat import distributed, frames, internals
 from ckpt.engine.capture.calls import Calls
-from ckpt.engine.capture.care import How
 from ckpt.engine.capture.functions import Functions
+from ckpt.engine.capture.learning import How
 from ckpt.engine.capture.modes import CallMode, OperatorMode
-from ckpt.engine.capture.recording import COMMUNICATES, SUBCLASS, Recording
+from ckpt.engine.capture.recording import COMMUNICATES, Recording
 from ckpt.engine.capture.routes import Route, name_of
+from ckpt.engine.capture.storages import SUBCLASS
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
@@ -27,6 +28,7 @@ from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.saved import Saved
 from ckpt.integrations import transformer_engine
 
+_version = internals.counter_of
 _CALLS = Route.CALL, Route.VIEW_OR_CALL
 DISTRIBUTED = "the layer has DTensors, or gathers weights inside itself"
 
@@ -56,6 +58,7 @@ class Recorder:
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.call_mode.follows_views = self.serves_operators = self.distributed
+        self.call_mode.only_cheap = self.recording.intensive is not None
         self._resume_direct_calls()
         internals.push_saved_hooks(self.pack, Saved.unpack)
         internals.push_function_mode(self.call_mode)
@@ -80,8 +83,7 @@ class Recorder:
         vars(self).clear()
 
     def _resume_direct_calls(self) -> None:
-        direct = not (self.distributed or self.sees_operators or self.recording.intensive is not None)
-        self.call_mode.calls = self.calls if direct else None
+        self.call_mode.calls = None if self.distributed or self.sees_operators else self.calls
 
     def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.holds_units and frames.is_moving_fsdp_weights():
@@ -236,10 +238,11 @@ class Recorder:
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         handle = Saved()
-        handle.layer = self.layer
-        self.saves.append(weakref.ref(handle))
+        handle.layer, handle.by_function = self.layer, False
+        handle.value = handle.wrapping = handle.slot = None
+        self.saves.append(ref(handle))
         if (packed := self.calls.packed) is not None:
-            handle.tensor, handle.version = tensor, internals.counter_of(tensor)
+            handle.tensor, handle.version = tensor, _version(tensor)
             packed.append(handle)
         else:
             with internals.no_torch_function(), Unwatched():
@@ -259,7 +262,7 @@ class Recorder:
         elif storage.is_plain(tensor):
             self.functions.identify(tensor)
             handle.slot = self.storages.slot_of(tensor)
-            self.recording.last_unsettled = max(self.recording.last_unsettled, len(self.saves))
+            self.recording.last_unsettled = len(self.saves)
             self.recording.needs_operators |= not (self.delegating or self.sees_operators or frames.running_functions())
         else:
             self.storages.opaque = self.storages.opaque or SUBCLASS

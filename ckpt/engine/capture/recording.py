@@ -12,12 +12,11 @@ from torch import Tensor
 from ckpt.compat import frames, internals
 from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, UNSEEN_WRITE, Slot, Storages
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Node, Placement, Value
+from ckpt.engine.graph.values import SAVE, Node, Value
 from ckpt.engine.partition.partitioners import Partitioner
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.saved import Group, Saved
 
-SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
 COMMUNICATES = "the layer exchanges tensors with other ranks"
 
 
@@ -55,6 +54,8 @@ class Recording:
         self.names_values = partitioner.needs_names or self.checked
         self.counts: dict[tuple[str, str], int] = {}  # by submodule and operator
         self.saves: list[weakref.ref[Saved]] = []
+        self.dropped: list[Value] = []  # before the layer ended
+        self.redone: list[Value] = []  # those of compute-intensive nodes that are not saved
         self.draws: list[Draw] = []
         self.peers: list[tuple[Any, bool]] = []  # each collective's group, and whether a replay may redo it
         self.attention: set[str] = set()  # the fused kernels that ran
@@ -69,12 +70,19 @@ class Recording:
 
     def place(self, value: Value, node: Node, own: Tensor) -> None:
         """As the policy has it. One whose node has yet to be tried out is held too, to compare with."""
-        value.placement = placement = self.partitioner.place(node, value.name)
-        untried = (verdict := node.traits.verdict) is not None and not verdict.passed
-        if placement is Placement.SAVE or (untried and not self.partitioner.never_recomputes(node)):
+        if (placement := self.partitioner.place(node, value.name)) is SAVE:
+            value.placement = placement
             self.storages.hold(value, own)
-        if untried:
+        elif node.compute_intensive:
+            self.redone.append(value)
+        if (verdict := node.traits.verdict) is not None and not verdict.passed:
             self.has_untried = True
+            if placement is not SAVE and not self.partitioner.never_recomputes(node):
+                self.storages.hold(value, own)
+
+    def forget_saves(self, count: int) -> None:
+        """Of a call whose result is thrown away, since it is to run again."""
+        del self.saves[len(self.saves) - count :]
 
     def handles(self) -> list[Saved]:
         """Those that autograd still holds."""
@@ -95,35 +103,40 @@ class Recording:
             if handle.tensor is tensor:
                 handle.slot = self.storages.slot_of(tensor) if storage.is_plain(tensor) else None
 
-    def close(self, outputs: Iterable[Tensor]) -> list[Saved]:
+    def close(self, outputs: Iterable[Tensor]) -> tuple[list[Saved], list[Saved]]:
         """Look for writes that no later read has shown, since a saved tensor means its storage's last content.
 
-        Returns the handles of activations. A saved weight or buffer is left as it is.
+        Returns the handles of activations that have yet to be dropped, and those of tensors that are not plain or are
+        buffers which the layer wrote to. Any other saved weight or buffer is left as it is.
         """
-        storages, activations, checked, version = self.storages, [], self.checked, internals.counter_of
+        storages, checked, version = self.storages, self.checked, internals.counter_of
+        activations, others = [], []
         for handle in self.handles():
-            slot, tensor = handle.slot, handle.tensor
-            if slot is not None and slot.resident and not slot.written:
+            if (slot := handle.slot) is None:
+                if handle.value is None:
+                    others.append(handle)
+            elif not slot.resident:
+                activations.append(handle)
+                if checked or version(handle.tensor) != slot.version or slot.value.blank:
+                    self._look_at(slot, handle.tensor)
+            elif slot.written:
+                others.append(handle)
+                self._look_at(slot, handle.tensor)
+            else:
                 handle.slot = None
-                continue
-            activations.append(handle)
-            if slot and tensor is not None and (checked or version(tensor) != slot.version or slot.value.blank):
-                self._look_at(slot, tensor)
         for tensor in outputs:
             if (slot := storages.find(tensor)) is not None and not slot.parameter:
                 self._look_at(slot, tensor)
                 storages.watch(slot, tensor)
-        for value in list(storages.held):
+        for value in [value for value in storages.held if checked or not value.resident]:
             residual = value.residual
-            if residual is None or residual.copied or (value.resident and not self.checked):
-                continue
-            if (written := residual.was_written()) or self.checked:
+            if residual is not None and not residual.copied and ((written := residual.was_written()) or checked):
                 slot = storages.find(residual.tensor)
                 if slot is not None and slot.value is value and written:
                     storages.overwritten(slot, residual.tensor, UNSEEN_WRITE)
                 elif slot is not None and slot.value is value:
                     storages.observe(slot, residual.tensor)
-        return activations
+        return activations, others
 
     def _look_at(self, slot: Slot, tensor: Tensor) -> None:
         if self.storages.observe(slot, tensor).blank and slot.value.nbytes:

@@ -11,6 +11,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
@@ -19,6 +20,7 @@ from ckpt.engine.graph.values import Graph, Placement, Value
 from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime.residual import Residual, copy_for_earlier_forwards
 
+SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
 UNSEEN_WRITE = "a tensor changed with no operator to account for it"
 UNSEEN_MAKER = "a tensor is made by code that runs no operator"
 RAW_FILL = "a tensor from `empty` is filled by a kernel that runs no operator"
@@ -46,6 +48,10 @@ class Slot:
     def layout_of(self, tensor: Tensor) -> storage.Layout | None:
         """None for the value's own tensor."""
         return None if self.own() is tensor else storage.layout_of(tensor)
+
+
+# A tensor that a call made or wrote to, with its slot and its storage.
+Fresh = tuple[Tensor, Slot, torch.UntypedStorage]
 
 
 class Storages:
@@ -110,7 +116,7 @@ class Storages:
         self.graph.values.append(value)
         self.held.append(value)
         self.entered.append(slot)
-        if type(tensor) is torch.nn.Parameter or storage.is_parameter(self.wrappers.get(id(residual.held), tensor)):
+        if type(tensor) is Parameter or storage.is_parameter(self.wrappers.get(id(residual.held), tensor)):
             slot.parameter = slot.resident = value.weight = value.resident = True
         elif argument:
             slot.argument = True

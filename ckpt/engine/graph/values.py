@@ -30,6 +30,9 @@ class Placement(enum.Enum):
     RECOMPUTE = "made again by its node"
 
 
+SAVE, RECOMPUTE = Placement.SAVE, Placement.RECOMPUTE  # Python 3.11 is slow to look up a member
+
+
 class Value:
     """The content of a storage between two writes. A view is no value of its own, only a layout on one.
 
@@ -53,9 +56,7 @@ class Value:
     rebuilds = 0  # under nested groups, it is saved once it has been recomputed this many times
 
     def __init__(self, nbytes: int, node: Node | None = None) -> None:
-        self.nbytes, self.node = nbytes, node
-        if node is None:
-            self.placement = Placement.SAVE
+        self.nbytes, self.node, self.placement = nbytes, node, SAVE if node is None else RECOMPUTE
 
     @property
     def available(self) -> bool:
@@ -123,8 +124,8 @@ class Graph:
         """These, and what recomputing them reads. It does not follow a value into an earlier layer."""
         needed = set(roots)
         for value in reversed(self.values):
-            if value in needed and value.node is not None:
-                needed.update(value.node.inputs)
+            if value in needed and (node := value.node) is not None:
+                needed.update(node.inputs)
         return needed
 
 

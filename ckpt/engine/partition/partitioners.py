@@ -7,24 +7,32 @@ remembers the outcome by the values' names, which do not depend on shapes.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 from ckpt.engine.graph.op_info import Kind
-from ckpt.engine.graph.values import Graph, Node, Placement, Value
+from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Value
 from ckpt.engine.partition import cut
 from ckpt.engine.partition.parts import covers, nodes_in
 from ckpt.engine.parts import Parts
 from ckpt.plans import ValueName
 
-SAVE, RECOMPUTE = Placement.SAVE, Placement.RECOMPUTE
+_ATTENTION = Kind.ATTENTION
 # Saving a byte is worth moving this many in a recompute. Bytes decide, but for values as small as a norm's statistics.
 _BYTES_MOVED_PER_BYTE_SAVED = 512
+
+
+class Placements(dict[ValueName, Placement]):
+    """What `selective` has chosen for a layer."""
+
+    labels: frozenset[str] = frozenset()  # the operators that make what is saved
 
 
 class Partitioner:
     """Recomputes all that can be recomputed."""
 
     needs_names = False
+    labels: frozenset[str] | None = None  # if set, it recomputes whatever a cheap operator that is not among them makes
     solving = False
     places_saved = False  # `finish` may place a value that is not held yet
 
@@ -44,8 +52,9 @@ class ListedPartitioner(Partitioner):
 
     needs_names = True
 
-    def __init__(self, listed: Collection[ValueName]) -> None:
+    def __init__(self, listed: frozenset[ValueName]) -> None:
         self.listed = listed
+        self.labels = _labels_of(listed) or None  # the planner lists nothing, and reads all the names
 
     def place(self, node: Node, name: ValueName | None) -> Placement:
         return SAVE if name in self.listed else RECOMPUTE
@@ -56,15 +65,16 @@ class SelectivePartitioner(Partitioner):
 
     needs_names = True
 
-    def __init__(self, parts: Parts | None, placements: dict[ValueName, Placement], solving: bool) -> None:
+    def __init__(self, parts: Parts | None, placements: Placements, solving: bool) -> None:
         self.parts, self.placements, self.solving = parts, placements, solving
+        self.labels = placements.labels if parts is None else None
         self.places_saved = solving or parts is not None
 
     def place(self, node: Node, name: ValueName | None) -> Placement:
         if self.solving:  # the candidates, beside what autograd saves
             return SAVE if node.compute_intensive or node.traits.sums else RECOMPUTE
         placement = self.placements.get(name)  # type: ignore[arg-type]
-        if placement is None or node.traits.kind is Kind.ATTENTION:
+        if placement is None or node.traits.kind is _ATTENTION:
             return SAVE if self.never_recomputes(node) else RECOMPUTE
         return placement
 
@@ -93,6 +103,12 @@ class SelectivePartitioner(Partitioner):
                 settled = value.node in barred and self.placements.get(value.name) is SAVE  # type: ignore[arg-type]
                 if value.name is not None and not settled:
                     self.placements[value.name] = value.placement
+        self.placements.labels = frozenset(name[1] for name, placement in self.placements.items() if placement is SAVE)
+
+
+@functools.lru_cache(1024)
+def _labels_of(names: frozenset[ValueName]) -> frozenset[str]:
+    return frozenset(name[1] for name in names)
 
 
 def cheapest_to_save(

@@ -39,6 +39,7 @@ class LayerNode(Node):
     inner_units: Sequence[distributed.FsdpUnit] = ()
     saves = 0
     assigns_data = has_wrappers = False
+    needs_mode = False  # some module in it takes another path when no function mode is on
     stop_after: int | None = None  # this many saves
 
     def __init__(
@@ -230,7 +231,8 @@ class LayerNode(Node):
             internals.push_saved_hooks(pack, lambda tensor: tensor)
             stack.callback(internals.pop_saved_hooks)
             # Dynamo compiles a function anew for each stack of modes, and two builds may round differently.
-            for mode in (*self.function_modes, server.call_mode if server else CallMode(None)):
+            same_stack = [CallMode(None)] if self.needs_mode or internals.has_compiled() else []
+            for mode in (*self.function_modes, *([server.call_mode] if server else same_stack)):
                 internals.push_function_mode(mode)
                 stack.callback(internals.pop_function_mode)
             if server is not None:

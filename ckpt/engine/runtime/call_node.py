@@ -17,8 +17,6 @@ from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.settings import Settings
 
-_NO_KEYWORDS: dict[str, Any] = {}
-
 
 class StopRecompute(Exception):
     """Raised at the last saved tensor that is needed. Autograd saves an operator's inputs before its kernel runs."""
@@ -37,7 +35,9 @@ class Recipe(Traits):
     grad_mode: bool = False  # for such a call, and for one that has to hand over what it saves
     stop_after: int | None = None  # this many saves
     is_matrix: Sequence[bool] = ()  # for each of the tensors
-    is_simple: bool = False  # it makes one tensor from its inputs, and none of the above applies
+    is_simple: bool = False  # it makes one tensor from its inputs, with no write, blank, draw or grad mode
+    labels: frozenset[str] = frozenset()  # of the operators that make its products
+    always_named: bool = False  # its products may be saved even if the partitioner has never met them
 
     def needs_only_inputs(self) -> bool:
         return self.tensors_first and not (self.written or self.blank or self.grad_mode or self.verdict)
@@ -49,7 +49,7 @@ class CallNode(Node):
     traits: Recipe
     # With `tensors_first`, the arguments after the tensors. Otherwise all of them, with `TENSOR` for each tensor.
     args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = _NO_KEYWORDS
+    kwargs: Mapping[str, Any] | None = None
     views: Mapping[int, storage.Layout] | None = None  # for each input that was not read as the value's own tensor
     blanks: Sequence[tuple[int, storage.Layout, torch.device]] = ()
     draw: Draw | None = None
@@ -60,14 +60,16 @@ class CallNode(Node):
         if self.views:
             for index, layout in self.views.items():
                 tensors[index] = storage.view_of(tensors[index], layout)
-        if recipe.is_simple:
-            return {0: recipe.function(*tensors, *self.args, **self.kwargs)}
+        if recipe.is_simple and self.kernel_settings is None and self.kwargs is None:
+            return {0: recipe.function(*tensors, *self.args)}
         for index, layout, device in self.blanks:
             tensors.insert(index, storage.empty_with(layout, device))
         for index in recipe.requiring_grad:
-            tensors[index] = requiring_grad(tensors[index], writable=index in recipe.written)
+            tensors[index] = requiring_grad(tensors[index], index in recipe.written)
         moved = self.kernel_settings and self.kernel_settings.apply()
         try:
+            if recipe.is_simple:
+                return {0: recipe.function(*tensors, *self.args, **self.kwargs or {})}
             if recipe.grad_mode:
                 products = run_with_autograd(functools.partial(self._call, tensors), recipe.stop_after)
             else:
@@ -82,7 +84,7 @@ class CallNode(Node):
     def _call(self, tensors: list[Tensor]) -> Any:
         recipe = self.traits
         if recipe.tensors_first:
-            args, kwargs = [*tensors, *self.args], self.kwargs
+            args, kwargs = [*tensors, *self.args], self.kwargs or {}
         else:
             args = fill(self.args, iter(tensors))
             kwargs = {name: args.pop() for name in reversed(recipe.names)}

@@ -10,8 +10,10 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
+from threading import get_ident
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ckpt.compat import internals
@@ -22,46 +24,53 @@ from ckpt.engine.runtime import outer_modes
 from ckpt.engine.runtime.residual import Residual, publish
 from ckpt.engine.runtime.settings import Settings
 
-_BY_ORDER = operator.attrgetter("order")
+_BY_ORDER, _WHOLE = operator.attrgetter("order"), operator.attrgetter("whole")
 
 
 class Executor:
     """What one backward has recomputed of one group of layers."""
 
-    def __init__(self, key: Any = None) -> None:
-        self.key = key
+    def __init__(self, device: torch.device | None = None) -> None:
+        """Threads and streams do not share one, since nothing orders their work. `device` is given if it has streams."""
+        self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
+        self.stream = device and internals.current_stream(device)
         self.borrowed: list[Unit] = []  # gathered for the nodes that are running
         self.clear()
 
     def clear(self) -> None:
         self.group: object = None
-        self.unread: set[int] = set()
+        self.unread: dict[int, Value] = {}  # by the `id` of the saved tensor that will ask for it
         self.uses: dict[Value, int] = {}
         self.pending: dict[Node, list[Value]] = {}  # each with those of its products that are needed
+        self.batch: dict[Node, list[Value]] = {}  # those of them that are to run for the value that is asked for now
         self.recomputed: dict[Value, Tensor] = {}
 
-    def begin(self, group: object, readers: Mapping[int, Value]) -> None:
+    def is_current(self) -> bool:
+        if self.backward != internals.current_backward() or self.thread != get_ident():
+            return False
+        return self.device is None or self.stream == internals.current_stream(self.device)
+
+    def begin(self, group: object, readers: dict[int, Value]) -> None:
         """Autograd has moved on to another group, so whatever is left of the last belongs to branches it skipped."""
         self.clear()
-        self.group, self.unread = group, set(readers)
+        self.group, self.unread = group, readers
         self._expect(list(readers.values()))
-        for part in sorted([node for node in self.pending if node.whole is not None], key=_BY_ORDER):
+        for part in sorted(filter(_WHOLE, self.pending), key=_BY_ORDER):
             self._merge(part)
 
     def take(self, reader: int, value: Value, may_write: bool = False) -> Tensor:
         """The value's own tensor. A reader that `may_write` gets a copy if some node has yet to read it."""
-        if reader in self.unread:
-            self.unread.remove(reader)
-        else:  # read again, as a custom Function may
+        if self.unread.pop(reader, None) is None:  # read again, as a custom Function may
             self._expect([value])
-        tensor = self.recomputed.get(value)
-        if tensor is None and value.residual is None:
+        recomputed = self.recomputed
+        if value not in recomputed and value.residual is None:
             self._recompute([value])
-            tensor = self.recomputed[value]
-        elif tensor is None:
+        if left := self.uses.pop(value) - 1:
+            self.uses[value] = left
+        tensor = recomputed.get(value) if left else recomputed.pop(value, None)
+        if tensor is None:
             tensor = value.residual.fetch()
-        self._release(value)
-        if may_write and value in self.uses and any(value in node.inputs for node in self.pending):
+        if may_write and left and any(value in node.inputs for node in self.pending):
             return storage.copy_storage(tensor)
         return tensor
 
@@ -71,7 +80,7 @@ class Executor:
         self._recompute(list(node.inputs))
         moved = node.traits.settings.apply()
         try:
-            return node.run(self._inputs(node, [node]))
+            return node.run(self._protected(node, self._read(node.inputs)))
         finally:
             Settings.revert(moved)
 
@@ -97,22 +106,17 @@ class Executor:
                 value.node = whole
                 self.pending[whole].append(value)
             for value in part.inputs:
-                self._release(value)
-
-    def _release(self, value: Value) -> None:
-        if left := self.uses[value] - 1:
-            self.uses[value] = left
-        else:
-            del self.uses[value]
-            self.recomputed.pop(value, None)
+                self.uses[value] -= 1
+                if not self.uses[value]:
+                    del self.uses[value]
 
     def _recompute(self, values: list[Value]) -> None:
-        recomputed, missing = self.recomputed, set()
+        pending, batch = self.pending, {}
         for value in values:  # the list grows on the way
-            if value not in recomputed and (node := value.node) and node not in missing and value.residual is None:
-                missing.add(node)
+            if (node := value.node) in pending and value not in self.recomputed:
+                batch[node] = pending.pop(node)
                 values += node.inputs
-        nodes = sorted(missing, key=_BY_ORDER)
+        self.batch, nodes = batch, sorted(batch, key=_BY_ORDER) if len(batch) > 1 else [*batch]
         try:
             if internals.count_modes() or internals.count_function_modes():
                 with outer_modes.only_watching():
@@ -127,46 +131,53 @@ class Executor:
                 self.borrowed.pop().release()
 
     def _run_all(self, nodes: Sequence[Node]) -> None:
-        recomputed, pending, applied = self.recomputed, self.pending, None
+        recomputed, batch = self.recomputed, self.batch
+        applied = covered = None
         moved: Any = ()
         try:
             for node in nodes:
-                if node.traits.settings is not applied:
-                    Settings.revert(moved)
-                    applied = node.traits.settings
-                    moved = applied.apply()
-                products = node.run(self._inputs(node, nodes))
-                for value in pending.pop(node):
+                if (settings := node.traits.settings) is not covered and settings is not applied:
+                    if moved:
+                        Settings.revert(moved)
+                    applied, covered, moved = settings, settings.without_autocast, settings.apply()
+                if node.overwrites:
+                    products = node.run(self._protected(node, self._read(node.inputs)))
+                else:
+                    products = node.run(self._read(node.inputs))
+                for value in batch.pop(node):
                     recomputed[value] = products.get(value.position)  # type: ignore[assignment]
                     if value.layout is not None or value.rebuilds or value.position:
                         self._look_at(node, value)
                 del products
         finally:
-            Settings.revert(moved)
+            if moved:
+                Settings.revert(moved)
 
-    def _inputs(self, node: Node, batch: Sequence[Node]) -> list[Tensor]:
+    def _read(self, values: list[Value]) -> list[Tensor]:
+        """It counts as one use of each. The last use of a recomputed value frees it."""
         uses, recomputed, tensors = self.uses, self.recomputed, []
-        for value in node.inputs:
-            if left := uses[value] - 1:  # as `_release` does
+        for value in values:
+            if left := uses.pop(value) - 1:
                 uses[value] = left
-                tensor = recomputed.get(value)
+            if value in recomputed:
+                tensors.append(recomputed[value] if left else recomputed.pop(value))
             else:
-                del uses[value]
-                tensor = recomputed.pop(value, None)
-            if tensor is None:
                 if (unit := value.residual.unit) is not None and not unit.is_gathered:
-                    self._gather(unit, batch[batch.index(node) :])
-                tensor = value.residual.fetch()
-            tensors.append(tensor)
+                    self._gather(unit)
+                tensors.append(value.residual.fetch())
+        return tensors
+
+    def _protected(self, node: Node, tensors: list[Tensor]) -> list[Tensor]:
+        """With a copy in place of each input that the node overwrites and something else needs."""
         for value in node.overwrites:
-            if value.residual is not None or value.saved or value in uses:
+            if value.residual is not None or value.saved or value in self.uses:
                 copy = storage.copy_storage(tensors[node.inputs.index(value)])
                 tensors = [copy if source is value else t for source, t in zip(node.inputs, tensors, strict=True)]
         return tensors
 
-    def _gather(self, unit: Unit, remaining: Sequence[Node]) -> None:
+    def _gather(self, unit: Unit) -> None:
         """A unit that was prefetched for its own backward stays. That costs no more memory, and spares a gather."""
-        needed = {value.residual.unit for node in remaining for value in node.inputs if value.residual is not None}
+        needed = {value.residual.unit for node in self.batch for value in node.inputs if value.residual is not None}
         for finished in [borrowed for borrowed in self.borrowed if borrowed not in needed]:
             self.borrowed.remove(finished)
             finished.release()
@@ -193,12 +204,13 @@ class Executor:
 _EXECUTORS: weakref.WeakValueDictionary[Any, Executor] = weakref.WeakValueDictionary()
 
 
-def executor_for(key: tuple[int, int, Any]) -> Executor:
+def executor_for(device: torch.device | None) -> Executor:
     """By backward, thread and stream. Outside a backward, each request gets one of its own."""
-    if key[0] < 0:
-        return Executor()
+    if (backward := internals.current_backward()) < 0:
+        return Executor(device)
+    key = backward, get_ident(), device, device and internals.current_stream(device)
     executor = _EXECUTORS.get(key)
     if executor is None:
-        executor = _EXECUTORS[key] = Executor(key)
+        executor = _EXECUTORS[key] = Executor(device)
         internals.after_backward(executor.clear)
     return executor

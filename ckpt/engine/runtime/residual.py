@@ -5,8 +5,9 @@ Saved-tensor hooks switch off autograd's own version check, and a recompute read
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class Residual:
         return bool(self.other_guards and any(internals.version_of(t) != version for t, version in self.other_guards))
 
     def is_intact(self) -> bool:
-        if self.was_written():
+        if internals.version_of(self.tensor) != self.version or (self.other_guards and self.was_written()):
             return False
         if self.held.nbytes() < self.nbytes:
             return self.unit is not None and not self.unit.is_gathered
@@ -112,20 +113,19 @@ class _Listing(list[weakref.ref[Residual]]):
     """The residuals of one layer call. Each of them holds it, so it goes with the last."""
 
 
-_LISTINGS: weakref.WeakValueDictionary[int, _Listing] = weakref.WeakValueDictionary()
+_LISTINGS: dict[int, weakref.ref[_Listing]] = {}
 
 
-def publish(residuals: Iterable[Residual]) -> None:
+def publish(residuals: Sequence[Residual]) -> None:
     """Let later forwards find these, and have them copied before a write."""
-    listing = _Listing()
+    listing = _Listing(map(weakref.ref, residuals))
     for residual in residuals:
-        listing.append(weakref.ref(residual))
         residual.listed_in = listing
-    _LISTINGS[id(listing)] = listing
+    _LISTINGS[id(listing)] = weakref.ref(listing, functools.partial(_LISTINGS.pop, id(listing)))
 
 
 def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:
-    for listing in _LISTINGS.valuerefs():
+    for listing in list(_LISTINGS.values()):
         for ref in listing() or ():
             if (residual := ref()) is not None and residual.held is written:
                 residual.copy()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
+from collections.abc import Callable
 from operator import call
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from ckpt.engine.parallel.wrappers import Wrapping
 from ckpt.engine.runtime.executor import Executor, executor_for
 from ckpt.errors import RecomputeError
 
+_version = internals.counter_of
+
 
 class Group:
     """Consecutive layer calls that are recomputed from one input. Only its saved tensors keep it alive."""
@@ -24,23 +26,19 @@ class Group:
     __slots__ = ("__weakref__", "device", "executor", "handover", "length", "saved")
 
     def __init__(self) -> None:
-        self.saved: list[weakref.ref[Saved]] = []  # those that were dropped
+        self.saved: list[ref[Saved]] = []  # those that were dropped
         self.length = 0
         self.device: torch.device | None = None  # if it has streams
         self.handover: Any = None  # the last layer's outputs, while another layer may join
-        self.executor: weakref.ref[Executor] | None = None  # the last that worked on it
+        self.executor: Callable[[], Executor | None] = type(None)  # a weak reference to the last that worked on it
 
     def dropped(self) -> dict[int, Any]:
         """The value of each that autograd still holds, by its `id`."""
         return {id(saved): saved.value for saved in filter(None, map(call, self.saved))}
 
-    def current_executor(self) -> Executor:
-        """Threads and streams do not share one, since nothing orders their work."""
-        key = internals.current_backward(), threading.get_ident(), self.device and internals.current_stream(self.device)
-        executor = self.executor() if self.executor else None
-        if executor is None or executor.key != key:
-            executor = executor_for(key)
-            self.executor = weakref.ref(executor)
+    def begin(self) -> Executor:
+        executor = executor_for(self.device)
+        self.executor = ref(executor)
         if executor.group is not self:
             self.handover = None
             executor.begin(self, self.dropped())
@@ -50,31 +48,39 @@ class Group:
 class Saved:
     """It holds the tensor at first. Then it is dropped, and names a value and a layout instead, or it stays."""
 
+    __slots__ = ("__weakref__", "by_function", "group", "layer", "layout", "slot", "tensor", "value", "version", "wrapping")
+
+    # `Recorder.pack` sets these, since a constructor would cost as much as all the rest of it.
     tensor: Any
     version: int
     layer: str
-    group: Group  # this and the next two are set when it is dropped
-    value: Value | None = None
-    layout: storage.Layout | None = None  # unless it is the value's own tensor
-    by_function = False  # a custom Function's backward may write over what it is given
-    wrapping: Wrapping | None = None  # for a DTensor or a collective's pending result; `tensor` is the local one
-    slot: Any = None  # while its layer runs, if the tensor is plain
+    value: Value | None  # None until it is dropped
+    wrapping: Wrapping | None  # for a DTensor or a collective's pending result; `tensor` is the local one
+    by_function: bool  # a custom Function's backward may write over what it is given
+    slot: Any  # while its layer runs, if the tensor is plain
+    # And `drop` sets these.
+    group: Group
+    layout: storage.Layout | None  # unless it is the value's own tensor
 
     def drop(self, group: Group, value: Value, layout: storage.Layout | None) -> None:
         """One that was modified stays, so that the backward fails as it does with no checkpointing."""
-        if internals.counter_of(self.tensor) == self.version:
+        if _version(self.tensor) == self.version:
             self.tensor, self.group, self.value, self.layout = None, group, value, layout
             value.saved = True
-            group.saved.append(weakref.ref(self))
+            group.saved.append(ref(self))
 
     @internals.never_compiled
     def unpack(self) -> Tensor:
         tensor: Tensor = self.tensor
         if self.value is not None:
-            tensor = self.group.current_executor().take(id(self), self.value, self.by_function)
+            group = self.group
+            executor = group.executor()
+            if executor is None or executor.group is not group or not executor.is_current():
+                executor = group.begin()
+            tensor = executor.take(id(self), self.value, self.by_function)
             if self.layout is not None:
                 tensor = storage.view_of(tensor, self.layout)
-        elif internals.counter_of(tensor) != self.version:
+        elif _version(tensor) != self.version:
             raise self._modified(tensor)
         if self.wrapping is None:
             return tensor

@@ -20,7 +20,8 @@ EVERY_SWITCH = Switches(internals.EVERY_SETTING)
 
 
 class Settings:
-    __slots__ = ("switches", "values")
+    __slots__ = ("switches", "values", "without_autocast")
+    without_autocast: Settings  # of `call_settings` alone: the same, for a call that autocast leaves alone
 
     def __init__(self, switches: Switches) -> None:
         self.switches, self.values = switches, [*map(call, switches.getters)]
@@ -50,9 +51,12 @@ def call_settings() -> Settings:
     """Autocast and the default dtype as they are now, with grad mode off. Equal ones are one object."""
     autocast, dtype = internals.autocast_state(), torch.get_default_dtype()
     if (settings := _BY_CONTEXT.get((autocast, dtype))) is None:
+        always = [(torch.is_grad_enabled, internals.set_grad_mode), (torch.get_default_dtype, torch.set_default_dtype)]
         # With autocast's cache on, casts made in a recompute would live until the next autocast block ends.
         cache = [(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)] if autocast else []
-        off = [(torch.is_grad_enabled, internals.set_grad_mode), *cache]
-        settings = _BY_CONTEXT[autocast, dtype] = Settings(Switches([*off, *internals.call_switches(autocast)]))
-        settings.values[: len(off)] = [False] * len(off)
+        settings = Settings(Switches([*cache, *always, *internals.autocast_switches(autocast)]))
+        settings.values[: len(cache) + 1] = [False] * (len(cache) + 1)
+        bare = _BY_CONTEXT.setdefault(dtype, Settings(Switches(always)))
+        bare.values[0], bare.without_autocast, settings.without_autocast = False, bare, bare
+        _BY_CONTEXT[autocast, dtype] = settings
     return settings

@@ -28,12 +28,12 @@ from ckpt.compat import internals
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
-_PLAIN = frozenset({dict, collections.OrderedDict, list, set})
 _COPIED = (tuple, *_CONTAINERS)
-_HEAP_TYPE = 1 << 9
+_DDP, _HEAP_TYPE = nn.parallel.DistributedDataParallel, 1 << 9
 # Objects further down, and larger containers, are shared with the program as they are.
 _MAX_OBJECT_DEPTH = 4
 _MAX_LENGTH = 10_000
+_NEEDS_COPY = collections.defaultdict(lambda: True, dict.fromkeys(_ATOMS, False))
 
 
 class _Copier:
@@ -73,15 +73,8 @@ class _Copier:
     def _dictionary(self, item: dict[Any, Any], depth: int) -> Any:
         new = self.done[id(item)] = item.copy()
         self.originals.append(item)  # or its `id` could be another's by the time that one is looked up
-        if _ATOMS.issuperset(map(type, item.values())):
-            return new
-        done = self.done
-        for key, entry in item.items():
-            kind = type(entry)
-            if kind in _PLAIN and not entry and id(entry) not in done:  # most of a module's containers are empty
-                new[key] = done[id(entry)] = kind()
-            elif kind not in _ATOMS:
-                new[key] = self.copy(entry, depth)
+        for key, entry in itertools.compress(item.items(), map(_NEEDS_COPY.__getitem__, map(type, item.values()))):
+            new[key] = self.copy(entry, depth)
         return new
 
     def _container(self, item: Any, depth: int) -> Any:
@@ -110,9 +103,11 @@ class _Copier:
         if not state:  # a sentinel is known by its identity
             return item
         new = self.done[id(item)] = item.__class__.__new__(type(item))
-        for attributes in state if isinstance(state, tuple) else (state,):
-            for name, entry in (attributes or {}).items():
-                object.__setattr__(new, name, self.copy(entry, depth))
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        if attributes:
+            vars(new).update(self._dictionary(attributes, depth))
+        for name, entry in slots.items():
+            object.__setattr__(new, name, self.copy(entry, depth))
         return new
 
 
@@ -128,45 +123,60 @@ def _is_plain_data(kind: type) -> bool:
     return python_only and not hasattr(kind, "__del__") and not any("__call__" in vars(base) for base in kind.__mro__)
 
 
-def _without_empty_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Most of a module's attributes are its dictionaries of hooks, which mostly are empty, and are slow to copy."""
-    if any(map(attributes.get, internals.HOOK_ATTRIBUTES)):
-        return attributes
-    return {
-        name: attributes[name] for name in itertools.filterfalse(internals.HOOK_ATTRIBUTES.__contains__, attributes)
-    }
-
-
-def _new_hooks() -> dict[str, Any]:
-    return dict(zip(internals.HOOK_ATTRIBUTES, iter(collections.OrderedDict, None), strict=False))
+@functools.lru_cache(1024)
+def _names_to_copy(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
+    """Of a module's attributes, apart from the containers that every module has."""
+    pairs = zip(names, kinds, strict=True)
+    return [name for name, kind in pairs if kind not in _ATOMS and name not in internals.MODULE_CONTAINERS]
 
 
 class Snapshot:
-    """`freeze` turns each tensor into a token of type `token`, which `restored` turns back."""
+    """`freeze` turns each tensor into a token of type `token`, which `restored` turns back.
+
+    Every module has some fifteen containers for hooks, buffers and so on, and most are empty. Copying those would take
+    most of the time, so they are shared, and replaced or emptied again only if something is put in them.
+    """
 
     def __init__(self, root: nn.Module | None, extra: Any, freeze: Callable[[Tensor], Any], token: type) -> None:
         self.token = token
         copier = _Copier(freeze, Tensor)
         self.extra = copier.copy((root, extra))[1]
-        self.attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+        self.attributes: list[tuple[nn.Module, dict[str, Any], list[str]]] = []  # with the names of those copied
+        self.empty: list[Any] = []
         while copier.modules:
             module = copier.modules.pop()
-            then = copier.copy(_without_empty_hooks(vars(module)))
+            then = vars(module).copy()
+            containers = [*map(then.get, internals.MODULE_CONTAINERS)]
+            names = [*itertools.compress(internals.MODULE_CONTAINERS, containers)]
+            names += _names_to_copy((*then,), (*map(type, then.values()),))
+            for name in names:
+                then[name] = copier.copy(then[name])
             # DDP's attributes track a C++ reducer, which cannot be taken back with them.
-            if not isinstance(module, nn.parallel.DistributedDataParallel):
-                self.attributes.append((module, then))
+            if not isinstance(module, _DDP):
+                self.attributes.append((module, then, names))
+                self.empty += itertools.filterfalse(None, containers)
         self.tokens, self.stateful, self.shared = copier.leaves, copier.stateful, copier.shared
 
     @contextlib.contextmanager
     def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:
         """Give the modules their attributes of that moment for a while. Yields a fresh copy of `extra`."""
         copier = _Copier(thaw, self.token)
-        extra = copier.copy(self.extra)
-        swaps = [(module, vars(module), _new_hooks() | copier.copy(then)) for module, then in self.attributes]
+        extra, swaps = copier.copy(self.extra), []
+        filled = {id(container) for container in filter(None, self.empty)}
+        for module, then, names in self.attributes:
+            swaps.append((module, vars(module), again := then.copy()))
+            for name in names:
+                again[name] = copier.copy(then[name])
+            for name in internals.MODULE_CONTAINERS if filled else ():
+                if id(then.get(name)) in filled:
+                    again[name] = type(then[name])()
         try:
-            for module, _, then in swaps:
-                object.__setattr__(module, "__dict__", then)
+            for module, _, again in swaps:
+                object.__setattr__(module, "__dict__", again)
             yield extra
         finally:
             for module, now, _ in swaps:
                 object.__setattr__(module, "__dict__", now)
+            for container in filter(None, self.empty):
+                if id(container) not in filled:
+                    container.clear()
