@@ -22,6 +22,15 @@ QUANTIZATIONS = {
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
 CONFIGS = {
     "llama": hf.LlamaConfig(**SMALL, vocab_size=64, use_cache=False),
+    "experts": hf.Qwen3MoeConfig(
+        **SMALL,
+        num_key_value_heads=2,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        vocab_size=64,
+        use_cache=False,
+    ),
     "larger": hf.LlamaConfig(
         hidden_size=128,
         intermediate_size=384,
@@ -40,14 +49,15 @@ def load(tmp_path_factory):
     @functools.cache
     def folder(name):
         torch.manual_seed(0)
-        hf.LlamaForCausalLM(CONFIGS[name]).save_pretrained(path := tmp_path_factory.mktemp(name))
+        hf.AutoModelForCausalLM.from_config(CONFIGS[name]).save_pretrained(path := tmp_path_factory.mktemp(name))
         return path
 
     def load(name, quantization, dtype=torch.bfloat16):
         config = hf.BitsAndBytesConfig(**QUANTIZATIONS[quantization])
-        model = hf.LlamaForCausalLM.from_pretrained(folder(name), quantization_config=config, dtype=dtype)
+        model = hf.AutoModelForCausalLM.from_pretrained(folder(name), quantization_config=config, dtype=dtype)
         toys.seed()
-        adapters = peft.LoraConfig(target_modules="all-linear", lora_dropout=0.05, init_lora_weights=False)
+        targets = ["q_proj", "v_proj"] if name == "experts" else "all-linear"
+        adapters = peft.LoraConfig(target_modules=targets, lora_dropout=0.05, init_lora_weights=False)
         return peft.get_peft_model(model, adapters).train()
 
     return load
@@ -69,6 +79,11 @@ def test_training_on_padded_batches_is_bit_identical_and_steady(load, quantizati
         toys.assert_identical(plain, toys.trace(make, padded_step, policy, steps=6))
         padded_step(model := ckpt.apply(make(), policy))
         toys.assert_steady(model, lambda: padded_step(model))
+
+
+@pytest.mark.parametrize(("name", "engine"), [("llama", "rerun"), ("experts", "auto"), toys.long("experts", "rerun")])
+def test_8_bit_weights_that_move_their_state_on_the_first_call_are_exact(load, name, engine):
+    toys.assert_same_training(functools.partial(load, name, "8 bits"), padded_step, "full", steps=6, engine=engine)
 
 
 def test_nf4_peaks_no_higher_than_under_torchs_checkpoint_and_selective_halves_it(load):

@@ -137,6 +137,7 @@ def install(
     _remove_policies(model)
     for stack in stacks:
         shared = Stack(policy, engine, check, notices, split)
+        shared.places.note(weight for module in stack for weight in module.parameters())
         for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):
             if not isinstance(policy, Plan) or policy.layers[index].keeps != "everything":
                 forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module)), index))

@@ -47,7 +47,7 @@ def _frames_in_layer() -> Iterator[FrameType]:
 
 
 def module_path(paths: dict[int, str], skipped: int = 0) -> str:
-    """The innermost running submodule of the layer that `paths` has, by its `id`. The nearest frames may be `skipped`."""
+    """The innermost running submodule of the layer that `paths` has, by its `id`, beyond `skipped` frames."""
     frame: FrameType | None = sys._getframe(skipped + 1)
     while frame is not None and (code := frame.f_code) is not _LAYER_ENTRY:
         if code is MODULE_CALL and (path := paths.get(id(frame.f_locals["self"]))) is not None:

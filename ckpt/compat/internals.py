@@ -499,6 +499,10 @@ def is_called_bare(module: torch.nn.Module) -> bool:
     return not any(hooks) and "forward" not in vars(module)
 
 
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
 

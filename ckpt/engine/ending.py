@@ -25,7 +25,7 @@ from ckpt.engine.partition.parts import attention_cores
 from ckpt.engine.rerun.layer_node import LayerNode
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.handover import Handover, Output
-from ckpt.engine.runtime.residual import publish
+from ckpt.engine.runtime.live import publish
 from ckpt.engine.runtime.saved import Saved
 from ckpt.errors import RecomputeError
 from ckpt.integrations.attention import UNFUSED
@@ -62,7 +62,8 @@ class Ending:
             _forget_dead_branches(recording.handles())
         self.handles, self.others = recording.close(filter(storage.is_plain, outputs))
         recording.group.length += 1
-        hands_over, hooks = layer.hands_over(recording.group), internals.outer_saved_hooks()
+        sharded, hooks = [*units.units_of(self.module), *self.inner_units], internals.outer_saved_hooks()
+        hands_over = layer.hands_over(recording.group) and (bool(sharded) or not self._takes_turns())
         slots = [storages.find(tensor) if storage.is_plain(tensor) else None for tensor in outputs]
         # An output may yet be written to, and the next layer holds it anyway. So what autograd saved of it stays.
         staying = set(filter(None, slots)) if hands_over or not (hooks or layer.stack.split) else set()
@@ -79,7 +80,6 @@ class Ending:
         if recording.peers or self.inner_units:
             self._agree_with_peers()
         self.kept = [value for value in storages.held if value.residual is not None and value in self.needed]
-        sharded = [*units.units_of(self.module), *self.inner_units]
         if recording.checked and not sharded:
             units.refuse_swap_by_hooks(layer.name, self.module)
         self._guard(sharded, returned)
@@ -87,6 +87,17 @@ class Ending:
             self._pack(hooks)
         if hands_over:
             self._hand_over(returned, slots, sharded)
+
+    def _takes_turns(self) -> bool:
+        stack = self.layer.stack
+        turns = stack.places.may_take_turns(self.module, self.recording.checked)
+        if turns and not self.recording.checked:  # on a first call, the model may only have moved to its device
+            stack.notices.warn(
+                "moving-weights",
+                f"{self.layer.name}: {stack.policy} keeps the next layer's input, as a hook seems to bring this "
+                "layer's frozen weights in for each pass, so they cannot be used ahead of its backward. Use full.",
+            )
+        return turns
 
     def _place(self, staying: set[Slot], hands_over: bool) -> None:
         """Leave each value with its residual or with its node, and choose between the graph and a rerun."""
@@ -174,7 +185,7 @@ class Ending:
         recording = self.recording
         rerun.inner_units, rerun.needs_mode = self.inner_units, self.recorder.call_mode.looked_inside
         rerun.adopt(recording, {*self.handles, *self.others}, self.layer.spec.selective, staying)
-        rerun.expect(outputs if recording.checked and not recording.unordered else ())
+        rerun.expect(self.storages, outputs if recording.checked else ())
         used = [handle.value or handle.slot.value for handle in (*self.handles, *self.others) if handle.slot]
         self.needed = {*rerun.inputs, *recording.graph.needed_for(used)}
 

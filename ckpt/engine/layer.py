@@ -17,6 +17,7 @@ from torch import Tensor
 from ckpt.compat import distributed, self_check
 from ckpt.engine.diagnostics import LastCall, Notices, Path, log_change
 from ckpt.engine.parallel.agreement import require_agreement
+from ckpt.engine.parallel.turns import Places
 from ckpt.engine.partition.partitioners import Placements
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.handover import Handover, Output
@@ -45,6 +46,7 @@ class Stack:
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
         self.kinds: dict[Any, Any] = {}  # what was learnt of each kind of call, in any of the layers
         self.states: dict[int, LayerState] = {}  # by the layers' places in the stack
+        self.places = Places()
         self.has_checked_torch = False
         self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
         self.compares_handovers = False

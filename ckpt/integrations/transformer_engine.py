@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ckpt.errors import RecomputeError
 
+_PACKAGE = "transformer_engine.pytorch"
 _QUANTIZATION = "transformer_engine.pytorch.quantization"
 _DISTRIBUTED = "transformer_engine.pytorch.distributed"
 _ATTENTION_UTILS = "transformer_engine.pytorch.attention.dot_product_attention.utils"
@@ -29,8 +30,8 @@ _CACHE_FILLS: weakref.WeakKeyDictionary[nn.Module, list[int]] = weakref.WeakKeyD
 
 def tracker_states() -> dict[str, Any]:
     """The live table of its generator tracker."""
-    module = sys.modules.get(_DISTRIBUTED)
-    return module.get_all_rng_states() if module else {}
+    read = getattr(sys.modules.get(_DISTRIBUTED), "get_all_rng_states", None)  # old versions have none
+    return read() if read else {}
 
 
 def only_compares_pointers(module: str) -> bool:
@@ -40,7 +41,7 @@ def only_compares_pointers(module: str) -> bool:
 
 def state_of_layer(name: str, layer: nn.Module, keywords: dict[str, Any]) -> Fp8State | None:
     """For a layer that is about to run. None unless `te.autocast` can matter to it."""
-    if _QUANTIZATION not in sys.modules or not any("fp8_meta" in vars(module) for module in layer.modules()):
+    if _PACKAGE not in sys.modules or not any("fp8_meta" in vars(module) for module in layer.modules()):
         return None
     state = Fp8State(name)
     for module in layer.modules():
@@ -56,7 +57,7 @@ def state_of_layer(name: str, layer: nn.Module, keywords: dict[str, Any]) -> Fp8
 
 def state_of_function(function: type, shared: Iterable[Any]) -> Fp8State | None:
     """For one of its Functions that has just started. Its quantizers are among the objects that cannot be copied."""
-    if not function.__module__.startswith("transformer_engine.") or _QUANTIZATION not in sys.modules:
+    if not function.__module__.startswith("transformer_engine."):
         return None
     state = Fp8State(function.__name__)
     for item in {id(item): item for item in shared if hasattr(item, "set_usage")}.values():
@@ -70,7 +71,7 @@ class Fp8State:
     """What `te.autocast` had set, and the scales of delayed scaling, at one moment."""
 
     def __init__(self, name: str) -> None:
-        if not hasattr(_manager(), "quantization_state"):
+        if _QUANTIZATION not in sys.modules or not hasattr(_manager(), "quantization_state"):
             raise RecomputeError(
                 f"{name}: this version of Transformer Engine keeps its FP8 state where ckpt cannot restore it. "
                 "Upgrade to transformer-engine 2.20 or later, or leave its layers out with layers=."

@@ -49,7 +49,10 @@ class Calls:
         self.slots, self.values, self.layer = recording.storages.slots, recording.graph.values, recording.layer
         self.saves, self.namer = recording.saves, Namer(recording)
         self.packed: list[Saved] | None = None  # by the call that is running
-        self.drop_at, self.drop_bytes = _NEVER, 0  # the count of saved tensors at which to drop some, and how many bytes
+        self.drop_at, self.drop_bytes = (
+            _NEVER,
+            0,
+        )  # the count of saved tensors at which to drop some, and how many bytes
 
     def record_direct(self, function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         """The shortcut. Most calls are one operator, as `x * y` is, and their arguments' types tell all."""
@@ -63,7 +66,7 @@ class Calls:
             return self.record(function, args, kwargs, None, None, key)
         recipe, count, outcome, switches = shortcut
         node, slots = _new(CallNode), self.slots
-        node.inputs = inputs = []
+        inputs: list[Value] = []
         for tensor in args[:count]:
             try:
                 slot = slots.get(ref(tensor.untyped_storage()))
@@ -77,7 +80,8 @@ class Calls:
                     node.views = {**node.views, len(inputs): layout} if node.views else {len(inputs): layout}
             inputs.append(source := slot.value)
             source.read = True
-        self.packed = packed = []
+        packed: list[Saved] = []
+        self.packed = packed
         try:
             result = function(*args, **kwargs) if kwargs else function(*args)
         finally:
@@ -95,7 +99,7 @@ class Calls:
         slot.own, slot.version = ref(result), _version(result)
         value.node, value.nbytes = node, held.nbytes()
         node.traits, node.layer, node.order = recipe, self.layer, next_in_order()
-        node.args, node.kwargs = args[count:], kwargs
+        node.inputs, node.args, node.kwargs = inputs, args[count:], kwargs
         if switches:
             node.kernel_settings = Settings(switches[result.is_cpu])
         self.values.append(value)
@@ -148,7 +152,8 @@ class Calls:
         else:
             care = Care(self.recording, self.kinds, kind, Call.of(function, args, kwargs, how, items, tensors), inputs)
             if ran and care.info is None:  # to be run again, under the log
-                ran = self.recording.forget_saves(len(ran[1]))
+                self.recording.forget_saves(len(ran[1]))
+                ran = None
             packed = []
             result, packed = ran or self._run(care.run, (packed,), None, None, packed)
             if care.ends_without_nodes(result, packed):
@@ -168,7 +173,13 @@ class Calls:
         if care is not None and (outcome := care.settle(outcome_key, result, packed, fresh)) is None:
             return result
         assert outcome is not None
-        if outcome.alone and shortcut_key and tensors and not care and learning.has_shortcut(function, args, kwargs, outcome):
+        if (
+            outcome.alone
+            and shortcut_key
+            and tensors
+            and not care
+            and learning.has_shortcut(function, args, kwargs, outcome)
+        ):
             self.kinds[shortcut_key] = outcome.alone, len(tensors), outcome, info.switches
 
         self._add_nodes(info, outcome, items, tensors, inputs, views, fresh, draw)
@@ -183,7 +194,9 @@ class Calls:
                 self._drop_early()
         return result
 
-    def _run(self, function: Any, args: Any, kwargs: dict[str, Any] | None, draw: Draw | None, packed: list[Saved]) -> Ran:
+    def _run(
+        self, function: Any, args: Any, kwargs: dict[str, Any] | None, draw: Draw | None, packed: list[Saved]
+    ) -> Ran:
         self.packed = packed
         try:
             if draw is None:
@@ -220,10 +233,10 @@ class Calls:
         storages = self.storages
         if slot is None:
             if type(tensor) is Parameter:
-                slot = storages.enter(tensor, argument=False)
-                return slot, None
-        elif (own := slot.own()) is not None and internals.base_of(tensor) is own and type(tensor) is Tensor:
-            if _version(tensor) == slot.version and not tensor.is_nested:  # a view that shares the version counter
+                return storages.enter(tensor, argument=False), None
+        elif type(tensor) is Tensor and (own := slot.own()) is not None and internals.base_of(tensor) is own:
+            is_untouched = _version(tensor) == slot.version  # a view shares the version counter
+            if is_untouched and not tensor.is_nested:
                 return slot, storage.layout_of(tensor)
         if not storage.is_plain(tensor):
             raise Unsupported(SUBCLASS)

@@ -40,7 +40,13 @@ class Care:
     def __init__(
         self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: Call, inputs: list[Value]
     ) -> None:
-        self.recording, self.storages, self.kinds, self.call, self.inputs = recording, recording.storages, kinds, call, inputs
+        self.recording, self.storages, self.kinds, self.call, self.inputs = (
+            recording,
+            recording.storages,
+            kinds,
+            call,
+            inputs,
+        )
         self.args, self.kwargs, self.tensors, self.how = call.args, call.kwargs, call.tensors, call.how
         how, tensors = call.how, call.tensors
         # Found before the call runs, since `set_` and `resize_` give a tensor another storage.

@@ -12,6 +12,7 @@ value, which the Function makes. And it is tried out, by `trial.py`, before anyt
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 from weakref import ref
@@ -41,7 +42,8 @@ class FunctionInfo:
     """What one kind of call of a Function did under the dispatch mode. Storages are noted only while it runs."""
 
     def __init__(self) -> None:
-        self.verdict = Verdict()
+        # With no gradient, its result is told only by what it allocates. So each count of those is tried out apart.
+        self.verdicts: dict[int, Verdict] = collections.defaultdict(Verdict)
         self.opaque: str | None = None
         self.overwrites = False  # it may write to its arguments with no notice
         self.writes = False  # an operator writes to one of them
@@ -283,6 +285,7 @@ class Functions:
         running.opaque = self._reason_to_save(running, info)
         node = running.node
         if running.opaque is None and node is not None and info is not None:
+            node.traits.verdict = info.verdicts[len(running.made or ())]
             self._complete(node, info, written)
         for index, slot in enumerate(written):
             tensor = running.at_risk[slot]
@@ -322,14 +325,14 @@ class Functions:
             return _UNKNOWN if running.opaque is None else running.opaque
         if info is None:
             return f"{name} is met for the first time, and is checked on the next call"
-        if info.verdict.passed is False:
+        if info.verdicts[len(running.made or ())].passed is False:
             return f"{name} gives other results when it is applied again"
         if info.opaque is None and not all(value.available for value in running.node.inputs):
             return f"{name} may overwrite its arguments"
         return info.opaque
 
     def _complete(self, node: FunctionNode, info: FunctionInfo, written: list[Slot]) -> None:
-        node.traits.verdict, node.overwrites = info.verdict, [slot.value for slot in written]
+        node.overwrites = [slot.value for slot in written]
         for stand_in in node.snapshot.tokens:
             stand_in.overwritten = stand_in.value in node.overwrites
         if functions.fused_attention(node.function):
@@ -361,6 +364,7 @@ class Functions:
             # Not on a GPU, where a raw kernel may add in no fixed order, nor for what it saves, which may be padded.
             whole = tensor.nbytes == value.nbytes and position < SAVES
             value.repeats = tensor.is_cpu and whole and all(source.repeats for source in (node.inputs if node else ()))
+            value.unordered |= not tensor.is_cpu or any(source.unordered for source in (node.inputs if node else ()))
             value.checksum = storage.checksum(tensor)
         return value
 

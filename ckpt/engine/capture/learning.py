@@ -208,7 +208,9 @@ class CallInfo:
         """With `saves`, the call makes some saved tensor, which its whole node must be able to give too."""
         operators = [entry.info for entry in entries]
         main = max(reversed(operators), key=lambda info: _BY_IMPORTANCE.index(info.kind), default=None)
-        recipe = Recipe(function=call.how.again, names=tuple(call.kwargs), settings=call_settings(), verdict=self.verdict)
+        recipe = Recipe(
+            function=call.how.again, names=tuple(call.kwargs), settings=call_settings(), verdict=self.verdict
+        )
         positional = call.items[: len(call.items) - len(call.kwargs)]
         recipe.tensors_first = sum(item is TENSOR for item in positional[: len(call.tensors)]) == len(call.tensors)
         recipe.written, recipe.label = self.writes, main.name if main else str(call.function)

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ckpt.compat import frames
@@ -17,7 +16,7 @@ from ckpt.engine.capture.learning import Outcome, Product
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import NO_TENSOR, Fresh, Slot
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.op_info import Kind, has_no_fixed_order
 from ckpt.engine.graph.values import Node, Placement, Value
 
 _CHEAP, _MATMUL = Kind.CHEAP, Kind.MATMUL
@@ -85,12 +84,9 @@ class Namer:
             slot.own = NO_TENSOR
 
     def _note_checksum(self, value: Value, node: Node, product: Product, outcome: Outcome, tensor: Tensor) -> None:
-        # On an accelerator, or on several threads, some kernels add in no fixed order.
-        serial = tensor.is_cpu and torch.get_num_threads() == 1
-        unordered = any(
-            (op.unordered and not serial) or (op.convolves and not tensor.is_cpu) for op in outcome.operators
-        )
-        self.recording.unordered |= unordered
+        unordered = any(has_no_fixed_order(info, tensor.is_cpu) for info in outcome.operators)
+        self.recording.storages.met_unordered |= unordered
+        value.unordered = unordered or any(source.unordered for source in node.inputs)
         ordered = not unordered and all(source.repeats for source in node.inputs)
         value.repeats = product.decides or (product.repeats and ordered)
         value.checksum = storage.checksum(tensor)

@@ -39,7 +39,6 @@ class Intensive(NamedTuple):
 class Recording:
     intensive: list[Intensive] | None = None  # listed only for a rerun that will skip them
     raw_attention = False  # a fused kernel ran inside a Function, so a rerun could not skip it
-    unordered = False  # some kernel added in no fixed order
     altered = False  # an outer dispatch mode changed a result
     learnt = False  # a new kind of call ran under the dispatch mode
     has_untried = False  # some custom Function or operator has yet to be tried out

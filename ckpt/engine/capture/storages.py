@@ -18,7 +18,8 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.graph.values import Graph, Placement, Value
 from ckpt.engine.parallel.wrappers import local_of
-from ckpt.engine.runtime.residual import Residual, copy_for_earlier_forwards
+from ckpt.engine.runtime.live import copy_for_earlier_forwards
+from ckpt.engine.runtime.residual import Residual
 
 SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
 UNSEEN_WRITE = "a tensor changed with no operator to account for it"
@@ -58,6 +59,7 @@ class Storages:
     opaque: str | None = None  # the first reason that any value had
     caught_write = False  # only a checksum showed it
     met_unseen_maker = False
+    met_unordered = False  # a kernel that adds in no fixed order
     needed_spare = False
     has_lost = False  # some value has neither a residual nor a node
     has_dropped = False  # some saved tensors already, so what they are recomputed from must not be lost
@@ -90,6 +92,7 @@ class Storages:
     def opaque_value(self, tensor: Tensor, why: str) -> Value:
         value = Value(tensor.untyped_storage().nbytes())
         value.opaque, self.opaque = why, self.opaque or why or None
+        value.unordered = self.met_unordered or not tensor.is_cpu  # nothing is known of the kernel that made it
         self.graph.values.append(value)
         self.hold(value, tensor)
         return value

@@ -57,11 +57,13 @@ _BATCH_NORMS = _aten(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats "
     "batch_norm_gather_stats batch_norm_gather_stats_with_counts"
 )
-# On an accelerator, or on several CPU threads, these add in no fixed order.
-_UNORDERED = _aten(
-    "index_add index_add_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ scatter scatter_ index_put "
-    "index_put_ _index_put_impl_ index_copy index_copy_ index_reduce index_reduce_ put put_ cumsum histc bincount "
-    "max_unpool2d max_unpool3d"
+# On an accelerator these add or store in no fixed order. The first few do so on several CPU threads too.
+_UNORDERED_ON_CPU = _aten(
+    "index_put index_put_ _index_put_impl_ index_copy index_copy_ put put_ max_unpool2d max_unpool3d"
+)
+_UNORDERED = _UNORDERED_ON_CPU | _aten(
+    "index_add index_add_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ scatter scatter_ "
+    "index_reduce index_reduce_ cumsum histc bincount"
 )
 # Not torch's own, but their schemas tell the truth.
 _TE_SOFTMAXES = frozenset(
@@ -116,7 +118,7 @@ class OpInfo:
         self.fills_part = self.name in _FILLS_PART
         self.never_replayed = self.name in _RESIZES | _ERRATIC
         self.decides = self.name in DECIDES
-        self.unordered = self.name in _UNORDERED
+        self.unordered, self.unordered_on_cpu = self.name in _UNORDERED, self.name in _UNORDERED_ON_CPU
         self.convolves = "convolution" in self.name  # cuDNN's choice of algorithm is remembered for each thread
         self.differs_under_modes = self.name in _DIFFER_UNDER_MODES
         self.softmax = self.name in _SOFTMAXES
@@ -162,6 +164,13 @@ def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(place, str):
         return kwargs.get(place)
     return args[place] if place < len(args) else None
+
+
+def has_no_fixed_order(info: OpInfo, on_cpu: bool) -> bool:
+    """Whether two runs of the operator on the same arguments may differ."""
+    if on_cpu:
+        return info.unordered_on_cpu and torch.get_num_threads() > 1
+    return info.unordered or info.convolves
 
 
 def draws(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:

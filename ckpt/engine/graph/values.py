@@ -50,6 +50,7 @@ class Value:
     blank = False  # fresh from `empty`
     opaque: str | None = None  # why no node can make it, if running the whole layer again could
     repeats = True  # its node gives the same bytes each time: none is uninitialised, or summed in no fixed order
+    unordered = False  # on a checked call: a kernel that adds in no fixed order may have had a part in it
     checksum: Checksum | None = None
     position = 0  # among its node's products
     layout: Layout | None = None  # of its own tensor, on a call that looks closely

@@ -101,10 +101,11 @@ class LayerNode(Node):
         value.position, value.saved = position, True  # autograd may hold it too, so nothing may write over it
         return value
 
-    def expect(self, outputs: Sequence[Tensor]) -> None:
-        """Note a checked call's outputs. Not on a GPU, where a raw kernel may add in no fixed order."""
+    def expect(self, storages: Storages, outputs: Sequence[Tensor]) -> None:
+        """Note a checked call's outputs, where a rerun must give the same bytes."""
         for position, tensor in enumerate(outputs):
-            whole = storage.is_plain(tensor) and tensor.is_cpu and tensor.nbytes == tensor.untyped_storage().nbytes()
+            slot = storages.find(tensor) if storage.is_plain(tensor) else None
+            whole = slot is not None and not slot.value.unordered and tensor.nbytes == slot.value.nbytes
             if whole and (checksum := storage.checksum(tensor)) is not None:
                 self.expected[position] = checksum
 
@@ -114,10 +115,11 @@ class LayerNode(Node):
         return keeps_some and slot.value.node is None and slot.value.opaque is None
 
     def _make_from_rerun(self, recording: Recording, handle: Saved, position: int) -> None:
-        slot, compare = handle.slot, recording.checked and not recording.unordered
+        slot = handle.slot
+        compare = recording.checked and slot is not None and not slot.value.unordered
         value = Value(0 if slot is None else slot.value.nbytes, self)
         value.position, value.layout = SAVES + position, slot and storage.layout_of(handle.tensor)
-        if compare and slot is not None and slot.value.repeats and slot.value.name is not None:
+        if compare and slot.value.repeats and slot.value.name is not None:
             value.checksum = slot.value.checksum
         handle.drop(recording.group, value, None)
 

@@ -21,7 +21,8 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Node, Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.runtime import outer_modes
-from ckpt.engine.runtime.residual import Residual, publish
+from ckpt.engine.runtime.live import publish
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.settings import Settings
 
 _BY_ORDER, _WHOLE = operator.attrgetter("order"), operator.attrgetter("whole")
@@ -31,7 +32,7 @@ class Executor:
     """What one backward has recomputed of one group of layers."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        """Threads and streams do not share one, since nothing orders their work. `device` is given if it has streams."""
+        """Threads and streams do not share one, since nothing orders their work. A CPU is given as None."""
         self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
         self.stream = device and internals.current_stream(device)
         self.borrowed: list[Unit] = []  # gathered for the nodes that are running

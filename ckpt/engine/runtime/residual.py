@@ -5,12 +5,9 @@ Saved-tensor hooks switch off autograd's own version check, and a recompute read
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ckpt.compat import internals
@@ -26,6 +23,7 @@ class Residual:
     """It is on the device, or behind saved-tensor hooks, or sharded. It has no autograd history."""
 
     copied = False
+    stepped = False  # by an optimizer, whose fused kernels move no version counter
     unit: Unit | None = None  # refills the storage, if sharding empties it
     checksum: storage.Checksum | None = None
     packed: tuple[Any, Callable[[Any], Tensor], storage.Layout, storage.Checksum | None] | None = None
@@ -68,7 +66,11 @@ class Residual:
         return bool(self.other_guards and any(internals.version_of(t) != version for t, version in self.other_guards))
 
     def is_intact(self) -> bool:
-        if internals.version_of(self.tensor) != self.version or (self.other_guards and self.was_written()):
+        if (
+            self.stepped
+            or internals.version_of(self.tensor) != self.version
+            or (self.other_guards and self.was_written())
+        ):
             return False
         if self.held.nbytes() < self.nbytes:
             return self.unit is not None and not self.unit.is_gathered
@@ -107,25 +109,3 @@ class Residual:
             f"{what} had its storage freed after the forward, as sharded weights do. Keep it allocated until this "
             "layer's backward, or use the policy full, which recomputes each layer inside its own backward."
         )
-
-
-class _Listing(list[weakref.ref[Residual]]):
-    """The residuals of one layer call. Each of them holds it, so it goes with the last."""
-
-
-_LISTINGS: dict[int, weakref.ref[_Listing]] = {}
-
-
-def publish(residuals: Sequence[Residual]) -> None:
-    """Let later forwards find these, and have them copied before a write."""
-    listing = _Listing(map(weakref.ref, residuals))
-    for residual in residuals:
-        residual.listed_in = listing
-    _LISTINGS[id(listing)] = weakref.ref(listing, functools.partial(_LISTINGS.pop, id(listing)))
-
-
-def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:
-    for listing in list(_LISTINGS.values()):
-        for ref in listing() or ():
-            if (residual := ref()) is not None and residual.held is written:
-                residual.copy()

@@ -48,7 +48,18 @@ class Group:
 class Saved:
     """It holds the tensor at first. Then it is dropped, and names a value and a layout instead, or it stays."""
 
-    __slots__ = ("__weakref__", "by_function", "group", "layer", "layout", "slot", "tensor", "value", "version", "wrapping")
+    __slots__ = (
+        "__weakref__",
+        "by_function",
+        "group",
+        "layer",
+        "layout",
+        "slot",
+        "tensor",
+        "value",
+        "version",
+        "wrapping",
+    )
 
     # `Recorder.pack` sets these, since a constructor would cost as much as all the rest of it.
     tensor: Any

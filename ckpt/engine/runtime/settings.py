@@ -51,9 +51,12 @@ def call_settings() -> Settings:
     """Autocast and the default dtype as they are now, with grad mode off. Equal ones are one object."""
     autocast, dtype = internals.autocast_state(), torch.get_default_dtype()
     if (settings := _BY_CONTEXT.get((autocast, dtype))) is None:
-        always = [(torch.is_grad_enabled, internals.set_grad_mode), (torch.get_default_dtype, torch.set_default_dtype)]
+        always: list[Any] = [
+            (torch.is_grad_enabled, internals.set_grad_mode),
+            (torch.get_default_dtype, torch.set_default_dtype),
+        ]
         # With autocast's cache on, casts made in a recompute would live until the next autocast block ends.
-        cache = [(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)] if autocast else []
+        cache: list[Any] = [(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)] if autocast else []
         settings = Settings(Switches([*cache, *always, *internals.autocast_switches(autocast)]))
         settings.values[: len(cache) + 1] = [False] * (len(cache) + 1)
         bare = _BY_CONTEXT.setdefault(dtype, Settings(Switches(always)))

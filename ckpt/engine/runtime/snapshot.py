@@ -1,4 +1,5 @@
-"""The Python state that a layer can reach, as it was at one moment: its modules' attributes, and its arguments.
+"""The Python state that a layer can reach, as it was at one moment: the attributes of its modules and weights, and its
+arguments.
 
 Code that runs under a snapshot gets copies of every list, dictionary and plain object in it. What it appends to a cache
 or adds to a counter is thrown away afterwards. Tensors are not copied; each is replaced by what the caller supplies.
@@ -43,6 +44,7 @@ class _Copier:
         self.originals: list[Any] = []
         self.leaves: list[Any] = []
         self.modules: list[nn.Module] = []
+        self.weights: list[nn.Parameter] = []
         self.stateful: list[Any] = []  # shared, as others may point at them; `Generators` rewinds them in place
         self.shared: list[Any] = []  # objects that cannot be copied
 
@@ -59,6 +61,8 @@ class _Copier:
             return self.done.setdefault(id(item), item)
         if isinstance(item, self.leaf_type):
             self.leaves.append(new := self.leaf(item))
+            if self.leaf_type is Tensor and isinstance(item, nn.Parameter) and internals.holds_own_data(kind):
+                self.weights.append(item)
             return self.done.setdefault(id(item), new)
         if issubclass(kind, STATEFUL):
             self.stateful.append(item)
@@ -155,13 +159,16 @@ class Snapshot:
             if not isinstance(module, _DDP):
                 self.attributes.append((module, then, names))
                 self.empty += itertools.filterfalse(None, containers)
+        # Some state lives on a weight: bitsandbytes moves an 8-bit weight's scales to its module at the first call.
+        self.weights = [(weight, vars(weight).copy()) for weight in copier.weights]
         self.tokens, self.stateful, self.shared = copier.leaves, copier.stateful, copier.shared
 
     @contextlib.contextmanager
     def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:
-        """Give the modules their attributes of that moment for a while. Yields a fresh copy of `extra`."""
+        """Give modules and weights their attributes of that moment for a while. Yields a fresh copy of `extra`."""
         copier = _Copier(thaw, self.token)
-        extra, swaps = copier.copy(self.extra), []
+        extra = copier.copy(self.extra)
+        swaps: list[tuple[Any, Any, Any]] = [(weight, vars(weight), then.copy()) for weight, then in self.weights]
         filled = {id(container) for container in filter(None, self.empty)}
         for module, then, names in self.attributes:
             swaps.append((module, vars(module), again := then.copy()))
@@ -171,12 +178,12 @@ class Snapshot:
                 if id(then.get(name)) in filled:
                     again[name] = type(then[name])()
         try:
-            for module, _, again in swaps:
-                object.__setattr__(module, "__dict__", again)
+            for owner, _, again in swaps:
+                object.__setattr__(owner, "__dict__", again)
             yield extra
         finally:
-            for module, now, _ in swaps:
-                object.__setattr__(module, "__dict__", now)
+            for owner, now, _ in swaps:
+                object.__setattr__(owner, "__dict__", now)
             for container in filter(None, self.empty):
                 if id(container) not in filled:
                     container.clear()

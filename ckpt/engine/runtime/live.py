@@ -1,0 +1,62 @@
+"""The residuals whose backward has yet to come, for writes that happen after their own layer's call."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ckpt.engine.graph import storage
+from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.runtime.residual import Residual
+
+
+class _Listing(list[weakref.ref[Residual]]):
+    """The residuals of one layer call. Each of them holds it, so it goes with the last."""
+
+
+_LISTINGS: dict[int, weakref.ref[_Listing]] = {}
+_STEP_HOOK: list[Any] = []  # its handle. It is there only while some residual is, so a usual step never meets it.
+
+
+def publish(residuals: Sequence[Residual]) -> None:
+    """Let later forwards and optimizers find these."""
+    listing = _Listing(map(weakref.ref, residuals))
+    for residual in residuals:
+        residual.listed_in = listing
+    _LISTINGS[id(listing)] = weakref.ref(listing, functools.partial(_forget, id(listing)))
+    if not _STEP_HOOK:
+        _STEP_HOOK.append(register_optimizer_step_post_hook(_note_step))
+
+
+def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:
+    for residual in _residuals():
+        if residual.held is written:
+            residual.copy()
+
+
+def _residuals() -> Iterator[Residual]:
+    for listing in list(_LISTINGS.values()):
+        for ref in listing() or ():
+            if (residual := ref()) is not None:
+                yield residual
+
+
+def _forget(key: int, _: object) -> None:
+    del _LISTINGS[key]
+    while _STEP_HOOK and not _LISTINGS:
+        _STEP_HOOK.pop().remove()
+
+
+def _note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers, and those that write through `.data`, change weights and leave their versions as they were."""
+    if torch.compiler.is_compiling():
+        return
+    weights = (local_of(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    stepped = {(id(w.untyped_storage()), w.storage_offset()) for w in weights if storage.is_plain(w)}
+    for residual in _residuals():
+        residual.stepped |= (id(residual.held), residual.tensor.storage_offset()) in stepped
