@@ -3,6 +3,7 @@
 from ckpt import formulas
 from ckpt.attach.api import apply, remove, wrap
 from ckpt.attach.chunked_loss import chunk_loss
+from ckpt.attach.cross_entropy import chunked_cross_entropy
 from ckpt.attach.forward import Checkpointed
 from ckpt.attach.status import status
 from ckpt.engine.runtime.function_node import is_recomputing
@@ -28,6 +29,7 @@ __all__ = [
     "add_arguments",
     "apply",
     "chunk_loss",
+    "chunked_cross_entropy",
     "estimate",
     "formulas",
     "is_recomputing",

@@ -6,25 +6,27 @@ returns deferred logits and its loss function is one that takes them.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpt.attach import forward
-from ckpt.attach.deferred_logits import DeferredLogits
+from ckpt.attach import cross_entropy, forward, heads
+from ckpt.attach.deferred_logits import LogitsFirst, computed, is_deferred
 from ckpt.compat import internals
-from ckpt.errors import PolicyError, RecomputeWarning
+from ckpt.errors import PolicyError
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _CHUNKED = "_ckpt_chunked_loss"
 _LOSS_FUNCTION = "_loss_function"  # where Transformers looks first
+_OWN_LOSS = (
+    "the model has a loss_function of its own, which takes the logits whole. Set the library's back, or compute yours "
+    "from the hidden states with ckpt.chunked_cross_entropy."
+)
 
 
 def chunk_loss(model: _Module) -> _Module:
@@ -60,89 +62,83 @@ def _is_causal_lm(module: Any) -> bool:
         return False
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     calls_it = code is not None and "loss_function" in code.co_names
-    return calls_it and getattr(module.loss_function, "__name__", "") == "ForCausalLMLoss"
+    return calls_it and _has_usual_loss(module)
+
+
+def _has_usual_loss(model: Any) -> bool:
+    return getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
 
 
 class _ChunkedForward(forward.Attachment):
     attribute = _CHUNKED
-    removed = warned = False
+    removed = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._owner()
         call = self.previous or functools.partial(type(model).forward, model)
         if self.removed or kwargs.get("labels") is None or not torch.is_grad_enabled():
             return call(*args, **kwargs)
-        head = model.get_output_embeddings()
+        head, who = model.get_output_embeddings(), f"{type(model).__name__}: chunk_loss"
+        if cause := heads.obstacle(head) if _has_usual_loss(model) else _OWN_LOSS:
+            cross_entropy.warn_of_whole_logits(head, who, cause)
+            return call(*args, **kwargs)
         owner, name = next((m, name) for m in model.modules() for name, child in m.named_children() if child is head)
-        loss_function = functools.partial(self._loss, model.loss_function)
-        with _shadowed(owner, name, _DeferringHead(head)), _shadowed(model, _LOSS_FUNCTION, loss_function):
-            return _without_deferred(call(*args, **kwargs))
-
-    def _loss(
-        self,
-        usual: Callable[..., Tensor],
-        logits: DeferredLogits | Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        if not isinstance(logits, DeferredLogits):
-            self._warn_once()
-            return usual(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
-        targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
-        targets = targets.flatten().to(logits.hidden.device)
-        total = logits.summed_loss(targets, vocab_size, ignore_index)
-        count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-        return total / (count.to(total.device) if isinstance(count, Tensor) else count)
-
-    def _warn_once(self) -> None:
-        if torch.compiler.is_compiling():  # a change of `warned` would have the model compiled again
-            _warn_of_whole_logits(type(self._owner()).__name__)
-        elif not self.warned:
-            self.warned = _warn_of_whole_logits(type(self._owner()).__name__)
+        deferring = _DeferringHead(head)
+        loss_function = functools.partial(_loss, who, deferring, model.loss_function)
+        with heads.shadowed([(owner, name, deferring), (model, _LOSS_FUNCTION, loss_function)]):
+            try:
+                return _without_deferred(call(*args, **kwargs))
+            finally:
+                deferring.leave_mode()
 
 
-@internals.at_compile_time
-def _warn_of_whole_logits(model: str) -> bool:
-    warnings.warn(
-        f"{model}: chunk_loss saves nothing, as the model does more to its logits than scale or cap them, and so "
-        "needs them whole. Use a smaller micro-batch.",
-        RecomputeWarning,
-        stacklevel=2,
-    )
-    return True
+def _loss(
+    who: str,
+    deferring: _DeferringHead,
+    usual: Callable[..., Tensor],
+    /,
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """Transformers' `ForCausalLMLoss`, for deferred logits."""
+    deferring.leave_mode()
+    head = deferring.head
+    if not is_deferred(logits):
+        cross_entropy.warn_of_whole_logits(head, who, cross_entropy.NEEDED_WHOLE)
+        return usual(computed(logits), labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+    targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+    total = cross_entropy.summed_loss(head, logits, targets, ignore_index)
+    count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 
 
 class _DeferringHead:
     def __init__(self, head: nn.Module) -> None:
         self.head = head
+        self.in_mode = False
 
-    def __call__(self, hidden: Tensor) -> DeferredLogits:
-        return DeferredLogits(self.head, hidden)
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = heads.deferred_logits(self.head, hidden)
+        if not torch.compiler.is_compiling() and internals.count_function_modes() and not self.in_mode:
+            internals.push_function_mode(LogitsFirst())  # until the loss; around the layers it would slow the engine
+            self.in_mode = True
+        return logits
+
+    def leave_mode(self) -> None:
+        if self.in_mode:
+            internals.pop_function_mode()
+            self.in_mode = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.head, name)
 
 
-@contextlib.contextmanager
-def _shadowed(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """An instance's own attribute is found before a submodule of that name, which stays where it is."""
-    attributes = vars(module)
-    before = attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del attributes[name]
-        else:
-            attributes[name] = before
-
-
 def _without_deferred(output: Any) -> Any:
     if isinstance(output, tuple):
-        return tuple(None if isinstance(item, DeferredLogits) else item for item in output)
-    return type(output)(**{key: item for key, item in output.items() if not isinstance(item, DeferredLogits)})
+        return tuple(None if is_deferred(item) else computed(item) for item in output)
+    return type(output)(**{key: computed(item) for key, item in output.items() if not is_deferred(item)})

@@ -1,116 +1,235 @@
-"""Logits that are not computed yet, and their cross-entropy, a chunk of tokens at a time."""
+"""Logits that are not computed yet, so that they can be computed a chunk of tokens at a time.
+
+NOTE [The head runs once]
+Calling the head on each chunk would run its hooks eight times, draw other dropout masks, and let a batch norm see only
+a chunk. So the head runs once, on all tokens, and only its matmuls are put off, with the arithmetic that follows them.
+For a linear with a LoRA adapter, this is left as a formula:
+
+    linear(hidden, W) + linear(narrow, B) * scaling        # narrow = linear(dropout(hidden), A) has been computed
+
+A formula holds the tensors themselves, so nothing that happens to the modules afterwards can change it. Any use of
+deferred logits that does not treat each token alone computes all of them, which is exact and saves nothing.
+"""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ckpt.compat import internals
+from ckpt.errors import RecomputeError
 
-_CHUNKS = 8  # at least
-_CHUNK_ELEMENTS = 2**26  # at most; in float32, 256 MiB
+_ARITHMETIC = ("add", "sub", "mul", "div", "tanh", "clamp")
+_OPERATORS = ("add", "radd", "iadd", "sub", "isub", "mul", "rmul", "imul", "truediv", "itruediv", "idiv")
+_ELEMENTWISE = (
+    *(getattr(torch, name) for name in _ARITHMETIC),
+    *(getattr(Tensor, name) for name in _ARITHMETIC),
+    *(getattr(Tensor, f"{name}_") for name in _ARITHMETIC),
+    *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
+    *(Tensor.to, Tensor.float, Tensor.contiguous, Tensor.clone),
+)
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+# What can be told of a tensor without its content.
+_METHODS = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__)
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "layout", "requires_grad")
+_GETTERS = {getattr(Tensor, name).__get__: name for name in _PROPERTIES}
 
-Step = Callable[[Tensor], Tensor]
+
+class Rows:
+    """An operand with a row for each token. A chunk takes its own rows of it, and all of any other operand."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
-def _with_number(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def method(self: DeferredLogits, other: Any) -> Any:
-        if isinstance(other, int | float):
-            return self.then(lambda logits: function(logits, other))
-        return function(self.whole(), other)
+class Formula:
+    """A call that was put off. Its operands are formulas, `Rows`, weights and numbers."""
 
-    return method
+    def __init__(self, function: Callable[..., Tensor], operands: list[Any], options: dict[str, Any]) -> None:
+        self.function, self.operands, self.options = function, operands, options
+        tensors = [item.tensor if isinstance(item, Rows) else item for item in operands]
+        self.tensors = [item for item in tensors if isinstance(item, Tensor)]
+        self.states = [_state_of(tensor) for tensor in self.tensors]
+        self.device_type = self.tensors[0].device.type if self.tensors else "cpu"
+        self.autocast = autocast_dtype(self.device_type)
+
+    def compute(self, rows_of: Callable[[Rows], Tensor]) -> Tensor:
+        operands = [
+            item.compute(rows_of) if isinstance(item, Formula) else rows_of(item) if isinstance(item, Rows) else item
+            for item in self.operands
+        ]
+        if autocast_dtype(self.device_type) == self.autocast:
+            return self.function(*operands, **self.options)
+        with torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None):
+            return self.function(*operands, **self.options)
+
+    def rows(self) -> list[Rows]:
+        found = []
+        for item in self.operands:
+            found += item.rows() if isinstance(item, Formula) else [item] if isinstance(item, Rows) else []
+        return found
+
+    def require_unchanged(self) -> None:
+        for tensor, state in zip(self.tensors, self.states, strict=True):
+            if _state_of(tensor) != state:
+                raise RecomputeError(
+                    f"The chunked loss: a tensor of shape {list(tensor.shape)} that the head read was changed or freed "
+                    "before its logits were computed. Make the change after the loss, and have a hook that keeps the "
+                    "logits keep logits.detach(). Or compute the loss whole: for a model, call ckpt.remove."
+                )
+        for item in self.operands:
+            if isinstance(item, Formula):
+                item.require_unchanged()
 
 
-class DeferredLogits:
-    """Stands for a head's output while a model scales or caps it. Any other use computes all of it."""
+class DeferredLogits(Tensor):
+    """Stands for a formula's result. It is a tensor, since hooks and adapters ask, but it has no content of its own."""
 
-    def __init__(self, head: nn.Module, hidden: Tensor, steps: tuple[Step, ...] = ()) -> None:
-        self.head, self.hidden, self.steps = head, hidden, steps
-
-    __mul__ = __rmul__ = _with_number(operator.mul)
-    __truediv__ = _with_number(operator.truediv)
-    __add__ = __radd__ = _with_number(operator.add)
-    __sub__ = _with_number(operator.sub)
+    formula: Formula
+    blank: Tensor  # with the result's shape, dtype and device
+    with_gradients: bool
+    computed: Tensor | None  # once this is set, it is the truth: something may have written to it
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.tanh and not kwargs:
-            return args[0].tanh()
-        return func(*map(_computed, args), **{key: _computed(item) for key, item in (kwargs or {}).items()})
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self.hidden.device if name == "device" else getattr(self.whole(), name)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.whole()[index]
-
-    def then(self, step: Step) -> DeferredLogits:
-        return DeferredLogits(self.head, self.hidden, (*self.steps, step))
-
-    def tanh(self) -> DeferredLogits:
-        return self.then(torch.tanh)
-
-    def float(self) -> DeferredLogits:
-        return self.then(Tensor.float)
-
-    def contiguous(self) -> DeferredLogits:
-        return self
+        kwargs = kwargs or {}
+        if func in _METHODS:
+            return func(args[0].blank, *args[1:], **kwargs)
+        if func in _GETTERS and args[0].computed is None:
+            name = _GETTERS[func]
+            return args[0].with_gradients if name == "requires_grad" else getattr(args[0].blank, name)
+        if func in _ELEMENTWISE and (result := _elementwise(func, args, kwargs)) is not None:
+            return result
+        return func(*computed(args), **{key: computed(item) for key, item in kwargs.items()})
 
     def whole(self) -> Tensor:
-        return self._of(self.hidden)
-
-    def summed_loss(self, targets: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
-        hidden = self.hidden.flatten(0, -2)
-        rows = max(min(-(-len(hidden) // _CHUNKS), _CHUNK_ELEMENTS // vocabulary), 1)
-        if self._suits_torchs_kernel():
-            options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
-            weight, bias = self.head.weight, self.head.bias
-            assert isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))
-            return F.linear_cross_entropy(
-                hidden, weight, targets, linear_bias=bias, reduction="sum", ignore_index=ignore_index, options=options
-            )
-
-        def loss_of(part: Tensor, wanted: Tensor) -> Tensor:
-            logits = self._of(part).float()
-            return F.cross_entropy(logits, wanted.to(logits.device), ignore_index=ignore_index, reduction="sum")
-
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        draws = type(self.head) is not nn.Linear  # an adapter may have dropout
-        losses = [checkpoint(loss_of, *chunk, use_reentrant=False, preserve_rng_state=draws) for chunk in chunks]
-        return torch.stack(losses).sum()
-
-    def _of(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.head(hidden)
-        for step in self.steps:
-            logits = step(logits)
-        return logits
-
-    def _suits_torchs_kernel(self) -> bool:
-        """It needs no second matmul, but knows only a bare linear. In 16 bits its memory differs by device."""
-        head, hidden = self.head, self.hidden
-        return (
-            not torch.compiler.is_compiling()  # compiled, it warns and copies the weight's gradient
-            and hasattr(nn, "LinearCrossEntropyOptions")
-            and type(head) is nn.Linear
-            and internals.is_called_bare(head)
-            and all(step is Tensor.float for step in self.steps)
-            and hidden.dtype is head.weight.dtype is torch.float32
-            and internals.holds_own_data(type(hidden))
-            and internals.holds_own_data(type(head.weight))
-            and not torch.is_autocast_enabled(hidden.device.type)
-        )
+        if self.computed is None:
+            self.formula.require_unchanged()
+            with torch.set_grad_enabled(self.with_gradients):  # a hook may be looking under no_grad
+                self.computed = self.formula.compute(lambda rows: rows.tensor)
+        return self.computed
 
 
-def _computed(item: Any) -> Any:
-    if isinstance(item, list | tuple):
-        return type(item)(map(_computed, item))
+class LogitsFirst(TorchFunctionMode):
+    """torch asks modes before subclasses, and one further out, as in an estimate, would take a stand-in at its word."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DeferredLogits in types:
+            return DeferredLogits.__torch_function__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+class DeferringMatmuls(LogitsFirst):
+    """Puts off each product with a weight matrix, but not those inside a custom Function, where gradients are off."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.with_gradients = torch.is_grad_enabled()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (func is F.linear or func in _MATMULS) and torch.is_grad_enabled() == self.with_gradients:
+            args = computed(args)
+            if len(args) > 1 and args[0].dim() > 1 and args[1].dim() == 2 and set(kwargs) <= {"bias"}:
+                width = args[1].shape[0 if func is F.linear else 1]
+                return deferred(func, width, *args, *kwargs.values())
+            return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def deferred(function: Callable[..., Tensor], width: int, hidden: Tensor, *weights: Any) -> DeferredLogits:
+    """Stands for `function(hidden, *weights)`, a projection of each token to `width` numbers."""
+    hidden = computed(hidden)
+    lowered = None if hidden.dtype is torch.float64 else autocast_dtype(hidden.device.type)
+    formula = Formula(function, [Rows(hidden), *weights], {})
+    return _stand_in(formula, (*hidden.shape[:-1], width), lowered or hidden.dtype, hidden.device)
+
+
+def is_deferred(item: Any) -> bool:
+    return isinstance(item, DeferredLogits) and item.computed is None
+
+
+def computed(item: Any) -> Any:
+    if type(item) in (list, tuple):
+        return type(item)([computed(entry) for entry in item])
     return item.whole() if isinstance(item, DeferredLogits) else item
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def _elementwise(function: Any, args: Any, options: dict[str, Any]) -> DeferredLogits | None:
+    """The same call put off, or None if a chunk could not do it alone."""
+    first = next((item for item in args if is_deferred(item)), None)
+    in_place = function.__name__.startswith("__i") or function.__name__.removesuffix("__").endswith("_")
+    if first is None or first.with_gradients != torch.is_grad_enabled() or (in_place and args[0] is not first):
+        return None
+    if any(isinstance(item, Tensor) for item in options.values()):
+        return None
+    shape = first.blank.shape
+    operands, samples = [], []
+    for item in args:
+        operand = sample = item = item if is_deferred(item) else computed(item)
+        if isinstance(item, Tensor):
+            sample = item.blank if isinstance(item, DeferredLogits) else item
+            if sample.shape == shape:
+                operand = item.formula if isinstance(item, DeferredLogits) else Rows(item)
+            elif isinstance(item, DeferredLogits) or tuple(item.shape) not in ((), (1,), shape[-1:], (1, shape[-1])):
+                return None
+            sample = torch.empty((0,) if sample.dim() else (), dtype=sample.dtype, device=sample.device)
+        operands.append(operand)
+        samples.append(sample)
+    result = function(*samples, **options)  # on empty tensors, for its dtype and device
+    if in_place:
+        first.formula = Formula(function, operands, options)
+    elif result is not samples[0]:  # as it is when a cast has nothing to do
+        return _stand_in(Formula(function, operands, options), shape, result.dtype, result.device)
+    return first  # type: ignore[no-any-return]
+
+
+def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.device) -> DeferredLogits:
+    if torch.compiler.is_compiling():
+        blank = torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
+        logits = blank.as_subclass(DeferredLogits)
+    else:
+        with _unseen():
+            blank = torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
+            leaf = blank.detach().requires_grad_(dtype.is_floating_point)
+            if leaf.requires_grad:
+                leaf.register_hook(_refuse_gradient)
+            logits = leaf.as_subclass(DeferredLogits)
+    logits.formula, logits.blank, logits.computed = formula, blank, None
+    logits.with_gradients = torch.is_grad_enabled()
+    return logits
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    """A stand-in is no part of the step, so a simulation or a profiler's mode should not meet it."""
+    with internals.no_torch_function(), internals.no_dispatch():
+        yield
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    """`Function.apply` does not ask a tensor subclass first, so it takes the stand-in for the logits themselves."""
+    raise RecomputeError(
+        "The chunked loss: a custom autograd.Function was applied to the result of a matmul in the head, which was "
+        "not computed yet, so its gradient would be lost. Pass the Function result[...], which computes it whole."
+    )
+
+
+def _state_of(tensor: Tensor) -> Any:
+    """What shows a write, a new `.data` or a freed storage. The compiler keeps reads and writes in order by itself."""
+    if torch.compiler.is_compiling():
+        return None
+    held = internals.inner_tensors(tensor)[0].untyped_storage()
+    return internals.version_of(tensor), held, held.nbytes()

@@ -15,12 +15,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ckpt.compat import compiler
 from ckpt.engine import entry
 from ckpt.engine.compile import lowering
-from ckpt.engine.layer import Layer
+from ckpt.engine.diagnostics import Notices
+from ckpt.engine.layer import Layer, Stack
 from ckpt.plans import Plan
 from ckpt.policy import Policy
 
@@ -138,9 +140,18 @@ def suspended(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     return _with_other_layers(model, lambda layers: [None] * len(layers))
 
 
-def renewed(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def renewed(model: nn.Module) -> Iterator[None]:
     """The model runs under a copy of its policy for a while, so that the real one learns nothing from it."""
-    return _with_other_layers(model, copy.deepcopy)
+    learnt = {module: _LOSS_LAYERS.pop(module, None) for module in model.modules()}
+    try:
+        with _with_other_layers(model, copy.deepcopy):
+            yield
+    finally:
+        for module, layer in learnt.items():
+            _LOSS_LAYERS.pop(module, None)
+            if layer is not None:
+                _LOSS_LAYERS[module] = layer
 
 
 @contextlib.contextmanager
@@ -154,6 +165,24 @@ def _with_other_layers(model: nn.Module, others: Callable[[list[Any]], list[Any]
     finally:
         for attachment, layer in zip(attachments, layers, strict=True):
             attachment.use(layer)
+
+
+def _new_loss_layer() -> Layer:
+    return Layer("the chunked loss", Stack(Policy("full"), "auto", "first", Notices()), None)
+
+
+_LOSS_LAYERS: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()  # by head
+_COMPILED_LOSS_LAYER = _new_loss_layer()  # the compiler learns nothing from call to call, so all heads share one
+_LOSS_RECIPE = lowering.recipe_of(_COMPILED_LOSS_LAYER)
+
+
+def loss_layer(head: nn.Module) -> tuple[Layer, str]:
+    """What the chunks of a head's loss run as, with its recipe. Nothing is attached to the head."""
+    if torch.compiler.is_compiling():
+        return _COMPILED_LOSS_LAYER, _LOSS_RECIPE
+    if head not in _LOSS_LAYERS:
+        _LOSS_LAYERS[head] = _new_loss_layer()
+    return _LOSS_LAYERS[head], _LOSS_RECIPE
 
 
 def note_plan(model: nn.Module, plan: Plan | None) -> None:
