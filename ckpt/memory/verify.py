@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ckpt.attach.forward import layer_of, suspended
-from ckpt.compat import internals
+from ckpt.attach.forward import layer_of, renewed, suspended
+from ckpt.attach.status import status
+from ckpt.compat import distributed, internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.errors import RecomputeError
 from ckpt.memory.trial import Step, Trial, require_step
 
-# Where and what. An outcome has them in the order in which the step produces them.
-Key = tuple[str, str]
-Outcome = dict[Key, Tensor]
+
+class Key(NamedTuple):
+    """Names a tensor that is compared. They are kept in the order in which the steps produce them."""
+
+    step: int
+    place: str
+    what: str
+
+
 _LOSS = "the model", "loss"
 
 # Where plain runs differ among themselves, a recomputed one may differ this many times as much.
@@ -28,71 +35,91 @@ _SPREADS = 4
 _EXTRA_PLAIN_RUNS = 4
 
 
-def verify(model: nn.Module, step: Step) -> None:
-    """Raise `RecomputeError` at the first tensor that the model's policy changes. It leaves no trace.
+def verify(model: nn.Module, step: Step, *, steps: int = 2) -> None:
+    """Raise `RecomputeError` at the first tensor that the model's policy changes. The model ends as it began.
 
     Compares the layers' outputs, the loss, every gradient, the buffers, the numbers that modules hold and the
     generators. The step also runs with no checkpointing, so give it a batch that fits that way.
+
+    Args:
+        steps: how many to run in a row, with no update of the weights. A layer's first call takes another path than
+            its later ones, so two see both. The gradients of each are held in host memory.
     """
     require_step(model, step)
-    Plain(model, step, [name for name, module in model.named_modules() if layer_of(module) is not None]).compare()
+    if type(steps) is not int or steps < 1:
+        raise ValueError(f"steps= is how many steps to compare, 1 or more, not {steps!r}.")
+    layers = [name for name, module in model.named_modules() if layer_of(module) is not None]
+    Plain(model, step, layers, steps).compare()
 
 
 class Plain:
-    """What a step gives with no policy, and how far its runs lie apart. The outputs of `layers` are part of it."""
+    """What some steps give with no policy, and how far their runs lie apart. The outputs of `layers` are part of it."""
 
-    def __init__(self, model: nn.Module, step: Step, layers: Sequence[str]) -> None:
-        self.model, self.step, self.layers = model, step, layers
-        trial = Trial(model, step)
+    def __init__(self, model: nn.Module, step: Step, layers: Sequence[str], steps: int = 2) -> None:
+        self.model, self.step, self.layers, self.steps = model, step, layers, steps
+        trial = _Trial(model, step)
         self.generators = trial.generators
-        with suspended(model):
-            outcome = _run(trial, layers)
-        self.norms = {key: _norm(tensor) for key, tensor in outcome.items()}
-        self.outcome = {key: outcome.pop(key).cpu() for key in list(outcome)}
+        self.norms: dict[Key, float] = {}
+        self.outcome: dict[Key, Tensor] = {}
+
+        def keep(key: Key, tensor: Tensor) -> None:
+            self.norms[key], self.outcome[key] = _norm(tensor), tensor.cpu()
+
+        with renewed(model), suspended(model):
+            _run(trial, layers, steps, keep)
         self.spread = dict.fromkeys(self.outcome, 0.0)
         self._widen(trial)
 
     def compare(self) -> bool:
         """Run under the model's policy. True if all is bit-identical, False if it is within the spread, else raises."""
-        trial, identical = Trial(self.model, self.step), True
+        trial = _Trial(self.model, self.step)
         trial.generators = self.generators  # other steps may have drawn from them since
-        for _ in ("first step", "steady step"):
-            distances = self._distances(trial)
-            for _ in range(_EXTRA_PLAIN_RUNS):
-                if self._first_excess(distances) is not None:
-                    self._widen(trial)
-            if (excess := self._first_excess(distances)) is not None:
-                raise RecomputeError(
-                    f"{excess} If the layer has custom kernels or depends on global state, try check='always' or "
-                    "engine='replay', or leave it out with layers=."
-                )
-            identical = identical and not any(distances.values())
-        return identical
+        # Layers that have run will go on from what they learnt, and so may miss what a first call would catch.
+        has_run = any(layer.path != "none" for layer in status(self.model).layers)
+        identical = self._compare(trial) if has_run else True
+        with renewed(self.model):  # a copy, so that the real first call is still checked
+            return self._compare(trial) and identical
 
-    def _distances(self, trial: Trial) -> dict[Key, float]:
+    def _compare(self, trial: _Trial) -> bool:
+        distances = self._distances(trial)
+        for _ in range(_EXTRA_PLAIN_RUNS):
+            if self._first_excess(distances) is not None:
+                self._widen(trial)
+        if (excess := self._first_excess(distances)) is not None:
+            raise RecomputeError(
+                f"{excess} If the layer has custom kernels or depends on global state, try check='always' or "
+                "engine='replay', or leave it out with layers=."
+            )
+        return not any(distances.values())
+
+    def _distances(self, trial: _Trial) -> dict[Key, float]:
         """Infinite for what only one of the runs has."""
-        outcome = _run(trial, self.layers)
-        distances = dict.fromkeys([*self.outcome, *outcome], math.inf)
-        for key in outcome.keys() & self.outcome.keys():
-            distances[key] = _distance(self.outcome[key].to(outcome[key].device), outcome[key])
+        distances = dict.fromkeys(self.outcome, math.inf)
+
+        def measure(key: Key, tensor: Tensor) -> None:
+            expected = self.outcome.get(key)
+            distances[key] = math.inf if expected is None else _distance(expected.to(tensor.device), tensor)
+
+        _run(trial, self.layers, self.steps, measure)
         return distances
 
-    def _widen(self, trial: Trial) -> None:
-        with suspended(self.model):
+    def _widen(self, trial: _Trial) -> None:
+        with renewed(self.model), suspended(self.model):
             distances = self._distances(trial)
-        if distances.keys() != self.spread.keys() or distances[_LOSS] > 1e-3 * self.norms[_LOSS]:
+        loss = Key(1, *_LOSS)
+        if distances.keys() != self.spread.keys() or distances[loss] > 1e-3 * self.norms[loss]:
             raise ValueError(
-                f"Two runs of the step differ with no checkpointing at all (by {distances[_LOSS]:.3g} in a loss of "
-                f"{self.norms[_LOSS]:.3g}), so there is nothing to compare with. Use the same batch each time."
+                f"Two runs of the step differ with no checkpointing at all (by {distances[loss]:.3g} in a loss of "
+                f"{self.norms[loss]:.3g}), so there is nothing to compare with. Use the same batch each time."
             )
         self.spread = {key: max(spread, distances[key]) for key, spread in self.spread.items()}
 
     def _first_excess(self, distances: dict[Key, float]) -> str | None:
         noisy = False
         for key, distance in distances.items():
-            place, what = key
+            number, place, what = key
             if key not in self.outcome:
-                return f"{place}: the {what} exists only under the policy."
+                return f"{place}: the {what} exists only under the policy, on step {number}."
             allowed, dtype = self.spread[key], self.outcome[key].dtype
             noisy = noisy or allowed > 0
             if noisy and dtype.is_floating_point:  # what follows an unordered sum may be off by a rounding
@@ -100,7 +127,7 @@ class Plain:
             if distance > _SPREADS * allowed:
                 return (
                     f"{place}: the {what} differs from the run with no checkpointing, by {distance:.3g} in a norm of "
-                    f"{self.norms[key]:.3g}; plain runs differ by {self.spread[key]:.3g}."
+                    f"{self.norms[key]:.3g}, on step {number}; plain runs differ by {self.spread[key]:.3g}."
                 )
         return None
 
@@ -120,9 +147,41 @@ def _distance(one: Tensor, other: Tensor) -> float:
     return _norm(one - other)
 
 
-def _run(trial: Trial, layers: Sequence[str]) -> Outcome:
-    outcome: Outcome = {}
-    model = trial.model
+class _Trial(Trial):
+    """Also rewinds the attributes of tensors. bitsandbytes keeps an 8-bit weight's scales there until its first call.
+
+    A trial rewinds what its module holds, so this one is of a holder, with the model and those attributes.
+    """
+
+    def __init__(self, model: nn.Module, step: Step) -> None:
+        if not any(weight.is_meta for weight in model.parameters()):
+            distributed.start_fsdp(model)
+        others = (item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor))
+        self.subject, self.tensors = model, [*model.parameters(), *model.buffers(), *others]
+        holder = nn.ModuleList([model])
+        vars(holder)["attributes"] = [vars(tensor) for tensor in self.tensors]
+        super().__init__(holder, lambda _: step(model))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), contextlib.ExitStack() as undo:
+            for tensor, copied in zip(self.tensors, vars(self.model)["attributes"], strict=True):
+                undo.callback(setattr, tensor, "__dict__", vars(tensor))
+                tensor.__dict__ = copied
+            yield
+
+
+def _run(trial: _Trial, layers: Sequence[str], steps: int, take: Callable[[Key, Tensor], None]) -> None:
+    with trial.running():
+        for number in range(1, steps + 1):
+            outcome = _one_step(trial, layers)
+            for place, what in list(outcome):
+                take(Key(number, place, what), outcome.pop((place, what)))
+
+
+def _one_step(trial: _Trial, layers: Sequence[str]) -> dict[tuple[str, str], Tensor]:
+    outcome: dict[tuple[str, str], Tensor] = {}
+    model = trial.subject
 
     def note(place: str, what: str, tensor: Tensor) -> None:
         local = internals.inner_tensors(tensor.detach())[0]
@@ -143,7 +202,7 @@ def _run(trial: Trial, layers: Sequence[str]) -> Outcome:
         return hook
 
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    with trial.running(), contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks:
         for name in layers:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(note_outputs(name or "the model")))
         loss = trial.forward()
