@@ -8,6 +8,7 @@ import pickle
 import re
 import subprocess
 import sys
+import weakref
 
 import peft
 import pytest
@@ -146,6 +147,29 @@ def test_a_copy_has_the_policy_and_its_own_weights(clone, policy):
     assert all(parameter.grad is not None for parameter in twin.parameters())
     assert kept(twin) == kept(model) < 0.6 * kept(Net())
     in_flight.sum().backward()
+
+
+@pytest.mark.parametrize("engine", ["replay", "rerun"])
+def test_a_shallow_copy_runs_itself(engine):
+    def program(model):
+        if len(model.layers) == 3:
+            twin = copy.copy(model.layers[0])
+            twin._modules = twin._modules | {"up": nn.Linear(WIDTH, 4 * WIDTH)}
+            model.layers.append(twin.eval())
+        return toys.one_step(model)
+
+    toys.assert_same_training(Net, program, "full", steps=6, engine=engine)
+
+
+def test_a_shallow_copy_has_the_policy_as_its_own_and_outlives_the_original(no_collector):
+    original = ckpt.wrap(Layer(), "full")
+    twin, third, gone = copy.copy(original), copy.copy(original), weakref.ref(original)
+    assert set(vars(ckpt.remove(third))) == set(vars(Layer()))
+    assert kept(original) < 0.2 * kept(third)
+    del original
+    assert gone() is None
+    assert type(twin) is Layer
+    assert kept(copy.copy(twin)) == kept(through_torch_save(twin)) == kept(twin) < 0.2 * kept(third)
 
 
 def test_a_data_parallel_replica_runs_itself():

@@ -100,6 +100,15 @@ def test_a_copy_chunks_its_own_loss(duplicate):
     assert original.lm_head.weight.grad is None
 
 
+def test_a_shallow_copy_uses_its_own_head():
+    original = ckpt.chunk_loss(build())
+    twin = copy.copy(original)
+    twin._modules = twin._modules | {"lm_head": copy.deepcopy(original.lm_head)}
+    assert outcome(twin, batch())[0] is None
+    assert original.lm_head.weight.grad is None
+    assert twin.lm_head.weight.grad is not None
+
+
 def test_a_model_that_needs_its_logits_whole_trains_the_same_and_warns():
     class Masking(hf.LlamaForCausalLM):
         def forward(self, input_ids, labels):

@@ -247,9 +247,9 @@ def test_logits_that_a_hook_kept_cannot_be_read_after_the_weights_moved_unless_i
     model, kept = ckpt.chunk_loss(llama()), []
     with model.lm_head.register_forward_hook(lambda module, args, output: kept.append(output)):
         step(model)
-    with model.lm_head.register_forward_hook(lambda module, args, output: kept.append(output.detach())):
-        with pytest.warns(ckpt.RecomputeWarning, match="a hook reads them"):
-            step(model)
+    model.lm_head.register_forward_hook(lambda module, args, output: kept.append(output.detach()))
+    with pytest.warns(ckpt.RecomputeWarning, match="a hook reads them"):
+        step(model)
     torch.optim.SGD(model.parameters(), lr=1).step()
     with pytest.raises(ckpt.RecomputeError, match=r"logits\.detach"):
         kept[0].sum()

@@ -18,6 +18,7 @@ It was given a policy, took one step of SGD, had its gradients cleared, and went
     warned          ckpt.apply(model, "block:9"), which warned that there are only four layers
 """
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,13 @@ def test_a_stored_model_has_its_policy_and_saves_memory(name):
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_model_trains_as_it_does_with_no_policy(name):
     torch.testing.assert_close(train(load(name)), train(ckpt.remove(load(name))), rtol=0, atol=0)
+
+
+def test_a_shallow_copy_of_a_stored_layer_runs_itself():
+    layer, x = load("wrapped")[1], torch.randn(ROWS, 4, requires_grad=True)
+    twin = copy.copy(layer)
+    twin._modules = {"only": torch.nn.Tanh()}
+    assert torch.equal(twin(x), x.tanh())
 
 
 def test_stored_named_parts_recompute_only_those_parts():

@@ -87,8 +87,8 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
     if not (len(targets) and _suits_torchs_kernel(formula)):
         return _by_chunks(head, formula, targets, ignore_index, size)
     hidden, weight, *bias = formula.tensors
-    total: Tensor = _LinearLoss.apply(head, ignore_index, size, targets, hidden.flatten(0, -2), weight, *bias)
-    return total
+    arguments = head, ignore_index, size, targets, hidden.flatten(0, -2), weight, *bias
+    return _LinearLoss.apply(*arguments)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _by_chunks(head: nn.Module, formula: Formula, targets: Tensor, ignore_index: int, size: int) -> Tensor:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -152,7 +152,7 @@ def deferred(function: Callable[..., Tensor], width: int, hidden: Tensor, *weigh
     return _stand_in(formula, (*hidden.shape[:-1], width), lowered or hidden.dtype, hidden.device)
 
 
-def is_deferred(item: Any) -> bool:
+def is_deferred(item: Any) -> TypeGuard[DeferredLogits]:
     return isinstance(item, DeferredLogits) and item.computed is None
 
 
@@ -193,7 +193,7 @@ def _elementwise(function: Any, args: Any, options: dict[str, Any]) -> DeferredL
         first.formula = Formula(function, operands, options)
     elif result is not samples[0]:  # as it is when a cast has nothing to do
         return _stand_in(Formula(function, operands, options), shape, result.dtype, result.device)
-    return first  # type: ignore[no-any-return]
+    return first
 
 
 def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.device) -> DeferredLogits:

@@ -28,6 +28,7 @@ from ckpt.policy import Policy
 
 _ATTACHMENT = "_ckpt_attachment"
 _REPLICATE = "_replicate_for_data_parallel"
+_REDUCE = "__reduce_ex__"
 _PLAN = "_ckpt_plan"
 _WRAPPED = "_ckpt_wrapped"
 
@@ -42,6 +43,7 @@ class Attachment:
         self.module = weakref.ref(module)
         self.use(layer)
         self.previous = previous  # an attribute `forward` that was there first, such as Accelerate's
+        vars(module)[_REDUCE] = self.reduce_module  # here, so that a model from an older pickle gets it too
 
     def use(self, layer: Layer | None) -> None:
         self.layer = layer  # None once removed
@@ -60,8 +62,8 @@ class Attachment:
         module = self.module()
         if module is None:
             raise ReferenceError(
-                "This forward belongs to a layer that no longer exists. Keep the layer, or call ckpt.apply on its "
-                "shallow copy."
+                "This forward belongs to a layer that no longer exists. Keep the layer, and copy it with copy.copy or "
+                "copy.deepcopy, not through its __dict__."
             )
         return module
 
@@ -86,8 +88,56 @@ class Attachment:
         """`nn.DataParallel` copies attributes as they are, which would send each replica's calls to the original."""
         module = self._owner()
         replica: nn.Module = getattr(type(module), _REPLICATE)(module)
-        put_in_front(replica, type(self)(replica, self.layer, self.previous))
+        _take_over(replica, lambda layer: layer)  # replicas are made for each step, and should not learn anew
         return replica
+
+    def reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """`copy.copy` copies attributes as they are too. A `__copy__` would have to be on the class, but this is asked
+        of the module itself.
+        """
+        module = self._owner()
+        usual: Any = type(module).__reduce_ex__(module, max(protocol, 2))
+        make, arguments, *rest = usual
+        if getattr(make, "__name__", "") != "__newobj__":  # the class has its own way
+            return make, arguments, *rest
+        return _blank_module, arguments, *rest
+
+
+def _blank_module(kind: Any, *arguments: Any) -> nn.Module:
+    """A module that takes over the attachments in the state that it is about to be given. Pickles refer to this."""
+    module: nn.Module = kind.__new__(kind, *arguments)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        _take_over(module, copy.copy)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+def _take_over(module: nn.Module, layer_for: Callable[[Any], Any]) -> None:
+    """Replace the attachments that came with another module's attributes by the module's own."""
+    attributes = vars(module)
+    foreign = [attributes[name] for name in _attachments_of(module) if attributes[name].module() is not module]
+    own = {id(old): type(old)(module, layer_for(old.layer), old.previous) for old in foreign}
+    for attachment in own.values():  # a policy and chunk_loss may lie on one module
+        attachment.previous = own.get(id(attachment.previous), attachment.previous)
+    attributes.update({name: own[id(item)] for name, item in attributes.items() if id(item) in own})
+    _route_copies(module)
+
+
+def _attachments_of(module: nn.Module) -> list[str]:
+    return [name for name, item in vars(module).items() if isinstance(item, Attachment) and name == item.attribute]
+
+
+def _route_copies(module: nn.Module) -> None:
+    """Copying goes through one of the module's attachments, for as long as it has any."""
+    attributes = vars(module)
+    attributes.pop(_REPLICATE, None)
+    attributes.pop(_REDUCE, None)
+    for name in _attachments_of(module):
+        attributes.update({_REPLICATE: attributes[name].replicate, _REDUCE: attributes[name].reduce_module})
 
 
 def attach(module: nn.Module, layer: Layer) -> None:
@@ -95,7 +145,8 @@ def attach(module: nn.Module, layer: Layer) -> None:
 
 
 def put_in_front(module: nn.Module, attachment: Attachment) -> None:
-    vars(module).update({"forward": attachment, attachment.attribute: attachment, _REPLICATE: attachment.replicate})
+    vars(module).update({"forward": attachment, attachment.attribute: attachment})
+    _route_copies(module)
 
 
 def detach(module: nn.Module) -> None:
@@ -109,7 +160,7 @@ def take_away(module: nn.Module, attribute: str) -> Attachment | None:
     attachment: Attachment | None = attributes.pop(attribute, None)
     if attachment is None:
         return None
-    attributes.pop(_REPLICATE, None)
+    _route_copies(module)
     outermost = attributes.get("forward") is attachment
     if not outermost:
         attachment.use(None)  # another library has wrapped it since, and still calls it
