@@ -27,12 +27,15 @@ from ckpt.compat import internals
 from ckpt.errors import RecomputeError
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "tanh", "clamp")
-_OPERATORS = ("add", "radd", "iadd", "sub", "isub", "mul", "rmul", "imul", "truediv", "itruediv", "idiv")
+_IN_PLACE = (
+    *(getattr(Tensor, f"{name}_") for name in _ARITHMETIC),
+    *(getattr(Tensor, f"__i{name}__") for name in ("add", "sub", "mul", "truediv", "div")),
+)
 _ELEMENTWISE = (
+    *_IN_PLACE,
     *(getattr(torch, name) for name in _ARITHMETIC),
     *(getattr(Tensor, name) for name in _ARITHMETIC),
-    *(getattr(Tensor, f"{name}_") for name in _ARITHMETIC),
-    *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
+    *(getattr(Tensor, f"__{name}__") for name in ("add", "radd", "sub", "mul", "rmul", "truediv")),
     *(Tensor.to, Tensor.float, Tensor.contiguous, Tensor.clone),
 )
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -100,6 +103,9 @@ class DeferredLogits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+            with internals.no_torch_function():  # after a graph break, Dynamo looks at the stand-in itself
+                return func(*args, **kwargs)
         if func in _METHODS:
             return func(args[0].blank, *args[1:], **kwargs)
         if func in _GETTERS and args[0].computed is None:
@@ -170,7 +176,7 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 def _elementwise(function: Any, args: Any, options: dict[str, Any]) -> DeferredLogits | None:
     """The same call put off, or None if a chunk could not do it alone."""
     first = next((item for item in args if is_deferred(item)), None)
-    in_place = function.__name__.startswith("__i") or function.__name__.removesuffix("__").endswith("_")
+    in_place = function in _IN_PLACE
     if first is None or first.with_gradients != torch.is_grad_enabled() or (in_place and args[0] is not first):
         return None
     if any(isinstance(item, Tensor) for item in options.values()):
