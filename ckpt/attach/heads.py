@@ -24,6 +24,8 @@ def obstacle(head: nn.Module) -> str | None:
     for module in head.modules():
         if forward.layer_of(module) is not None:
             return "the head is under a policy of its own. Call ckpt.remove on the head."
+        if distributed.fsdp_units(module):
+            return "FSDP frees the head's weight when the head returns. Do not call fully_shard on the head alone."
         if _has_backward_hooks(module):
             return "a backward hook on the head needs the gradient of all logits. Hook its input or its weight."
         if _is_quantized(module) and _separates_outliers(module):
@@ -70,7 +72,7 @@ def shadowed(changes: Sequence[tuple[nn.Module, str, Any]]) -> Iterator[None]:
 
 def _is_sealed(head: nn.Module) -> bool:
     """Its weights or its matmul exist only inside its own call, so that call is what each chunk must make."""
-    if any(internals.is_compiled_module(module) or distributed.fsdp_units(module) for module in head.modules()):
+    if any(internals.is_compiled_module(module) for module in head.modules()):
         return True
     return any(hasattr(weight, "device_mesh") for weight in head.parameters())
 
