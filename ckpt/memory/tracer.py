@@ -115,6 +115,8 @@ class _Run:
 
     def mark(self, mark: Mark) -> None:
         self.log.mark(mark)
+        if mark.event == "enter":  # now, since an input that the layer does not save is gone after the forward
+            self.inputs.append(_block_in(self.watch.input and self.watch.input()))
         if self.sharding is not None:
             self.sharding.on(mark)
 
@@ -122,7 +124,7 @@ class _Run:
         job, kernels = self.job, self.kernels
         for leaf in () if job.accumulate else self.leaves:
             leaf.grad = None
-        self.watch.inputs.clear()
+        self.inputs.clear()
         self.resident = _bytes([*self.weights, *job.model.buffers(), *gradients_of(self.leaves)])
         self.resident += _bytes(state_of(self.optimizer))
         self.mark(Mark("start"))
@@ -209,7 +211,6 @@ class _Run:
             survey = Survey(losses)
         self.reasons = {_block_in(held): "" for held in survey.kept}
         self.reasons |= {_block_in(held): node for held, node in survey.saved_for.items()}
-        self.inputs = [_block_in(ref and ref()) for ref in self.watch.inputs]
 
 
 def _bytes(tensors: Any) -> int:

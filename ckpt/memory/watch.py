@@ -43,7 +43,7 @@ class Watch:
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], mark: Callable[[Mark], None]) -> None:
         self.model, self.layers, self.mark = model, layers, mark
         self.names = layer_names(model, layers)
-        self.inputs: list[weakref.ref[torch.UntypedStorage] | None] = []  # the main one of each call
+        self.input: weakref.ref[torch.UntypedStorage] | None = None  # the main one of the latest call
         self.logits: tuple[torch.Size, torch.dtype] | None = None
         self.cache = 0
         self._width = 0  # of the last layer's output
@@ -70,7 +70,7 @@ class Watch:
         if _is_first_forward():
             with internals.no_torch_function():
                 main = _main(args, kwargs)
-                self.inputs.append(weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None)
+                self.input = weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None
                 if main is not None and main.grad_fn is not None and (self._output and self._output()) is not main:
                     main.register_hook(functools.partial(self._passed, Mark("done", index)))
                 if index == 0:
