@@ -41,10 +41,11 @@ class Trace:
         inputs: Sequence[Block | None],
         saved_for: Mapping[Block, str],
         assumptions: tuple[str, ...],
+        reads_batch: bool,
     ) -> None:
         """`saved_for` names the autograd node that holds a block, or has "" for one that the engine rebuilds from."""
         self.log, self.attached, self.assumptions = log, attached, assumptions
-        self.states = states
+        self.states, self.reads_batch = states, reads_batch
         self.logits, self.cache = watch.logits, watch.cache
         self.inputs, self.saved_for = inputs, saved_for
         marks = cast(list[tuple[Mark, int]], log.marks)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import api, forward
 from ckpt.compat import internals
+from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.split import Split
 from ckpt.errors import PolicyError
 from ckpt.memory.attached import Attached
@@ -30,6 +31,7 @@ from ckpt.simulation.outcomes import Outcomes
 from ckpt.simulation.session import simulating
 from ckpt.simulation.simulated_tensor import SimulatedTensor, block_of
 from ckpt.simulation.targets import Target
+from ckpt.simulation.variations import Variation
 
 ATTENTION = ("fused", "unfused")
 
@@ -60,10 +62,16 @@ class Job:
 
 class Tracer:
     def __init__(self, job: Job) -> None:
-        self.job = job
+        self.job, self.variation = job, Variation()
         self.outcomes = Outcomes(job.target)
         self.stacks = stacks_of(job.model, job.layers)
         self.layers = [layer for stack in self.stacks for layer in stack]
+
+    def varied(self, variation: Variation) -> Tracer:
+        """For the same step on other values."""
+        other = Tracer(self.job)
+        other.variation, other.outcomes = variation, self.outcomes
+        return other
 
     @functools.cached_property
     def plain(self) -> Trace:
@@ -73,7 +81,7 @@ class Tracer:
     def _simulating(self, policy: Policy | None, engine: str = "auto") -> Iterator[Kernels]:
         """With no policy, the model's own, as on its first call."""
         job = self.job
-        with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention) as kernels:
+        with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention, self.variation) as kernels:
             if policy is not None:
                 if policy.distribute and job.tensor_parallel < 2:
                     raise PolicyError(f"{policy} splits inputs over tensor-parallel ranks, and this step has one.")
@@ -81,6 +89,7 @@ class Tracer:
                 api.install(job.model, self.stacks or None, policy, engine, split=split)
             for layer in self.layers:  # the engine must meet the same tensors as the operators do
                 layer.register_forward_pre_hook(lambda _, *call: kernels.simulate_all(call), with_kwargs=True)
+            _note_inputs(job.model, self.layers, kernels)
             yield kernels
 
     @contextlib.contextmanager
@@ -100,6 +109,28 @@ class Tracer:
                 run.step(whole=False)
                 run.step(whole=True)
                 return run.close()
+
+
+def _note_inputs(model: nn.Module, layers: Sequence[nn.Module], kernels: Kernels) -> None:
+    """What the step passes to the model is the batch, even a mask that the step has only just made."""
+    depth = 0
+
+    def enter(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal depth
+        for tensor in tensors_in([args, kwargs]) if depth == 0 and not kernels.in_backward else ():
+            if type(tensor) is SimulatedTensor:  # any other is noted when it is first used
+                kernels.note_input(tensor)
+        depth += 1
+
+    def leave(*call: Any) -> None:
+        nonlocal depth
+        depth -= 1
+
+    chosen = set(layers)
+    for module in model.modules():  # the step may call any module that the layers lie in
+        if module is model or not chosen.isdisjoint(module.modules()):
+            module.register_forward_pre_hook(enter, with_kwargs=True)
+            module.register_forward_hook(leave, always_call=True)
 
 
 class _Run:
@@ -159,7 +190,7 @@ class _Run:
         states = States._make([*map(_bytes, tensors), self.resident])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions))
         attached = Attached.of(self.job.model)
-        return Trace(self.log, states, self.watch, attached, self.inputs, self.reasons, notes)
+        return Trace(self.log, states, self.watch, attached, self.inputs, self.reasons, notes, self.kernels.reads_batch)
 
     @contextlib.contextmanager
     def leaving_inputs_alone(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ from ckpt.engine.graph.values import Node, Value, reachable
 from ckpt.engine.runtime.executor import Executor
 from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.memory.survey import nodes_behind
+from ckpt.planning import ties
 from ckpt.planning.price import price
 from ckpt.plans import ValueName
 from ckpt.simulation.kernels import Kernels
+from ckpt.simulation.variations import Variation
 
 
 class Operator(NamedTuple):
@@ -33,6 +35,7 @@ class LayerGraph:
     sizes: tuple[int, ...]
     operators: tuple[Operator, ...]  # the last first
     saved: int
+    tied: tuple[tuple[ValueName, ValueName], ...] = ()  # further names, each with the one of `names` that it goes with
 
     def price(self, kept: int) -> tuple[int, float]:
         """Those of `kept` that the backward really needs, and the time to recompute the rest of what it does."""
@@ -48,7 +51,8 @@ class LayerGraph:
         return sum(self.sizes[index] for index in members(values))
 
     def names_of(self, values: int) -> tuple[ValueName, ...]:
-        return tuple(self.names[index] for index in members(values))
+        names = dict.fromkeys(self.names[index] for index in members(values))
+        return (*names, *(name for name, leader in self.tied if leader in names))
 
 
 def members(values: int) -> Iterator[int]:
@@ -58,14 +62,45 @@ def members(values: int) -> Iterator[int]:
         values ^= lowest
 
 
-def graphs_behind(loss: Tensor, kernels: Kernels) -> dict[str, LayerGraph]:
-    """By the layer's name, after a simulated forward in which each layer names its values and keeps none."""
+def graphs_behind(
+    loss: Tensor, kernels: Kernels, elsewhere: Sequence[tuple[Variation, Mapping[str, ties.Sizes]]] = ()
+) -> dict[str, LayerGraph]:
+    """By the layer's name, after a simulated forward in which each layer names its values and keeps none.
+
+    `elsewhere` has `sizes_behind` for the other cases of the step.
+    """
+    times: dict[Any, list[float]] = {}
+    graphs = {}
+    for name, saved in _saved_behind(loss).items():
+        others = [(variation, sizes.get(name, {})) for variation, sizes in elsewhere]
+        graphs[name] = _reduced(saved, ties.find(_sizes(saved), others), kernels, times)
+    return graphs
+
+
+def sizes_behind(loss: Tensor) -> dict[str, ties.Sizes]:
+    return {name: _sizes(saved) for name, saved in _saved_behind(loss).items()}
+
+
+def _saved_behind(loss: Tensor) -> dict[str, list[Value]]:
     groups: dict[str, Group] = {}
     for node in nodes_behind([loss]):
         dropped = (item for item in internals.saved_by(node) if isinstance(item, Saved) and item.value is not None)
         groups.update((item.layer, item.group) for item in dropped)
-    times: dict[Any, list[float]] = {}
-    return {name: _reduced([*group.dropped().values()], kernels, times) for name, group in groups.items()}
+    return {name: [*group.dropped().values()] for name, group in groups.items()}
+
+
+def _in_order(saved: list[Value]) -> list[Value]:
+    """Those that can be recomputed, among these and their sources."""
+    values = [value for value in reachable(saved) if value.node and value.name]
+    return sorted(values, key=lambda value: (value.node and value.node.order, value.position))
+
+
+def _sizes(saved: list[Value]) -> dict[ValueName, int]:
+    sizes: dict[ValueName, int] = {}
+    for value in _in_order(saved):
+        assert value.name is not None
+        sizes[value.name] = sizes.get(value.name, 0) + value.nbytes
+    return sizes
 
 
 class _Timer(Executor):
@@ -88,29 +123,33 @@ class _Timer(Executor):
             self.seconds[node] = price(self.target, sum(self.log.seconds[start:]), sum(self.log.flops[start:]))
 
 
-def _reduced(saved: list[Value], kernels: Kernels, times: dict[Any, list[float]]) -> LayerGraph:
-    values = [value for value in reachable(saved) if value.node and value.name]
+def _reduced(
+    saved: list[Value], tied: Mapping[ValueName, ValueName], kernels: Kernels, times: dict[Any, list[float]]
+) -> LayerGraph:
     made: dict[Node, list[Value]] = {}
     sizes: dict[ValueName, int] = {}
-    for value in sorted(values, key=lambda value: (value.node and value.node.order, value.position)):
+    for value in _in_order(saved):
         assert value.node is not None and value.name is not None
         made.setdefault(value.node, []).append(value)
-        sizes[value.name] = sizes.get(value.name, 0) + value.nbytes
+        leader = tied.get(value.name, value.name)
+        sizes[leader] = sizes.get(leader, 0) + value.nbytes
     bits = {name: 1 << index for index, name in enumerate(sizes)}
+    bits |= {name: bits[leader] for name, leader in tied.items()}
 
     def as_set(values: Iterable[Value]) -> int:
         return sum({bits[value.name] for value in values if value.name in bits and value.node in made})
 
     def parts_of(whole: Node) -> int:
-        return sum(as_set(made[node]) for node in parts if node.whole and node.whole() is whole)
+        return as_set(value for node in parts if node.whole and node.whole() is whole for value in made[node])
 
     parts = [node for node in made if node.whole is not None]
     key = tuple(sizes.items()), tuple(source.nbytes for node in made for source in node.inputs)
     if key not in times:  # like layers take the same time
         seconds = _Timer(kernels).time(saved)
         times[key] = [seconds[node] for node in made]
-    operators = [
-        Operator(as_set(node.inputs), as_set(products), time, parts_of(node))
-        for (node, products), time in zip(made.items(), times[key], strict=True)
-    ]
-    return LayerGraph(tuple(sizes), tuple(sizes.values()), tuple(reversed(operators)), as_set(saved))
+    merged: dict[tuple[int, int, int], float] = {}  # the experts' like operators become one, as their values have
+    for (node, products), time in zip(made.items(), times[key], strict=True):
+        edges = as_set(node.inputs), as_set(products), parts_of(node)
+        merged[edges] = merged.get(edges, 0.0) + time
+    operators = tuple(Operator(reads, makes, time, also) for (reads, makes, also), time in reversed(merged.items()))
+    return LayerGraph(tuple(sizes), tuple(sizes.values()), operators, as_set(saved), tuple(tied.items()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,6 +17,7 @@ from ckpt.memory.optimizers import MakeOptimizer
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.trial import Step
+from ckpt.planning.cases import cases_of
 from ckpt.planning.moves import Moves
 from ckpt.plans import Plan
 from ckpt.simulation.targets import Description
@@ -39,8 +41,9 @@ def plan(
 ) -> Plan:
     """Choose what each layer keeps, so that a step's peak fits the budget with the least predicted time.
 
-    Give the step the longest batch that training will see. Nothing is allocated, and the model is left as it was: pass
-    the result to `apply`. The other arguments are `estimate`'s.
+    Give the step the longest batch that training will see, with its mask if training passes one. The plan then fits it
+    with and without padding, and however tokens are routed to experts. Nothing is allocated, and the model is left as
+    it was: pass the result to `apply`. The other arguments are `estimate`'s.
 
     Args:
         budget: a limit on a report's `peak`, as bytes or as text such as "70GiB", "70 GB" or "70g".
@@ -61,13 +64,15 @@ def parse_budget(budget: object) -> int:
 
 class Traced(NamedTuple):
     plan: Plan
-    trace: Trace
+    trace: Trace  # of the step as it was given
+    fullest: tuple[Tracer, Trace]  # the case that sets the plan's peak
 
 
 class Planner:
     def __init__(self, job: Job) -> None:
         self.tracer = Tracer(job)
-        self.moves = Moves(self.tracer)
+        self.cases = cases_of(self.tracer)
+        self.moves = Moves(*self.cases)
         self._tried: dict[Plan, Traced] = {}
 
     def fit(self, budget: int) -> Traced:
@@ -85,8 +90,9 @@ class Planner:
         return min(found, self._try(self.moves.full()), key=lambda traced: traced.plan.peak)
 
     def _search(self, budget: int) -> Traced | None:
-        if self.tracer.plain.timeline.peak <= budget:
-            return self._describe(self.moves.plan_with({}), self.tracer.plain, self.tracer.plain.timeline.peak)
+        plain = [case.plain for case in self.cases]
+        if max(peaks := [trace.timeline.peak for trace in plain]) <= budget:
+            return self._describe(self.moves.plan_with({}), plain, peaks)
         goal = budget - self._checking_bytes
         for _ in range(_ATTEMPTS):
             problem = self.moves.flat if goal >= self.moves.flat.needs()[0] else self.moves.nested
@@ -101,8 +107,8 @@ class Planner:
 
     def _try(self, plan: Plan) -> Traced:
         if plan not in self._tried:
-            trace = self.tracer.trace(plan)
-            self._tried[plan] = self._describe(plan, trace, self._peak_of_any_step(trace))
+            traces = [case.trace(plan) for case in self.cases]
+            self._tried[plan] = self._describe(plan, traces, [*map(self._peak_of_any_step, traces)])
         return self._tried[plan]
 
     def _peak_of_any_step(self, trace: Trace) -> int:
@@ -117,16 +123,15 @@ class Planner:
     @functools.cached_property
     def _checking_bytes(self) -> int:
         """A bound on the checksums of a layer's first call, which simulated tensors do not have."""
-        plain = self.tracer.plain
-        blocks = [block.nbytes for blocks in plain.kept.values() for block in blocks]
-        return storage.checksum_bytes(blocks, on_cuda=self.tracer.job.target.is_cuda)
+        kept = ([block.nbytes for blocks in case.plain.kept.values() for block in blocks] for case in self.cases)
+        return max(storage.checksum_bytes(sizes, on_cuda=self.tracer.job.target.is_cuda) for sizes in kept)
 
-    def _describe(self, plan: Plan, trace: Trace, peak: int) -> Traced:
-        extra_time, extra_flops = trace.extra_over(self.tracer.plain)
-        target = self.tracer.job.target.name
-        return Traced(
-            dataclasses.replace(plan, target=target, peak=peak, extra_time=extra_time, extra_flops=extra_flops), trace
-        )
+    def _describe(self, plan: Plan, traces: Sequence[Trace], peaks: Sequence[int]) -> Traced:
+        """From a trace and a peak for each case."""
+        extra_time, extra_flops = traces[0].extra_over(self.tracer.plain)
+        target, top = self.tracer.job.target.name, peaks.index(max(peaks))
+        plan = dataclasses.replace(plan, target=target, peak=peaks[top], extra_time=extra_time, extra_flops=extra_flops)
+        return Traced(plan, traces[0], (self.cases[top], traces[top]))
 
     def _refusal(self, budget: int) -> BudgetError:
         lowest, report = self.leanest.plan.peak, report_on(self.tracer, self.leanest.trace)

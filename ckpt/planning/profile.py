@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt.memory.timeline import Mark
@@ -26,6 +27,11 @@ class Cost(NamedTuple):
 
     def plus(self, other: Cost, times: int = 1) -> Cost:
         return Cost._make(mine + times * theirs for mine, theirs in zip(self, other, strict=True))
+
+    @staticmethod
+    def covering(costs: Sequence[Cost]) -> Cost:
+        """The most bytes of any of them, with the time of the first."""
+        return Cost._make(map(max, zip(*costs, strict=True)))._replace(seconds=costs[0].seconds)
 
 
 class Profile:

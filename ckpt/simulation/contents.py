@@ -2,7 +2,8 @@
 
 Masks, positions and token ids decide branches, and can be computed exactly from the step's inputs. What depends on
 weights cannot. There, floats are taken to be spread evenly between 0 and 1, and a top-k or an argmax to choose each
-index in turn, so that experts get equal shares and every count that follows agrees with every other.
+index in turn, so that experts get equal shares and every count that follows agrees with every other. A plan is also
+traced on other values (see `variations.py`).
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OpInfo
+from ckpt.simulation import variations
 from ckpt.simulation.simulated_tensor import SimulatedTensor, lease_of
+from ckpt.simulation.variations import Padding, Routing, Variation
 
 # No tensor above this size is really computed.
 LIMIT = 256 * 2**20
@@ -25,6 +28,7 @@ INPUTS = (
     "The step reads an input or a buffer that has no data. Its integers are taken to be 1, so a mask hides nothing."
 )
 _CHOOSERS = frozenset(f"aten::{name}" for name in ("topk", "sort", "argmax", "argmin", "max", "min", "multinomial"))
+_EQUALS = {"aten::eq": True, "aten::ne": False}
 _GOLDEN = 0.6180339887498949  # its multiples fill the unit interval evenly
 
 
@@ -84,11 +88,47 @@ class _Argument:
         return spread.to(dtype).view(size)
 
 
+class Batch(Content):
+    """An input that may differ from step to step, with the padding that a variation gives it."""
+
+    def __init__(self, simulated: Tensor, variation: Variation) -> None:
+        super().__init__(simulated.untyped_storage().nbytes())
+        self.given, self.variation, self.pending = _Argument(simulated), variation, True
+        self.holds_ids = False  # where they equal a number, as in `ids == pad_id`, there is padding
+
+    def sources(self) -> list[Content]:
+        return [] if self.given.content is None else [self.given.content]
+
+    def compute(self) -> None:
+        (source,), (padding, _, masks_only) = self.sources(), self.variation
+        self.data, self.fallback, self.assumptions = source.data, source.fallback, source.assumptions
+        if padding is Padding.AS_GIVEN or self.nbytes > LIMIT:
+            return
+        values = self.given.open(set())
+        if variations.is_mask(values):
+            self._replace(variations.pad_mask(values, padding))
+        elif not masks_only and variations.is_positions(values):  # they start again where sequences are packed
+            self._replace(values * ~variations.where_padded(values, padding))
+        else:
+            self.holds_ids = not masks_only and not values.is_floating_point()
+
+    def _replace(self, values: Tensor) -> None:
+        self.data = (
+            torch.zeros(self.nbytes, dtype=torch.uint8, device="cpu") if self.data is None else self.data.clone()
+        )
+        view = storage.view_of(self.data, self.given.geometry)
+        once = tuple(slice(-1, None) if step == 0 else slice(None) for step in view.stride())  # it may be expanded
+        view[once] = values[once]
+
+
 class Computed(Content):
     """One result of an operator, or with `written` what the operator leaves in that argument."""
 
-    def __init__(self, info: OpInfo, call: Any, result: Tensor, position: int, written: int | str | None) -> None:
+    def __init__(
+        self, info: OpInfo, call: Any, result: Tensor, position: int, written: int | str | None, routing: Routing
+    ) -> None:
         super().__init__(result.untyped_storage().nbytes())
+        self.routing = routing
         self.info, self.call, self.position, self.written = info, call, position, written
         self.geometry = storage.layout_of(result)
         self.pending = True
@@ -106,7 +146,10 @@ class Computed(Content):
         result = storage.view_of(data, self.geometry)
         if self.info.name in _CHOOSERS and arguments[0].content is None and result.dtype is torch.int64:
             self.assumptions.add(ROUTING)
-            result.copy_(_in_turn(self.info, args, kwargs, result))
+            result.copy_(_chosen(self.info, args, kwargs, result, self.routing))
+        elif self.info.name in _EQUALS and len(arguments) == 1 and result.dim() and _holds_ids(arguments[0].content):
+            padded = variations.where_padded(result, arguments[0].content.variation.padding)
+            result.copy_(padded == _EQUALS[self.info.name])
         elif any(torch.Size(item.geometry[1]).numel() > LIMIT for item in arguments):
             return
         elif self.written is None:
@@ -122,15 +165,20 @@ class Computed(Content):
         self.data = data
 
 
-def _in_turn(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Tensor) -> Tensor:
+def _holds_ids(content: Content | None) -> bool:
+    return isinstance(content, Batch) and content.holds_ids
+
+
+def _chosen(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Tensor, routing: Routing) -> Tensor:
     size = args[0].geometry[1] or (1,)
     if info.name in ("aten::topk", "aten::sort", "aten::multinomial"):
         place = {"aten::topk": 2, "aten::sort": 1}.get(info.name, len(args))
         dim = args[place] if place < len(args) else kwargs.get("dim", -1)
-        moved = result.movedim(dim, -1)
-        return (torch.arange(result.numel(), device="cpu").view(moved.shape) % size[dim]).movedim(-1, dim)
+        shape = result.movedim(dim, -1).shape
+        each = shape[-1] if shape else 1
+        return (variations.route(shape[:-1].numel(), each, size[dim], routing) % size[dim]).view(shape).movedim(-1, dim)
     choices = size[args[1]] if len(args) > 1 and isinstance(args[1], int) else torch.Size(size).numel()
-    return torch.arange(result.numel(), device="cpu").view(result.shape) % choices
+    return variations.route(result.numel(), 1, choices, routing).view(result.shape)
 
 
 def freeze(args: Any, kwargs: dict[str, Any]) -> Any:

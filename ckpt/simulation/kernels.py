@@ -18,6 +18,7 @@ from ckpt.simulation.allocation_log import AllocationLog, Block
 from ckpt.simulation.outcomes import Outcome, Outcomes, Same, describe, has_rule
 from ckpt.simulation.roofline import Extent
 from ckpt.simulation.simulated_tensor import Lease, SimulatedTensor, block_of, lease_of, window
+from ckpt.simulation.variations import Variation, could_hold_padding
 
 _aten = torch.ops.aten
 _ITEM = _aten._local_scalar_dense.default
@@ -37,8 +38,10 @@ _ONLY_SIMULATED = frozenset({SimulatedTensor})
 class Kernels(internals.Mode):
     replaces_kernels = True
 
-    def __init__(self, outcomes: Outcomes) -> None:
-        self.outcomes = outcomes
+    def __init__(self, outcomes: Outcomes, variation: Variation) -> None:
+        self.outcomes, self.variation = outcomes, variation
+        self.batch: list[contents.Batch] = []
+        self.in_step = False  # the model's own tensors have their stand-ins, so any other is an input
         self.is_cuda = outcomes.target.is_cuda
         self.log = AllocationLog(_CUDA_ROUNDING if self.is_cuda else 1)
         self.assumptions: set[str] = set()
@@ -76,8 +79,23 @@ class Kernels(internals.Mode):
             )
         if is_parameter:
             internals.mark_as_parameter(simulated)
+        elif self.in_step:
+            self.note_input(simulated)
         self._simulated[id(tensor)] = tensor, simulated
         return simulated
+
+    def note_input(self, simulated: Tensor) -> None:
+        """Its values are those of one batch among many."""
+        with internals.no_torch_function():
+            lease = lease_of(simulated)
+            if lease.content is not None and not lease.block.role and could_hold_padding(simulated):
+                lease.content = contents.Batch(simulated, self.variation)
+                self.batch.append(lease.content)
+
+    @property
+    def reads_batch(self) -> bool:
+        """Whether a branch or a size has depended on an input's values."""
+        return not all(content.pending for content in self.batch)
 
     def simulate_all(self, item: Any) -> Any:
         kind = type(item)
@@ -253,7 +271,9 @@ class Kernels(internals.Mode):
         for simulated, position, place in results:
             if known or not simulated.dtype.is_floating_point:
                 call = call or contents.freeze(args, kwargs)
-                lease_of(simulated).content = contents.Computed(info, call, simulated, position, place)
+                lease_of(simulated).content = contents.Computed(
+                    info, call, simulated, position, place, self.variation.routing
+                )
             elif place is not None:
                 lease_of(simulated).content = None
 

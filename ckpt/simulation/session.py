@@ -19,14 +19,15 @@ from ckpt.simulation import autocast
 from ckpt.simulation.functions import Functions
 from ckpt.simulation.kernels import Kernels
 from ckpt.simulation.outcomes import Outcomes
+from ckpt.simulation.variations import Variation
 
 
 @contextlib.contextmanager
-def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None) -> Iterator[Kernels]:
+def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None, variation: Variation) -> Iterator[Kernels]:
     """The modules get copies of their attributes, so hooks, policies and counters that are set inside go with them."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("This model has lazy parameters, whose shapes are not known yet. Run one forward first.")
-    kernels = Kernels(outcomes)
+    kernels = Kernels(outcomes, variation)
     kernels.paths = {id(module): name for name, module in model.named_modules()}
     roles = {id(tensor): "buffers" for tensor in model.buffers()} | {id(p): "parameters" for p in model.parameters()}
     with contextlib.ExitStack() as stack:
@@ -51,4 +52,5 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None) -> I
         stack.enter_context(Functions(kernels, attention))
         internals.push_mode(kernels)
         stack.callback(internals.pop_mode)
+        kernels.in_step = True
         yield kernels
