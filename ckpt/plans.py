@@ -91,7 +91,7 @@ class Plan(Policy):
             return _from_dict(stored)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise PolicyError(f"The plan {path} is damaged: {cause}. Make it again.") from None
+            raise PolicyError(f"The plan {path} is damaged: {printable(str(cause))}. Make it again.") from None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -125,7 +125,8 @@ class Plan(Policy):
 
     def __repr__(self) -> str:
         return (
-            f"<{self} for {self.model} on {self.target}: a peak of {format_bytes(self.peak)} in a budget of "
+            f"<{self} for {printable(self.model)} on {printable(self.target)}: "
+            f"a peak of {format_bytes(self.peak)} in a budget of "
             f"{format_bytes(self.budget)}, {self.extra_time:.1%} extra time (predicted). {self.describe()}>"
         )
 
@@ -156,6 +157,11 @@ def _from_dict(stored: dict[str, Any]) -> Plan:
     if len({layer.name for layer in layers}) < len(layers):
         raise ValueError("a layer is named twice")
     return Plan(layers=layers, **{name: _typed(stored[name], kind, name) for name, kind in _FIELDS.items()})
+
+
+def printable(text: str) -> str:
+    """For a message. A file's text may hold a terminal's control codes or line breaks."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _layer_from_dict(entry: dict[str, Any]) -> LayerPlan:

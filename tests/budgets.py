@@ -63,7 +63,7 @@ class Run:
 
 
 def peaks_of(model, steps, optimizer=None, accumulate=False):
-    """The allocator's peak in each step of one training run, with the weights. Nothing that steps leave is taken off."""
+    """The allocator's peak in each step of one training run, with the weights and all that steps leave."""
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.zero_grad()

@@ -109,7 +109,7 @@ def test_the_search_for_a_batch_takes_few_steps(peak):
     ("flags", "message"),
     [
         ("--budget lots", "such as 70GiB"),
-        ("--budget 1MB", "shard the states"),
+        ("--budget 1MB", "Shard the states"),
         ("--target cpu", "Give a budget"),
         ("--output nowhere/plan.json", "cannot write"),
     ],

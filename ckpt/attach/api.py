@@ -132,7 +132,8 @@ def install(
         parts = dict(zip(map(id, members), named_parts.resolve(policy.parts, members), strict=True))
     notices = Notices()
     for stack in stacks:  # a warning may be set to raise, so these come before any change
-        _warn_of_count(policy, len(stack), names[id(stack[0])], notices)
+        if stack:  # a plan for a model with no stack has no layers
+            _warn_of_count(policy, len(stack), names[id(stack[0])], notices)
 
     _remove_policies(model)
     for stack in stacks:

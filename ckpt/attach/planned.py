@@ -7,7 +7,7 @@ import hashlib
 from torch import nn
 
 from ckpt.errors import PolicyError
-from ckpt.plans import Plan
+from ckpt.plans import Plan, printable
 
 _WRAPPERS = ("module", "_orig_mod")
 
@@ -27,9 +27,9 @@ def layers_of_plan(model: nn.Module, plan: Plan) -> list[nn.Module]:
     modules.setdefault(type(model).__name__, model)  # the name of a model that is its own one layer
     missing = [layer.name for layer in plan.layers if layer.name not in modules]
     if missing or weights_digest(model) != plan.weights:
-        cause = f"no layer {missing[0]}" if missing else "other parameters, or parameters of other shapes"
+        cause = f"no layer {printable(missing[0])}" if missing else "other parameters, or parameters of other shapes"
         raise PolicyError(
-            f"This plan was made for another model, a {plan.model} with {len(plan.layers)} layers. This "
-            f"{type(model).__name__} has {cause}. Make a plan for it with ckpt.plan."
+            f"This plan was made for another model, a {printable(plan.model)} with {len(plan.layers)} layers. "
+            f"This {type(model).__name__} has {cause}. Make a plan for it with ckpt.plan."
         )
     return [modules[layer.name] for layer in plan.layers]

@@ -10,6 +10,7 @@ from torch import nn
 from ckpt.memory import findings, kept
 from ckpt.memory.measure import main_device
 from ckpt.memory.optimizers import MakeOptimizer, optimizer_maker
+from ckpt.memory.remedies import Setup
 from ckpt.memory.report import Estimate
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
@@ -90,8 +91,12 @@ def report_on(tracer: Tracer, trace: Trace) -> Estimate:
         assumptions=trace.assumptions,
         timeline=kept.timeline(trace),
     )
-    baseline = findings.Baseline(plain.timeline.activations, plain.timeline.peak)
-    evidence = findings.Evidence(
-        report, timeline, baseline, trace.attached.notices, trace.logits, trace.cache, target.usable
+    return dataclasses.replace(report, findings=findings.find(evidence_for(report, tracer, trace)))
+
+
+def evidence_for(report: Estimate, tracer: Tracer, trace: Trace) -> findings.Evidence:
+    plain = (tracer.plain if trace.attached.layers else trace).timeline
+    baseline, setup = findings.Baseline(plain.activations, plain.peak), Setup(trace.one_sequence, tracer.job.fsdp > 1)
+    return findings.Evidence(
+        report, trace.timeline, baseline, trace.attached.notices, trace.logits, trace.cache, report.limit, setup
     )
-    return dataclasses.replace(report, findings=findings.find(evidence))

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import torch
 
+from ckpt.memory import remedies
 from ckpt.memory.report import Finding, Report
 from ckpt.memory.timeline import Timeline
+from ckpt.plans import Plan
 from ckpt.sizes import format_bytes as size
 
-CHUNK_THE_LOSS = "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
 _SAME = 0.97  # a peak above this share of another has not fallen
 # Shares of the peak. States dominate by their own, or by a lower one if no policy could lower the peak.
 _STATES_SHARE, _STATES_SHARE_AT_FLOOR, _FLOOR_SHARE, _LOGITS_SHARE = 0.8, 0.6, 0.95, 0.1
+_ACTIVATIONS_SHARE = 0.2  # of the peak; less than this is not worth a remedy beside the states'
 _CACHE_SHARE = 0.01  # of the activations
 
 
@@ -35,6 +37,7 @@ class Evidence:
     logits: tuple[torch.Size, torch.dtype] | None
     cache: int
     limit: int | None  # what the device leaves to the allocator
+    setup: remedies.Setup
 
     @property
     def states(self) -> int:
@@ -84,7 +87,7 @@ def _states_dominate(evidence: Evidence) -> str | None:
     return (
         f"Weights, gradients and optimizer state take {size(evidence.states)} of the {size(report.peak)} peak, and "
         f"activations {size(report.activations)}. No policy can bring the peak below {size(evidence.timeline.floor)}. "
-        "Shard the states (FSDP, or the distributed optimizer), or use a leaner optimizer or adapters."
+        + remedies.for_states(report, evidence.setup)
     )
 
 
@@ -96,7 +99,7 @@ def _logits_dominate(evidence: Evidence) -> str | None:
     return (
         f"The logits, {' x '.join(map(str, shape))}, are {size(shape.numel() * dtype.itemsize)}. With their copies and "
         f"gradients the head and the loss take {size(evidence.head_bytes)}, more than all the layers keep, and bring "
-        f"memory to {size(top)}. No policy reaches them. {CHUNK_THE_LOSS}"
+        f"memory to {size(top)}. No policy reaches them. {remedies.CHUNK_THE_LOSS}"
     )
 
 
@@ -131,18 +134,35 @@ def _does_not_fit(evidence: Evidence) -> str | None:
 
 
 def _remedy(evidence: Evidence) -> str:
-    place, limit = evidence.timeline.place_of_peak, evidence.limit
-    if limit is not None and evidence.states > limit:
-        return f"The states alone are {size(evidence.states)}, so no policy helps: shard them over more devices."
-    if place == "the optimizer's step":
-        return "Use a fused optimizer (fused-adamw), which needs no temporaries, or shard the states."
-    if evidence.timeline.floor >= (_SAME * evidence.report.peak if limit is None else min(limit, evidence.report.peak)):
-        return "Shard the states, or use a leaner optimizer."
+    return remedy(evidence, evidence.limit, can_keep_less=True)
+
+
+def remedy(evidence: Evidence, limit: int | None, can_keep_less: bool) -> str:
+    """For a peak that is over the limit, or that a policy did not lower. The largest cause comes first."""
+    report, place, states = evidence.report, evidence.timeline.place_of_peak, evidence.states
+    goal = _SAME * report.peak if limit is None or limit >= report.peak else limit
+    for_states = remedies.for_states(report, evidence.setup)
+    if limit is not None and states > limit:
+        for_states = f"The states alone are {size(states)}, so no policy is enough. {for_states}"
+    elif place == "the optimizer's step":
+        return f"Use a fused optimizer (fused-adamw), which needs no temporaries. {for_states}"
+
+    rest = report.peak - states
     if evidence.logits_dominate and place == "the head and the loss":
-        return CHUNK_THE_LOSS
-    if "one-group" in evidence.notices:
-        return "Use full."
-    return "Let ckpt.plan choose for the peak, or take a smaller micro-batch."
+        for_rest = remedies.CHUNK_THE_LOSS
+    elif "one-group" in evidence.notices:
+        for_rest = "Use full."
+    elif _cache_held(evidence):
+        for_rest = "Pass use_cache=False."
+    elif can_keep_less and not isinstance(report.policy, Plan):
+        for_rest = f"Let ckpt.plan choose for the peak. {remedies.for_activations(evidence.setup)}"
+    else:
+        for_rest = f"Beside the states, {place} takes {size(rest)}. {remedies.for_activations(evidence.setup)}"
+    if evidence.timeline.floor < goal:  # the states leave room
+        return f"{for_rest} {for_states}" if evidence.states_dominate else for_rest
+    if report.peak - evidence.timeline.floor < _ACTIVATIONS_SHARE * report.peak:
+        return for_states
+    return f"{for_rest} {for_states}" if rest > states else f"{for_states} {for_rest}"
 
 
 _RULES: dict[str, Callable[[Evidence], str | None]] = {

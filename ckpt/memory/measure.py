@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -15,6 +16,7 @@ from ckpt.memory import findings
 from ckpt.memory.attached import Attached
 from ckpt.memory.meter import Meter, capacity_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, optimizer_maker, state_of
+from ckpt.memory.remedies import Setup
 from ckpt.memory.report import Report
 from ckpt.memory.survey import Survey
 from ckpt.memory.timeline import Mark, Phase, Timeline
@@ -46,11 +48,13 @@ def measure(
     gc.collect()  # older garbage, if freed during the step, would hide some of its bytes
     with trial.running(), watch.hooked(), meter as read:
         stepper = make_optimizer([p for p in model.parameters() if p.requires_grad]) if make_optimizer else None
+        older = weakref.WeakSet(watch.stored())
         for _ in ("warm-up", "steady"):
             for leaf in () if accumulate else trial.leaves:
                 leaf.grad = None
             state = _bytes_on(device, state_of(stepper))
             resident = state + _bytes_on(device, [*model.parameters(), *model.buffers(), *gradients_of(trial.leaves)])
+            resident += sum(held.nbytes() for held in watch.stored() if held.device == device and held not in older)
             first = len(marks)
             mark(Mark("start"))
             loss = trial.forward()
@@ -81,9 +85,9 @@ def measure(
         layers=attached.layers,
         reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else None,
     )
-    evidence = findings.Evidence(
-        report, timeline, _baseline(timeline, spared), attached.notices, watch.logits, watch.cache, capacity_of(device)
-    )
+    setup = Setup(watch.one_sequence, sharded=any(hasattr(p, "device_mesh") for p in model.parameters()))
+    baseline, limit = _baseline(timeline, spared), capacity_of(device)
+    evidence = findings.Evidence(report, timeline, baseline, attached.notices, watch.logits, watch.cache, limit, setup)
     return dataclasses.replace(report, findings=findings.find(evidence))
 
 

@@ -29,6 +29,7 @@ class States(NamedTuple):
     gradients: int
     optimizer: int
     at_start: int  # those of them that are there when the step begins
+    stored: Sequence[Block]  # what else the step before left allocated, such as an output that it put on the model
 
 
 class Trace:
@@ -47,6 +48,7 @@ class Trace:
         self.log, self.attached, self.assumptions = log, attached, assumptions
         self.states, self.reads_batch = states, reads_batch
         self.logits, self.cache = watch.logits, watch.cache
+        self.one_sequence = watch.one_sequence
         self.inputs, self.saved_for = inputs, saved_for
         marks = cast(list[tuple[Mark, int]], log.marks)
         events = [mark.event for mark, _ in marks]
@@ -54,13 +56,15 @@ class Trace:
         self.ticks = {mark.event: tick for mark, tick in self.marks}  # the last of each event
         self.start, self.end = self.ticks["start"], self.ticks["end"]
         allocated = log.allocated()
-        # As in `measure`, what else the first step left behind does not count.
-        self.allocated = allocated[: self.end + 1] + (states.at_start - allocated[self.start])
+        stored = sum(block.nbytes for block in states.stored)
+        self.allocated = allocated[: self.end + 1] + (states.at_start + stored - allocated[self.start])
         self.timeline = Timeline(_phases(self.marks, self.allocated), watch.names)
         # A policy may be put on in the middle of training, so its first forward counts with all the states there.
         first = marks[: events.index("forward") + 1]
-        self.first_forward = _phases(first, allocated + (states.at_start - allocated[first[0][1]]))
-        self.first_surplus = max(int(allocated[first[-1][1]] - allocated[first[0][1]]) - self.timeline.activations, 0)
+        self.first_forward = _phases(first, allocated + (states.at_start + stored - allocated[first[0][1]]))
+        replaced = sum(block.nbytes for block in states.stored if block.died < self.ticks["forward"])
+        first_kept = int(allocated[first[-1][1]] - allocated[first[0][1]])
+        self.first_surplus = max(first_kept - replaced - self.timeline.activations, 0)
         self.seconds = sum(log.seconds[self.start : self.end])
         self.flops = sum(log.flops[self.start : self.end])
 
@@ -85,7 +89,7 @@ class Trace:
     @functools.cached_property
     def by_category(self) -> dict[str, NDArray[np.int64]]:
         """The bytes during each tick of the step."""
-        blocks = collections.defaultdict(list)
+        blocks = collections.defaultdict(list, activations=list(self.states.stored))
         for block in self.log.blocks:
             if block.died >= self.start and (block.role or block.born >= self.start):
                 blocks[self._category(block)].append(block)

@@ -26,6 +26,7 @@ from ckpt.memory.trace import States, Trace
 from ckpt.memory.trial import Step, require_loss, require_step
 from ckpt.memory.watch import Watch, stacks_of
 from ckpt.policy import Policy
+from ckpt.simulation.allocation_log import NEVER, Block
 from ckpt.simulation.kernels import Kernels
 from ckpt.simulation.outcomes import Outcomes
 from ckpt.simulation.session import simulating
@@ -64,6 +65,8 @@ class Tracer:
     def __init__(self, job: Job) -> None:
         self.job, self.variation = job, Variation()
         self.outcomes = Outcomes(job.target)
+        # A stored result holds its whole graph until a backward frees that, so the first step must then have one.
+        self._stores_results = False
         self.stacks = stacks_of(job.model, job.layers)
         self.layers = [layer for stack in self.stacks for layer in stack]
 
@@ -106,9 +109,12 @@ class Tracer:
         with self._simulating(policy) as kernels:
             run = _Run(self.job, self.layers, kernels)
             with run.watch.hooked(), run.leaving_inputs_alone():
-                run.step(whole=False)
-                run.step(whole=True)
-                return run.close()
+                run.step(whole=self._stores_results)
+                if self._stores_results or not run.stored():
+                    run.step(whole=True)
+                    return run.close()
+        self._stores_results = True
+        return self.trace(policy)
 
 
 def _note_inputs(model: nn.Module, layers: Sequence[nn.Module], kernels: Kernels) -> None:
@@ -143,6 +149,7 @@ class _Run:
         self.optimizer = self._make_optimizer()
         self.reasons: dict[Any, str] = {}
         self.inputs: list[Any] = []
+        self.older = len(self.log.blocks)  # how many blocks were there before the first step
 
     def mark(self, mark: Mark) -> None:
         self.log.mark(mark)
@@ -158,6 +165,7 @@ class _Run:
         self.inputs.clear()
         self.resident = _bytes([*self.weights, *job.model.buffers(), *gradients_of(self.leaves)])
         self.resident += _bytes(state_of(self.optimizer))
+        self.left_over = self.stored()
         self.mark(Mark("start"))
         self.log.advance()
         kernels.numbers = None if kernels.is_cuda else self.log.allocate(0, "numbers")
@@ -185,9 +193,16 @@ class _Run:
             for tensor in tensors:
                 block_of(kernels.simulate_all(tensor)).role = role
 
+    def stored(self) -> list[Block]:
+        """What the steps so far have left allocated, beside the states."""
+        tensors = *self.weights, *self.job.model.buffers(), *gradients_of(self.leaves), *state_of(self.optimizer)
+        states = {block_of(tensor) for tensor in tensors if type(tensor) is SimulatedTensor}
+        alive = (block for block in self.log.blocks[self.older :] if block.died == NEVER and block.nbytes)
+        return [block for block in alive if not block.role and block not in states]
+
     def close(self) -> Trace:
         tensors = self.weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)
-        states = States._make([*map(_bytes, tensors), self.resident])
+        states = States._make([*map(_bytes, tensors), self.resident, self.left_over])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions))
         attached = Attached.of(self.job.model)
         return Trace(self.log, states, self.watch, attached, self.inputs, self.reasons, notes, self.kernels.reads_batch)

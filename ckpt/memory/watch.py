@@ -46,6 +46,8 @@ class Watch:
         self.input: weakref.ref[torch.UntypedStorage] | None = None  # the main one of the latest call
         self.logits: tuple[torch.Size, torch.dtype] | None = None
         self.cache = 0
+        self.one_sequence = False
+        self._results: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._width = 0  # of the last layer's output
         self._output: weakref.ref[Tensor] | None = None
         self._given: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -62,7 +64,7 @@ class Watch:
                 enter, leave = (functools.partial(hook, index) for hook in (self._enter, self._exit))
                 stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(layer.register_forward_hook(leave, with_kwargs=True))
-            for module in (*heads, self.model) if self.layers else ():
+            for module in (*heads, self.model):
                 stack.enter_context(module.register_forward_hook(self._after_head))
             yield
 
@@ -74,6 +76,8 @@ class Watch:
                 if main is not None and main.grad_fn is not None and (self._output and self._output()) is not main:
                     main.register_hook(functools.partial(self._passed, Mark("done", index)))
                 if index == 0:
+                    # The batch is the first dimension, or the second as in Megatron.
+                    self.one_sequence = main is not None and main.dim() > 2 and 1 in main.shape[:2]
                     self._given.update(_held_by([args, kwargs]))
             self.mark(Mark("enter", index))
 
@@ -85,6 +89,7 @@ class Watch:
                 if main is not None and main.grad_fn is not None:
                     main.register_hook(functools.partial(self._passed, Mark("backward", index)))
                     self._output, self._width = weakref.ref(main), main.size(-1) if main.dim() else 0
+                self._results.update(_held_by([outputs]))
                 self._cached.update(_held_by(vars(module).values()))
                 if index == len(self.layers) - 1:
                     objects = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor | tuple)]
@@ -93,11 +98,19 @@ class Watch:
 
     def _after_head(self, module: nn.Module, args: Any, outputs: Any) -> None:
         """Logits are what comes out, after the layers, wider than they are."""
+        if _is_first_forward():
+            with internals.no_torch_function():
+                self._results.update(_held_by([outputs]))
         if _is_first_forward() and self._width:
             for tensor in tensors_in(outputs):
                 wide = tensor.requires_grad and tensor.dim() > 1 and tensor.size(-1) > self._width
                 if wide and (self.logits is None or tensor.numel() > self.logits[0].numel()):
                     self.logits = tensor.shape, tensor.dtype
+
+    def stored(self) -> set[torch.UntypedStorage]:
+        """Between two steps: the results of the last that the program still holds, on a module or anywhere else."""
+        attributes = (value for module in self.model.modules() for value in vars(module).values())
+        return {*self._results, *_held_by(attributes)}
 
     def _passed(self, mark: Mark, gradient: Tensor) -> None:
         self.mark(mark)

@@ -33,5 +33,13 @@ def cases_of(given: Tracer) -> list[Tracer]:
     return cases
 
 
+def describe(variation: Variation) -> str:
+    if variation.routing is not Routing.EVEN:
+        return "a batch whose tokens go to a few experts"
+    if variation.padding is Padding.NONE:
+        return "a batch with no padding"
+    return "a padded batch (if none ever is, pass no mask)"
+
+
 def _sizes(tracer: Tracer) -> list[int]:
     return [block.nbytes for block in tracer.plain.log.blocks]

@@ -11,13 +11,13 @@ from torch import nn
 
 from ckpt.engine.graph import storage
 from ckpt.errors import BudgetError
-from ckpt.memory.estimate import job_for, report_on
-from ckpt.memory.findings import CHUNK_THE_LOSS
+from ckpt.memory import findings
+from ckpt.memory.estimate import evidence_for, job_for, report_on
 from ckpt.memory.optimizers import MakeOptimizer
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.trial import Step
-from ckpt.planning.cases import cases_of
+from ckpt.planning.cases import cases_of, describe
 from ckpt.planning.moves import Moves
 from ckpt.plans import Plan
 from ckpt.simulation.targets import Description
@@ -25,6 +25,7 @@ from ckpt.sizes import format_bytes, parse_bytes
 
 # Layers' costs add up exactly for a plain stack. Where they do not, the goal is lowered by the miss, this many times.
 _ATTEMPTS = 6
+_NOTABLY_MORE = 1.02  # a refusal names the case that sets the peak if it needs this much more than the given one
 
 
 def plan(
@@ -134,21 +135,15 @@ class Planner:
         return Traced(plan, traces[0], (self.cases[top], traces[top]))
 
     def _refusal(self, budget: int) -> BudgetError:
-        lowest, report = self.leanest.plan.peak, report_on(self.tracer, self.leanest.trace)
-        codes = {finding.code for finding in report.findings}
-        remedy = "Raise the budget, or take a smaller micro-batch."
-        if self.leanest.trace.timeline.floor > budget:
-            remedy = (
-                "No recomputing helps there: shard the states, use a fused or leaner optimizer, or raise the budget."
-            )
-        elif "logits-dominate" in codes:
-            remedy = CHUNK_THE_LOSS
-        elif "cache-held" in codes:
-            remedy = "Pass use_cache=False, or raise the budget."
-        elif not self.moves.plain.order:
+        lowest, (case, trace) = self.leanest.plan.peak, self.leanest.fullest
+        report = report_on(case, trace)
+        remedy = findings.remedy(evidence_for(report, case, trace), budget, can_keep_less=False)
+        if not self.moves.plain.order and trace.timeline.floor <= budget:
             remedy = "No stack of layers was found to recompute: point at one with layers=."
+        if lowest > _NOTABLY_MORE * (given := self._peak_of_any_step(self.leanest.trace)):
+            remedy += f" That peak is for {describe(case.variation)}; the batch as given needs {format_bytes(given)}."
         return BudgetError(
             f"No plan fits {format_bytes(budget)} on {report.device}. The lowest reachable peak is "
-            f"{format_bytes(lowest)} ({lowest} bytes). {report.describe_peak()} {remedy}",
+            f"{format_bytes(lowest)} ({lowest} bytes). {report.describe_peak()} {remedy} Or raise the budget.",
             lowest,
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph.op_info import OpInfo, argument
-from ckpt.simulation import roofline, scratch, trials
+from ckpt.simulation import lstm, roofline, scratch, trials
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -67,7 +67,8 @@ class Outcomes:
         inputs, results = extents_in([args, kwargs]), extents_in([result, written])
         flops = roofline.count_flops(info, args, kwargs, results)
         seconds = roofline.seconds(self.target, info, flops, inputs, results)
-        return Outcome(result, (), scratch.inside(self.target, info, args, kwargs, results), flops, seconds)
+        nbytes = scratch.inside(self.target, info, args, kwargs, results)
+        return Outcome(result, (), nbytes, flops, seconds, scratch.assumption(self.target, info, inputs))
 
     def _ask_torch(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         given: list[Tensor] = []
@@ -144,6 +145,12 @@ def _fused_rms_norm_backward(grad: Any, x: Extent, normalized: Any, rstd: Any, w
     return dense(x.dtype, *x.shape) if wanted[0] else None, weight if wanted[1] else None
 
 
+def _lstm(x: Extent, w: Any, hidden_weight: Extent, b1: Any, b2: Any, h: Extent, c: Extent, *options: Any) -> Any:
+    hidden = hidden_weight.shape[1]
+    states = (dense(state.dtype, *state.shape) for state in (h, c))
+    return dense(x.dtype, *x.shape[:2], hidden), *states, dense(torch.uint8, lstm.workspace_bytes(x, hidden))
+
+
 def _foreach_rule(info: OpInfo) -> Callable[..., Any] | None:
     """torch's meta kernels would go through an optimizer's thousand tensors one by one."""
     if not info.name.startswith("aten::_foreach_") or info.name.endswith(("norm", "max", "powsum")):
@@ -153,6 +160,7 @@ def _foreach_rule(info: OpInfo) -> Callable[..., Any] | None:
 
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::_grouped_mm": _grouped_mm,
+    "aten::mkldnn_rnn_layer": _lstm,
     "aten::_fused_rms_norm": _fused_rms_norm,
     "aten::_fused_rms_norm_backward": _fused_rms_norm_backward,
 }

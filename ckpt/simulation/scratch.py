@@ -15,6 +15,7 @@ import torch
 
 from ckpt.compat import internals
 from ckpt.engine.graph.op_info import OpInfo
+from ckpt.simulation import lstm
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -31,6 +32,18 @@ _COPY_STRIDED = frozenset(
         "tril", "triu",
     )
 )  # fmt: skip
+# These write straight into their results, as pointwise operators do. In-place forms go by the same name.
+_NEED_NONE = frozenset(
+    (
+        "_to_copy", "copy", "fill", "zero", "cat", "stack", "repeat", "flip", "constant_pad_nd", "_unsafe_view",
+        "index", "index_select", "index_put", "_index_put_impl", "index_add", "index_copy", "gather", "scatter",
+        "scatter_add", "masked_fill", "slice_backward", "select_backward", "nll_loss_backward", "mse_loss_backward",
+        "sum", "mean", "prod", "cumsum", "all", "any", "max", "min", "amax", "amin", "argmax", "argmin", "var",
+        "linalg_vector_norm", "topk", "histc", "bincount", "nonzero", "floor_divide", "bernoulli", "uniform", "normal",
+        "native_dropout", "native_dropout_backward", "gelu", "gelu_backward", "_grouped_mm", "mv", "addmv", "dot",
+    )
+)  # fmt: skip
+_NEED_NONE_FAMILIES = ("new_", "_foreach_", "_fused_adam", "_fused_sgd", "_scaled_dot_product_")
 
 Rule = Callable[..., int]  # of the results, and then the operator's own arguments
 
@@ -46,6 +59,18 @@ def inside(target: Target, info: OpInfo, args: Any, kwargs: dict[str, Any], resu
     if torch.Tag.pointwise in info.op.tags and results:
         nbytes += _promotion(name, inputs, results[0], bool(info.writes))
     return nbytes + SUNDRIES * bool(inputs and not info.allocates)
+
+
+def assumption(target: Target, info: OpInfo, inputs: Sequence[Extent]) -> str:
+    """What a report has to say of this kernel's scratch, if anything."""
+    name = info.name.removeprefix("aten::").removesuffix("_")
+    if name.startswith("mkldnn_rnn_layer"):
+        return lstm.ASSUMPTION
+    has_formula = name in _ANY or name in (_CUDA if target.is_cuda else _CPU) or f"aten::{name}" in _COPY_STRIDED
+    needs_none = name in _NEED_NONE or name.startswith(_NEED_NONE_FAMILIES) or name.endswith("_like")
+    if has_formula or needs_none or torch.Tag.pointwise in info.op.tags or not inputs:
+        return ""
+    return f"The scratch of {name} is not known and is taken to be zero, so the peak may be too low."
 
 
 def _is_contiguous(x: Extent) -> bool:
@@ -175,6 +200,7 @@ _ANY: dict[str, Rule] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _matmul),
     "_safe_softmax": _safe_softmax,
     "roll": _roll,
+    **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), lstm.scratch),
     "sort": _sort,
 }
 _CPU: dict[str, Rule] = {

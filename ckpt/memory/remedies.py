@@ -1,0 +1,34 @@
+"""What to do about a peak, in words that leave out whatever the run already does."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ckpt.memory.report import Report
+
+CHUNK_THE_LOSS = "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
+_MOSTLY_FROZEN = 0.5  # gradients below this share of the weights' bytes
+
+
+class Setup(NamedTuple):
+    """What a run does that its report's figures do not show."""
+
+    one_sequence: bool  # the micro-batch cannot be smaller
+    sharded: bool
+
+
+def for_states(report: Report, setup: Setup) -> str:
+    """To shrink the weights, gradients and optimizer state."""
+    if report.gradients < _MOSTLY_FROZEN * report.parameters:
+        how = "over more devices" if setup.sharded else "with FSDP"
+        return f"Most of the weights are frozen: quantize them, or shard them {how}."
+    how = "over more devices" if setup.sharded else "(FSDP, or the distributed optimizer)"
+    leaner = "a leaner optimizer or " if report.optimizer else ""
+    return f"Shard the states {how}, or use {leaner}adapters."
+
+
+def for_activations(setup: Setup) -> str:
+    """To shrink what a layer or the head works on."""
+    if setup.one_sequence:
+        return "Shorten the sequence, or split it over devices with tensor or context parallelism."
+    return "Take a smaller micro-batch."
