@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckpt
-from ckpt.compat import internals
+from ckpt.compat import backends
 from ckpt.memory.meter import Meter
 from ckpt.simulation import trials
 
@@ -42,7 +42,7 @@ def threads(request):
 @pytest.fixture
 def tried_anywhere(monkeypatch):
     """So that a processor without oneDNN's kernels tests the trials too."""
-    monkeypatch.setattr(internals, "uses_onednn", HALVES.__contains__)
+    monkeypatch.setattr(backends, "uses_onednn", HALVES.__contains__)
     trials._try.cache_clear()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import forward
 from ckpt.attach.deferred_logits import DeferringMatmuls, deferred
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, internals, nn_modules
 
 _NOT_TOKENWISE = (nn.Dropout, nn.BatchNorm1d, nn.SyncBatchNorm)
 
@@ -26,7 +26,7 @@ def obstacle(head: nn.Module) -> str | None:
             return "the head is under a policy of its own. Call ckpt.remove on the head."
         if distributed.fsdp_units(module):
             return "FSDP frees the head's weight when the head returns. Do not call fully_shard on the head alone."
-        if _has_backward_hooks(module):
+        if nn_modules.has_backward_hooks(module):
             return "a backward hook on the head needs the gradient of all logits. Hook its input or its weight."
         if _is_quantized(module) and _separates_outliers(module):
             return "an 8-bit head finds its outliers among all tokens. Leave it in 16 bits, or set its threshold to 0."
@@ -46,7 +46,7 @@ def deferred_logits(head: nn.Module, hidden: Tensor) -> Tensor:
     if _is_sealed(head):
         return deferred(head, _width_of(head), hidden)
     # torch's FLOP counter hooks the gradient of every module's output, for which it would have the logits computed.
-    watched = not torch.compiler.is_compiling() and internals.user_modes() and internals.is_called_bare(head)
+    watched = not torch.compiler.is_compiling() and internals.user_modes() and nn_modules.is_called_bare(head)
     quantized = [module for module in head.modules() if _is_quantized(module)]
     changes = [(each, "forward", functools.partial(deferred, each.forward, _width_of(each))) for each in quantized]
     with shadowed(changes), DeferringMatmuls():
@@ -72,7 +72,7 @@ def shadowed(changes: Sequence[tuple[nn.Module, str, Any]]) -> Iterator[None]:
 
 def _is_sealed(head: nn.Module) -> bool:
     """Its weights or its matmul exist only inside its own call, so that call is what each chunk must make."""
-    if any(internals.is_compiled_module(module) for module in head.modules()):
+    if any(nn_modules.is_compiled_module(module) for module in head.modules()):
         return True
     return any(hasattr(weight, "device_mesh") for weight in head.parameters())
 
@@ -86,10 +86,6 @@ def _separates_outliers(module: Any) -> bool:
     """When it trains on a CPU, bitsandbytes multiplies in floating point."""
     threshold = getattr(getattr(module, "state", None), "threshold", 0)
     return bool(threshold) and not (module.training and module.weight.is_cpu)
-
-
-def _has_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def _width_of(head: nn.Module) -> int:

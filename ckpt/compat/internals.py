@@ -1,4 +1,4 @@
-"""torch's private API for tensors, operators, modes, autograd, settings, the profiler and simulation."""
+"""torch's private API for tensors, operators, modes and autograd."""
 
 from __future__ import annotations
 
@@ -15,6 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+# Python functions in these modules are no more than the operators that they run.
+PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
+# The custom Functions in these serve hooks and sharding, and have no kernels of their own.
+BOOKKEEPING_MODULES = (
+    "torch.nn.modules._functions",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor._api",
+    "torch.distributed.tensor._redistribute",
+    "torch.distributed._functional_collectives",
+)
 
 # --- Operators
 
@@ -36,6 +47,21 @@ def namespace_of(function: object) -> str | None:
 def direct_call(op: Operator) -> Callable[..., Any]:
     """The operator without its Python wrapper."""
     return op._op if type(op) is torch._ops.OpOverload else op
+
+
+@functools.cache
+def is_composite(op: Operator) -> bool:
+    """Whether the operator is defined by others. Autograd takes those apart before a mode sees them."""
+    name = op.name()
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    return bool(_C._dispatch_has_kernel(name) and has(_COMPOSITE) and not has(_C.DispatchKey.CPU))
+
+
+def call_composite(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
 # --- Tensors
@@ -90,6 +116,23 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+
+
+class Dataless(torch.Tensor):
+    """A CPU tensor whose storage has a size and no memory. Only a dispatch mode can answer for it."""
+
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotImplementedError
+
+
+no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor | Dataless))
 
 
 # --- Modes
@@ -304,179 +347,6 @@ def current_stream(device: torch.device) -> int:
     return int(_C._cuda_getCurrentRawStream(device.index))
 
 
-# --- Settings
-
-Setting = tuple[Callable[[], Any], Callable[[Any], None]]
-
-
-def _setting(name: str) -> Setting:
-    def put(value: Any) -> None:
-        getattr(_C, f"_set_{name}")(*(value if isinstance(value, tuple) else (value,)))
-
-    return getattr(_C, f"_get_{name}"), put
-
-
-def _precision(backend: str, op: str) -> Setting:
-    return (
-        functools.partial(_C._get_fp32_precision_getter, backend, op),
-        functools.partial(_C._set_fp32_precision_setter, backend, op),
-    )
-
-
-def _set_deterministic(on: bool) -> None:
-    _C._set_deterministic_algorithms(on, warn_only=_C._get_deterministic_algorithms_warn_only())
-
-
-_AUTOCAST_DEVICES = tuple({"cpu": None, "cuda": None, getattr(_C._accelerator_getAccelerator(), "type", "cpu"): None})
-any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled if "mps" not in _AUTOCAST_DEVICES else lambda: True
-
-
-def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
-    """The devices for which this thread has autocast on, each with its dtype."""
-    devices = [*filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)]
-    return (*zip(devices, map(torch.get_autocast_dtype, devices)),)  # noqa: B905 (a keyword doubles its cost)
-
-
-def autocast_switches(state: tuple[tuple[str, torch.dtype], ...]) -> list[Setting]:
-    """Whether each device has autocast on, and the dtypes of those that have it in `state`."""
-    switches = [(torch.is_autocast_enabled, torch.set_autocast_enabled, device) for device in _AUTOCAST_DEVICES]
-    switches += [(torch.get_autocast_dtype, torch.set_autocast_dtype, device) for device, _ in state]  # type: ignore[misc]
-    return [(functools.partial(get, device), functools.partial(put, device)) for get, put, device in switches]
-
-
-@functools.cache
-def has_autocast_rule(name: str) -> bool:
-    """Whether autocast does anything to some overload of this ATen operator, on some device."""
-    keys = [key for label, key in _C.DispatchKey.__members__.items() if label.startswith("Autocast")]
-    packet = getattr(torch.ops.aten, name.partition("::")[2])
-    names = filter(_C._dispatch_has_kernel, (getattr(packet, overload).name() for overload in packet.overloads()))
-    return any(_C._dispatch_has_kernel_for_dispatch_key(full, key) for full in names for key in keys)
-
-
-# What else a matmul depends on, by whether it runs on a CPU; a convolution; and attention or unknown code.
-DETERMINISM: Setting = _C._get_deterministic_algorithms, _set_deterministic
-MATMUL_SETTINGS: dict[bool, tuple[Setting, ...]] = {
-    True: (_precision("mkldnn", "matmul"), _setting("mkldnn_enabled")),
-    False: (
-        _precision("cuda", "matmul"),
-        *map(_setting, (f"cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16"))),
-    ),
-}
-KERNEL_SETTINGS: tuple[Setting, ...] = (
-    DETERMINISM,
-    *MATMUL_SETTINGS[True],
-    *MATMUL_SETTINGS[False],
-    *(_precision(backend, "conv") for backend in ("cuda", "mkldnn")),
-    *map(_setting, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
-)
-EVERY_SETTING: tuple[Setting, ...] = (
-    *KERNEL_SETTINGS,
-    (_C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
-    (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
-    (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
-    (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
-    (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
-    (_C._get_math_sdp_allow_fp16_bf16_reduction, _C._set_math_sdp_allow_fp16_bf16_reduction),
-)
-
-# --- Profiler
-
-
-def profiler_is_running() -> bool:
-    return bool(_C._autograd._profiler_enabled())
-
-
-class AllocationProfile(torch.autograd.profiler.profile):
-    """Records allocations and `record_function` marks. Operators are left out, which saves a third of the time."""
-
-    def __init__(self) -> None:
-        super().__init__(profile_memory=True, use_kineto=True)
-
-    def _start_trace(self) -> None:
-        start: Any = _C._autograd._enable_profiler
-        torch.autograd.profiler._run_on_profiler_start()
-        scopes = {_C._profiler.RecordScope.USER_SCOPE}
-        start(self.config(), self.kineto_activities, scopes)  # type: ignore[no-untyped-call]
-
-
-def profiled_events(profile: Any) -> Iterator[tuple[int, str, int, int]]:
-    """Time, name, address and bytes of each event. Bytes are negative for a free, and 0 for anything but CPU memory."""
-    pending = list(profile.kineto_results.experimental_event_tree())
-    while pending:
-        event = pending.pop()
-        pending.extend(event.children)
-        fields = event.extra_fields
-        if isinstance(fields, _C._profiler._ExtraFields_Allocation) and fields.device.type == "cpu":
-            yield event.start_time_ns, event.name, fields.ptr, fields.alloc_size
-        else:
-            yield event.start_time_ns, event.name, 0, 0
-
-
-# --- Simulation
-
-
-class Dataless(torch.Tensor):
-    """A CPU tensor whose storage has a size and no memory. Only a dispatch mode can answer for it."""
-
-    __torch_function__ = _C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise NotImplementedError
-
-
-_T = TypeVar("_T", bound=Dataless)
-no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
-as_subclass: Callable[[type[_T], torch.Tensor], _T] = torch.Tensor._make_subclass
-UnsupportedOperator = torch._subclasses.fake_tensor.UnsupportedOperatorException
-current_node: Callable[[], Any] = _C._current_autograd_node
-
-
-def make_dataless(kind: type[_T], dtype: torch.dtype, size: Any, stride: Any) -> _T:
-    return torch.Tensor._make_wrapper_subclass(kind, size, stride, dtype=dtype, device=_CPU)
-
-
-def mark_as_parameter(tensor: torch.Tensor) -> None:
-    tensor._is_param = True
-
-
-@functools.cache
-def is_composite(op: Operator) -> bool:
-    """Whether the operator is defined by others. Autograd takes those apart before a mode sees them."""
-    name = op.name()
-    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    return bool(_C._dispatch_has_kernel(name) and has(_COMPOSITE) and not has(_C.DispatchKey.CPU))
-
-
-def call_composite(op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
-
-
-def own_python_kernel(op: Operator) -> Callable[..., Any] | None:
-    """Of an operator that torch itself defines in Python. Running it shows what it allocates."""
-    kernel = getattr(torch._library.custom_ops.OPDEFS.get(op.name()), "_init_fn", None)
-    return kernel if getattr(kernel, "__module__", "").startswith("torch.nn.") else None
-
-
-def fake_mode() -> Any:
-    """For torch's own rules on the shapes and strides of a CPU kernel's results."""
-    return torch._subclasses.FakeTensorMode(allow_fallback_kernels=False)
-
-
-def without_fake_mode() -> Any:
-    return torch._subclasses.fake_tensor.unset_fake_temporarily()
-
-
-def has_data(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor | Dataless))
-
-
-def run_backward(loss: torch.Tensor) -> None:
-    """`loss.backward()`, but function modes stay on, so that a checkpoint's second forward meets them as well."""
-    seed = torch.ones_like(loss, memory_format=torch.preserve_format)
-    torch.autograd.graph._engine_run_backward((loss,), (seed,), False, False, (), True, True)
-
-
 def saved_by(node: Any) -> Iterator[Any]:
     """What an autograd node holds for its backward: tensors, or what saved-tensor hooks made of them."""
     for name in _saved_names(node.__class__):
@@ -489,66 +359,3 @@ def saved_by(node: Any) -> Iterator[Any]:
 @functools.cache
 def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
-
-
-MODULE_CONTAINERS = tuple(name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set))
-
-
-def is_called_bare(module: torch.nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return not any(hooks) and "forward" not in vars(module)
-
-
-def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks)
-
-
-def is_compiled_module(module: torch.nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
-def uncompile(module: Any) -> None:
-    module._compiled_call_impl = None
-    if "_orig_mod" in module._modules:
-        module.forward = module._orig_mod.__call__
-
-
-_CPU = torch.device("cpu")
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
-
-
-@functools.cache
-def _onednn_has(feature: str) -> bool:
-    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{feature}_supported")())
-
-
-def uses_onednn(dtype: torch.dtype) -> bool:
-    """Whether this processor may send a matmul of this type to oneDNN."""
-    if not (torch.backends.mkldnn.is_available() and _C._get_mkldnn_enabled()):
-        return False
-    if _onednn_has("acl"):  # Arm's Compute Library
-        return dtype in (torch.float32, torch.bfloat16, torch.float16)
-    if dtype is torch.float32:
-        return _C._get_fp32_precision_getter("mkldnn", "matmul") in ("bf16", "tf32") and _onednn_has("bf16")
-    return (dtype is torch.bfloat16 and _onednn_has("bf16")) or (dtype is torch.float16 and _onednn_has("fp16"))
-
-
-stop_recording_operators: Callable[[], None] = functools.partial(_C._autograd._enable_record_function, False)
-
-
-def allocations_of(function: Callable[[], None]) -> list[int]:
-    """Bytes, negative for a free. The legacy profiler belongs to one thread, so it can run beside any other's."""
-    kinds = _C._profiler
-    config = kinds.ProfilerConfig(
-        kinds.ProfilerState.CPU, False, True, False, False, False, kinds._ExperimentalConfig()
-    )
-    _C._autograd._enable_profiler_legacy(config)
-    try:
-        function()
-    finally:
-        threads = _C._autograd._disable_profiler_legacy()
-    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]

@@ -9,14 +9,7 @@ from ckpt.compat import internals
 from ckpt.integrations.attention import FUSED_FUNCTIONS
 
 # Functions in these modules touch tensors only through torch's calls, which are recorded in the Function's place.
-_TRANSPARENT = (
-    "torch.nn.modules._functions",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor._api",
-    "torch.distributed.tensor._redistribute",
-    "torch.distributed._functional_collectives",
-    "ckpt.",
-)
+_TRANSPARENT = (*internals.BOOKKEEPING_MODULES, "ckpt.")
 _GENERATED = "GeneratedBackwardFor_"  # `torch.library` makes one around each custom operator
 # The raw kernels of these write only to what their Function allocates, and to their package's own state. Liger's rotary
 # embedding and losses work in place, so they are not here.

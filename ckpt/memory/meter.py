@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import profiling
 from ckpt.simulation.targets import find_target
 
 _MARK = "ckpt::mark:"
@@ -54,18 +54,18 @@ class Meter:
     @contextlib.contextmanager
     def _profile(self) -> Iterator[Callable[[str], None]]:
         """The CPU allocator keeps no counts, but reports each block to the profiler, kernel scratch included."""
-        if internals.profiler_is_running():
+        if profiling.profiler_is_running():
             raise RuntimeError("Measuring on a CPU uses torch's profiler, which is running already. Stop that first.")
 
         def mark(name: str) -> None:
             with torch.autograd.profiler.record_function(_MARK + name):
                 pass
 
-        with _letting_gloo_finish(), internals.AllocationProfile() as profile:
+        with _letting_gloo_finish(), profiling.AllocationProfile() as profile:
             yield mark
         blocks: dict[int, int] = {}  # by address, so that freeing a block from before the start counts for nothing
         allocated = peak = 0
-        for _, name, address, nbytes in sorted(internals.profiled_events(profile), key=lambda event: event[0]):
+        for _, name, address, nbytes in sorted(profiling.profiled_events(profile), key=lambda event: event[0]):
             if name.startswith(_MARK):
                 self.readings[name.removeprefix(_MARK)] = Reading(allocated, peak)
                 peak = allocated

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import dataless, internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.units import SIMULATED
 from ckpt.memory.timeline import Mark
@@ -140,7 +140,7 @@ class Sharding:
     def _shard(self, weight: Tensor) -> Tensor:
         rows = -(-len(weight) // self.ranks) if weight.dim() else 1
         shard = weight.new_empty(rows, *weight.shape[1:]).requires_grad_(weight.requires_grad)
-        internals.mark_as_parameter(shard)
+        dataless.mark_as_parameter(shard)
         block_of(shard).role, block_of(weight).nbytes = "parameters", 0
         return shard
 

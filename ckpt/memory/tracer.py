@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.attach import api, forward
-from ckpt.compat import internals
+from ckpt.compat import dataless, internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.split import Split
 from ckpt.errors import PolicyError
@@ -176,7 +176,7 @@ class _Run:
         if whole:
             self._survey(losses)
             while losses:
-                internals.run_backward(losses.pop(0))
+                dataless.run_backward(losses.pop(0))
         else:
             losses.clear()
             self._make_up_gradients(reached)
@@ -243,7 +243,7 @@ class _Run:
         return reached
 
     def _after_node(self, *gradients: Any) -> None:
-        self.kernels.finished_node = internals.current_node()
+        self.kernels.finished_node = dataless.current_node()
 
     def _make_up_gradients(self, leaves: Sequence[Tensor]) -> None:
         for leaf in leaves:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import frames, internals
+from ckpt.compat import dataless, frames, internals
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.runtime.saved import Saved
@@ -23,7 +23,7 @@ from ckpt.simulation.variations import Variation, could_hold_padding
 _aten = torch.ops.aten
 _ITEM = _aten._local_scalar_dense.default
 _RECOMPUTING = Saved.unpack.__code__
-_BACKWARD = internals.run_backward.__code__
+_BACKWARD = dataless.run_backward.__code__
 # Under any dispatch mode, autograd calls these where it would otherwise write into fresh zeros.
 _WRITES_INTO_ZEROS = frozenset(f"aten::{name}" for name in ("index_put", "scatter", "scatter_add", "index_add"))
 # A Python number becomes a tensor on the CPU, unseen by modes. Autograd may save it.
@@ -78,7 +78,7 @@ class Kernels(internals.Mode):
                 tensor.requires_grad
             )
         if is_parameter:
-            internals.mark_as_parameter(simulated)
+            dataless.mark_as_parameter(simulated)
         elif self.in_step:
             self.note_input(simulated)
         self._simulated[id(tensor)] = tensor, simulated
@@ -118,8 +118,8 @@ class Kernels(internals.Mode):
         with internals.no_dispatch():
             result = info.call(*args, **kwargs)
             if type(result) is list:
-                return [internals.as_subclass(SimulatedTensor, item) for item in result]
-            return result if result is args[0] else internals.as_subclass(SimulatedTensor, result)
+                return [dataless.as_subclass(SimulatedTensor, item) for item in result]
+            return result if result is args[0] else dataless.as_subclass(SimulatedTensor, result)
 
     def _literal(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """`torch.tensor([...])` has made a real tensor."""
@@ -142,7 +142,7 @@ class Kernels(internals.Mode):
     def _take_apart(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         internals.push_mode(self)
         try:
-            kernel = internals.own_python_kernel(info.op)
+            kernel = dataless.own_python_kernel(info.op)
             return kernel(*args, **kwargs) if kernel else internals.call_composite(info.op, args, kwargs)
         finally:
             internals.pop_mode()
@@ -199,7 +199,7 @@ class Kernels(internals.Mode):
             return self._compute(info, *self.simulate_all((args, kwargs)))
         try:
             outcome = self.outcomes.of(info, args, kwargs)
-        except (NotImplementedError, internals.UnsupportedOperator):
+        except (NotImplementedError, dataless.UnsupportedOperator):
             if info.writes:
                 raise
             return self._really(info, args, kwargs)  # torch has no rule for its shapes
@@ -243,7 +243,7 @@ class Kernels(internals.Mode):
 
     def _new(self, extent: Extent, op: str) -> Tensor:
         dtype, shape, stride = extent
-        simulated = internals.make_dataless(SimulatedTensor, dtype, shape, stride)
+        simulated = dataless.make_dataless(SimulatedTensor, dtype, shape, stride)
         held = simulated.untyped_storage()
         held.lease = Lease(self.log, self.log.allocate(held.nbytes(), op, shape, dtype), self.read)  # type: ignore[attr-defined]
         return simulated
@@ -279,7 +279,7 @@ class Kernels(internals.Mode):
 
     def _note_reuse(self, info: OpInfo, args: Any, made: list[Tensor]) -> None:
         """With no mode active, autograd would have done this in place, if nothing else holds the first argument."""
-        if info.sums and self.finished_node is not None and self.finished_node is internals.current_node():
+        if info.sums and self.finished_node is not None and self.finished_node is dataless.current_node():
             reuses = internals.base_of(args[0]) is None
         else:
             reuses = info.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
@@ -312,7 +312,7 @@ def _handler(info: OpInfo) -> Any:
         )
     if has_rule(info):
         return Kernels._compute
-    if internals.is_composite(info.op) or internals.own_python_kernel(info.op):
+    if internals.is_composite(info.op) or dataless.own_python_kernel(info.op):
         return Kernels._take_apart
     if info.wraps_array:
         return Kernels._literal

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import dataless, internals
 from ckpt.engine.graph.op_info import OpInfo, argument
 from ckpt.simulation import lstm, roofline, scratch, trials
 from ckpt.simulation.roofline import Extent, extents_in
@@ -37,7 +37,7 @@ class Outcomes:
         self.known: dict[Any, Outcome] = {}
         # Meta kernels follow CUDA where devices differ. Fake CPU tensors follow the CPU.
         self.device = torch.device("meta" if target.is_cuda else "cpu")
-        self.mode = contextlib.nullcontext() if target.is_cuda else internals.fake_mode()
+        self.mode = contextlib.nullcontext() if target.is_cuda else dataless.fake_mode()
 
     def of(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Outcome:
         key = info, _key(args), _key([*kwargs, *kwargs.values()]) if kwargs else None

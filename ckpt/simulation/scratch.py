@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import backends
 from ckpt.engine.graph.op_info import OpInfo
 from ckpt.simulation import lstm
 from ckpt.simulation.roofline import Extent, extents_in
@@ -107,7 +107,7 @@ def _matmul(results: Sequence[Extent], *args: Any, **kwargs: Any) -> int:
 
 def _matmul_by_batch(results: Sequence[Extent], *args: Any, **kwargs: Any) -> int:
     """One matrix at a time, unless oneDNN takes the whole batch."""
-    at_once = internals.uses_onednn(results[0].dtype)
+    at_once = backends.uses_onednn(results[0].dtype)
     return _matmul(results, *args) // (1 if at_once else max(results[0].shape[0], 1))
 
 
@@ -200,7 +200,8 @@ _ANY: dict[str, Rule] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _matmul),
     "_safe_softmax": _safe_softmax,
     "roll": _roll,
-    **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), lstm.scratch),
+    "mkldnn_rnn_layer": lstm.scratch,
+    "mkldnn_rnn_layer_backward": lstm.scratch,
     "sort": _sort,
 }
 _CPU: dict[str, Rule] = {

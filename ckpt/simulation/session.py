@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import dataless, internals, nn_modules
 from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.snapshot import Snapshot
@@ -31,7 +31,7 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None, vari
     kernels.paths = {id(module): name for name, module in model.named_modules()}
     roles = {id(tensor): "buffers" for tensor in model.buffers()} | {id(p): "parameters" for p in model.parameters()}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(internals.without_fake_mode())
+        stack.enter_context(dataless.without_fake_mode())
         stack.enter_context(Unwatched())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -44,8 +44,8 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None, vari
         for tensor in (*model.parameters(), *model.buffers()):
             kernels.simulate(tensor, roles[id(tensor)])
         stack.enter_context(snapshot.restored(kernels.simulate))
-        for module in filter(internals.is_compiled_module, model.modules()):
-            internals.uncompile(module)
+        for module in filter(nn_modules.is_compiled_module, model.modules()):
+            nn_modules.uncompile(module)
             kernels.assumptions.add("The model is compiled, but is traced as it runs uncompiled.")
         if outcomes.target.is_cuda:
             stack.enter_context(autocast.cuda_means_cpu())

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import dataless, internals
 from ckpt.simulation.allocation_log import AllocationLog, Block
 
 _ESCAPED = (
@@ -63,6 +63,6 @@ def block_of(simulated: Tensor) -> Block:
 
 def window(held: torch.UntypedStorage, dtype: torch.dtype, size: Any, stride: Any, offset: int) -> SimulatedTensor:
     with internals.no_dispatch():
-        return internals.as_subclass(
+        return dataless.as_subclass(
             SimulatedTensor, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride)
         )

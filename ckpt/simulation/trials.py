@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import backends, internals, profiling
 from ckpt.engine.graph.op_info import OpInfo
 from ckpt.simulation.roofline import Extent, extents_in
 
@@ -32,14 +32,14 @@ ASSUMPTION = (
 
 
 def applies(info: OpInfo, args: Any) -> bool:
-    return info.name in _TRIED and internals.uses_onednn(args[0].dtype)
+    return info.name in _TRIED and backends.uses_onednn(args[0].dtype)
 
 
 def scratch_of(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any, flops: int) -> int | None:
     """For a call with an Extent in place of each tensor. None if it cannot be tried."""
     if flops > MOST_FLOPS or sum(max(x.nbytes, _span(x)) for x in extents_in([args, kwargs, result])) > MOST_BYTES:
         return None
-    settings = tuple(get() for get, _ in internals.KERNEL_SETTINGS)
+    settings = tuple(get() for get, _ in backends.KERNEL_SETTINGS)
     return _try(info.op, tuple(args), tuple(kwargs.items()), torch.get_num_threads(), settings)
 
 
@@ -68,7 +68,7 @@ def _try(op: internals.Operator, args: Any, kwargs: Any, threads: int, settings:
 def _run(op: internals.Operator, args: Any, kwargs: dict[str, Any], threads: int) -> int | None:
     if torch.get_num_threads() != threads:  # the caller's alone was limited, and to set it would change everyone's
         return None
-    internals.stop_recording_operators()
+    profiling.stop_recording_operators()
     given, options = [_zeros(item) for item in args], {key: _zeros(item) for key, item in kwargs.items()}
     returned: list[int] = []
 
@@ -79,7 +79,7 @@ def _run(op: internals.Operator, args: Any, kwargs: dict[str, Any], threads: int
                 returned.append(tensor.untyped_storage().nbytes())
 
     try:
-        changes = internals.allocations_of(call)
+        changes = profiling.allocations_of(call)
     except RuntimeError:  # the kernel refuses what its shape rule let through
         return None
     return max(max(itertools.accumulate(changes), default=0) - sum(returned), 0)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ckpt.compat import frames, internals
+from ckpt.compat import backends, frames, internals
 from ckpt.engine.capture import early_drops, learning
 from ckpt.engine.capture.care import Care, is_cast_of
 from ckpt.engine.capture.learning import IGNORE_AUTOCAST, Call, CallInfo, How, Outcome
@@ -38,7 +38,7 @@ Ran = tuple[Any, list[Saved]]  # a call's result, and what autograd saved in it
 
 _NEVER, _LINEAR = 1 << 60, torch.nn.functional.linear
 _new, _grad_mode, _default_dtype = object.__new__, torch.is_grad_enabled, torch.get_default_dtype
-_any_autocast, _autocast_state, _version = internals.any_autocast, internals.autocast_state, internals.counter_of
+_any_autocast, _autocast_state, _version = backends.any_autocast, backends.autocast_state, internals.counter_of
 
 
 class Calls:

@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import frames, internals
+from ckpt.compat import backends, frames, internals
 from ckpt.engine.capture.learning import Call, CallInfo, Outcome
 from ckpt.engine.capture.operator_log import OperatorLog
 from ckpt.engine.capture.recording import Intensive, Recording, Result
@@ -200,7 +200,7 @@ class Care:
         positions = [next(position for position in made if made[position] is tensor) for tensor in new]
         log, tensors = self.log, dict(zip(positions, new, strict=True))
         # No operator explains a cast that autocast took from its cache, which the second call does not use.
-        if info.can_run_twice and (log is None or (internals.autocast_state() and not all(map(log.explains, new)))):
+        if info.can_run_twice and (log is None or (backends.autocast_state() and not all(map(log.explains, new)))):
             log, again = self._run_again()
             tensors = {position: again[position] for position in positions} if again.keys() == made.keys() else {}
             log = log if tensors else None

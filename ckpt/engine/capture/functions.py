@@ -20,7 +20,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import frames, internals
+from ckpt.compat import backends, frames, internals
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recording import COMMUNICATES, Recording
 from ckpt.engine.capture.routes import GET_DATA, Route
@@ -194,7 +194,7 @@ class Functions:
         if not running.read_only and (rebound or any(getattr(f, "__closure__", None) for f in node.snapshot.shared)):
             running.opaque = f"the Function {function.__name__} has an argument that cannot be put back as it was"
         running.occurrence = self.recording.occurrence(node.path, node.traits.label)
-        running.key = function, internals.autocast_state(), node.fp8 and node.fp8.recipe, *map(_kind_of, args), *kwargs
+        running.key = function, backends.autocast_state(), node.fp8 and node.fp8.recipe, *map(_kind_of, args), *kwargs
         running.info = self.kinds.get(running.key)
         self._bind(running, node, {id(item) for item in args})
         device = next((stand_in.device for stand_in in node.snapshot.tokens), torch.device("cpu"))

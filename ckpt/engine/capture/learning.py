@@ -22,7 +22,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import backends, internals
 from ckpt.engine.capture.operator_log import Entry, OperatorLog
 from ckpt.engine.capture.recording import COMMUNICATES
 from ckpt.engine.graph import storage
@@ -158,9 +158,9 @@ class CallInfo:
         if foreign or kinds & {Kind.ATTENTION, Kind.INTENSIVE} or (softmax and Kind.MATMUL in kinds):
             self.switches = dict.fromkeys((True, False), EVERY_SWITCH)
         elif Kind.MATMUL in kinds:
-            self.switches = {on_cpu: Switches(settings) for on_cpu, settings in internals.MATMUL_SETTINGS.items()}
+            self.switches = {on_cpu: Switches(settings) for on_cpu, settings in backends.MATMUL_SETTINGS.items()}
         elif any(info.unordered for info in operators):
-            self.switches = dict.fromkeys((True, False), Switches([internals.DETERMINISM]))
+            self.switches = dict.fromkeys((True, False), Switches([backends.DETERMINISM]))
         self.is_heavy = not kinds.isdisjoint(_HEAVY)
         # Most calls that draw do so on their first tensor's device, from its default generator.
         elsewhere = any(isinstance(item, torch.Generator | torch.device | str) for item in call.items) or foreign
@@ -226,7 +226,7 @@ class CallInfo:
         if call.how.again is call.function and _is_its_operator(call.function, operators):
             if operators[0].kind is Kind.CHEAP:
                 CHEAP_OPERATORS.add(call.function)
-            if not internals.has_autocast_rule(operators[0].name):
+            if not backends.has_autocast_rule(operators[0].name):
                 IGNORE_AUTOCAST.add(call.function)
                 recipe.settings = call_settings().without_autocast
         unusual = recipe.written or recipe.blank or recipe.grad_mode
@@ -279,7 +279,7 @@ def _part(call: Call, log: OperatorLog, heavy: list[int], maker: int, product: P
     is_cast = cast.info.name == "aten::_to_copy" and cast.argument is not None
     if is_cast and len(heavy) == 1 and not entries[heavy[0]].info.attention:
         alone = sum(cast.inputs[0] in entry.inputs for entry in entries) == 1
-        if alone and (tensor.device.type, tensor.dtype) in internals.autocast_state():
+        if alone and (tensor.device.type, tensor.dtype) in backends.autocast_state():
             return Part.CAST
     return Part.OPERANDS if save < entries[heavy[0]].saves_before else Part.EARLY
 

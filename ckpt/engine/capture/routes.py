@@ -82,8 +82,6 @@ _VIEWS_OR_CALLS = frozenset(
 )
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 _POINTERS = frozenset(["numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage", "apply_", "map_"])
-# Python functions in these are no more than the operators that they run.
-_PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal")
 _IMPURE = frozenset({"backward", "__deepcopy__", "__reduce_ex__", "__setstate__", "module_load", "share_memory_"})
 _NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 
@@ -112,7 +110,7 @@ def _route(function: Any) -> Route:
         return Route.VIEW if name in _VIEW_ATTRIBUTES and function.__name__ == "__get__" else Route.QUERY
     package = getattr(function, "__module__", None) or "torch"
     native = isinstance(function, _NATIVE) and package.partition(".")[0] == "torch"
-    if not native and (package not in _PURE_MODULES or name in _IMPURE):
+    if not native and (package not in internals.PURE_MODULES or name in _IMPURE):
         return Route.OPERATORS
     if name in _POINTERS:
         return Route.POINTER

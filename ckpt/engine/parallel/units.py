@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, nn_modules
 from ckpt.errors import RecomputeError
 
 SIMULATED = "_ckpt_unit"  # the attribute by which a simulation gives a module a unit
@@ -58,7 +58,7 @@ def swapped_weight(layer: str, shape: Iterable[int]) -> RecomputeError:
 
 def refuse_swap_by_hooks(layer: str, module: nn.Module) -> None:
     """The layer's own hooks run after the engine, so one more looks at the weights after them, once."""
-    if not internals.has_forward_hooks(module):
+    if not nn_modules.has_forward_hooks(module):
         return
     shapes = [(weight, weight.shape) for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import backends, internals
 
 
 class Switches:
-    def __init__(self, settings: Sequence[internals.Setting]) -> None:
+    def __init__(self, settings: Sequence[backends.Setting]) -> None:
         self.getters, self.setters = [get for get, _ in settings], [put for _, put in settings]
 
 
-EVERY_SWITCH = Switches(internals.EVERY_SETTING)
+EVERY_SWITCH = Switches(backends.EVERY_SETTING)
 
 
 class Settings:
@@ -49,7 +49,7 @@ _BY_CONTEXT: dict[Any, Settings] = {}
 
 def call_settings() -> Settings:
     """Autocast and the default dtype as they are now, with grad mode off. Equal ones are one object."""
-    autocast, dtype = internals.autocast_state(), torch.get_default_dtype()
+    autocast, dtype = backends.autocast_state(), torch.get_default_dtype()
     if (settings := _BY_CONTEXT.get((autocast, dtype))) is None:
         always: list[Any] = [
             (torch.is_grad_enabled, internals.set_grad_mode),
@@ -57,7 +57,7 @@ def call_settings() -> Settings:
         ]
         # With autocast's cache on, casts made in a recompute would live until the next autocast block ends.
         cache: list[Any] = [(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)] if autocast else []
-        settings = Settings(Switches([*cache, *always, *internals.autocast_switches(autocast)]))
+        settings = Settings(Switches([*cache, *always, *backends.autocast_switches(autocast)]))
         settings.values[: len(cache) + 1] = [False] * (len(cache) + 1)
         bare = _BY_CONTEXT.setdefault(dtype, Settings(Switches(always)))
         bare.values[0], bare.without_autocast, settings.without_autocast = False, bare, bare

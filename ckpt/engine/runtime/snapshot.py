@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import internals, nn_modules
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
@@ -131,7 +131,7 @@ def _is_plain_data(kind: type) -> bool:
 def _names_to_copy(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
     """Of a module's attributes, apart from the containers that every module has."""
     pairs = zip(names, kinds, strict=True)
-    return [name for name, kind in pairs if kind not in _ATOMS and name not in internals.MODULE_CONTAINERS]
+    return [name for name, kind in pairs if kind not in _ATOMS and name not in nn_modules.MODULE_CONTAINERS]
 
 
 class Snapshot:
@@ -150,8 +150,8 @@ class Snapshot:
         while copier.modules:
             module = copier.modules.pop()
             then = vars(module).copy()
-            containers = [*map(then.get, internals.MODULE_CONTAINERS)]
-            names = [*itertools.compress(internals.MODULE_CONTAINERS, containers)]
+            containers = [*map(then.get, nn_modules.MODULE_CONTAINERS)]
+            names = [*itertools.compress(nn_modules.MODULE_CONTAINERS, containers)]
             names += _names_to_copy((*then,), (*map(type, then.values()),))
             for name in names:
                 then[name] = copier.copy(then[name])
@@ -174,7 +174,7 @@ class Snapshot:
             swaps.append((module, vars(module), again := then.copy()))
             for name in names:
                 again[name] = copier.copy(then[name])
-            for name in internals.MODULE_CONTAINERS if filled else ():
+            for name in nn_modules.MODULE_CONTAINERS if filled else ():
                 if id(then.get(name)) in filled:
                     again[name] = type(then[name])()
         try:

@@ -1,0 +1,36 @@
+"""The private attributes of `nn.Module`: its hooks and its compiled form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+MODULE_CONTAINERS = tuple(name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set))
+
+
+def is_called_bare(module: torch.nn.Module) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return not any(hooks) and "forward" not in vars(module)
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def uncompile(module: Any) -> None:
+    module._compiled_call_impl = None
+    if "_orig_mod" in module._modules:
+        module.forward = module._orig_mod.__call__
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
