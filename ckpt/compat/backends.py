@@ -72,13 +72,15 @@ KERNEL_SETTINGS: tuple[Setting, ...] = (
     *(_precision(backend, "conv") for backend in ("cuda", "mkldnn")),
     *map(_setting, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
 )
+# torch itself moves this one: a process's first attention call puts cuDNN first on Hopper and Blackwell.
+ATTENTION_ORDER: Setting = _C._get_sdp_priority_order, _C._set_sdp_priority_order
 EVERY_SETTING: tuple[Setting, ...] = (
     *KERNEL_SETTINGS,
     (_C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
     (_C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
     (_C._get_math_sdp_enabled, _C._set_sdp_use_math),
     (_C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
-    (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
+    ATTENTION_ORDER,
     (_C._get_math_sdp_allow_fp16_bf16_reduction, _C._set_math_sdp_allow_fp16_bf16_reduction),
 )
 

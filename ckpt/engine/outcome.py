@@ -10,6 +10,7 @@ from ckpt.engine.diagnostics import LastCall, Path
 from ckpt.engine.ending import Ending
 from ckpt.engine.layer import Layer
 from ckpt.engine.runtime.function_node import FunctionNode
+from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.integrations.attention import UNFUSED
 
 _NBYTES = operator.attrgetter("nbytes")
@@ -84,6 +85,8 @@ def _warn(layer: Layer, recording: Recording, ending: Ending, dropped_any: bool)
             "a dispatch mode around the layer changes results, so they are kept and not recomputed",
             "Enter that mode inside the layer, or leave it off while training.",
         )
+    elif (recording.drew_in_graph or (ending.waste and not spec.selective)) and is_capturing():
+        _warn_of_capture(layer, ending.waste)
     elif ending.waste and not spec.selective and not ending.rerun and (ending.snapshot or stack.engine == "replay"):
         remedy = "Leave engine='auto'" if stack.engine == "replay" else "Write to buffers with torch's operators"
         stack.notices.warn(
@@ -103,6 +106,17 @@ def _warn(layer: Layer, recording: Recording, ending: Ending, dropped_any: bool)
             )
     if spec.parts is not None and spec.parts.core and ending.attention is not None and UNFUSED not in ending.attention:
         _warn_of_no_core(layer, sorted(ending.attention))
+
+
+def _warn_of_capture(layer: Layer, waste: str | None) -> None:
+    start = f"{layer.name}: {layer.stack.policy} keeps more while a CUDA graph is captured"
+    if waste is None:
+        advice = "as random numbers cannot be drawn again there. To keep less, switch dropout off or do not capture"
+    elif layer.state.checks_next_call:
+        advice = "as custom Functions cannot be tried out there. Run two steps before the capture"
+    else:
+        advice = f"as {waste}, and a layer cannot be run again there. To keep less, do not capture"
+    layer.stack.notices.warn("graph-capture", f"{start}, {advice}.")
 
 
 def _warn_of_no_core(layer: Layer, kernels: list[str]) -> None:

@@ -330,6 +330,8 @@ def _note_unusual_arguments(node: CallNode, tensors: list[Tensor]) -> None:
 
 def _draw_for(tensor: Tensor) -> Draw | None:
     """For a call that draws on the device of this argument. None if that takes care."""
+    if randomness.is_capturing():
+        return None
     if tensor.is_cpu:
         return None if frames.other_threads_are_at_work() else Draw(torch.default_generator)
     generator = randomness.generator_of((), tensor.device)

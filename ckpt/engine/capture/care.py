@@ -245,10 +245,14 @@ class Care:
         if opaque is not None or not fresh:
             return opaque
         if info.verdict is not None and info.verdict.passed is False:
-            return f"{self.call.function} gives other results when it is called again"
+            self.storages.met_unordered |= info.verdict.unordered
+            return info.verdict.reason_to_save(str(self.call.function))
         first = fresh[0][0]
         if info.draws and (self.draw is None or not _draws_on(self.draw.generator, first.device)):
             self.storages.rerunnable = False
+            return ""
+        if self.draw is not None and self.draw.is_in_graph():
+            self.recording.drew_in_graph = True
             return ""
         if outcome.may_leave_device and first.is_cpu and not all(tensor.is_cpu for tensor in self.tensors):
             return ""  # a copy to the host may be asynchronous

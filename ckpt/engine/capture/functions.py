@@ -282,8 +282,9 @@ class Functions:
         for slot in written:
             if slot not in running.secured:
                 storages.after_unseen_write(slot, certain=slot in changed)
+        if (node := running.node) is not None and node.draw is not None:
+            node.draw.end()
         running.opaque = self._reason_to_save(running, info)
-        node = running.node
         if running.opaque is None and node is not None and info is not None:
             node.traits.verdict = info.verdicts[len(running.made or ())]
             self._complete(node, info, written)
@@ -325,8 +326,12 @@ class Functions:
             return _UNKNOWN if running.opaque is None else running.opaque
         if info is None:
             return f"{name} is met for the first time, and is checked on the next call"
-        if info.verdicts[len(running.made or ())].passed is False:
-            return f"{name} gives other results when it is applied again"
+        if (verdict := info.verdicts[len(running.made or ())]).passed is False:
+            self.storages.met_unordered |= verdict.unordered
+            return verdict.reason_to_save(name)
+        if running.node.draw is not None and running.node.draw.is_in_graph():
+            self.recording.drew_in_graph = True
+            return ""
         if info.opaque is None and not all(value.available for value in running.node.inputs):
             return f"{name} may overwrite its arguments"
         return info.opaque
@@ -339,8 +344,7 @@ class Functions:
             node.traits.kind, node.compute_intensive = Kind.ATTENTION, True
         elif node.compute_intensive or info.intensive:
             node.traits.kind, node.compute_intensive = Kind.INTENSIVE, True
-        if node.draw is not None:
-            node.draw.end()
+        node.kernel_settings.follow_torch()
         self.recording.graph.nodes.append(node)
 
     def _note_attention(self, running: _Running) -> None:

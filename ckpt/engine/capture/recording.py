@@ -43,6 +43,7 @@ class Recording:
     learnt = False  # a new kind of call ran under the dispatch mode
     has_untried = False  # some custom Function or operator has yet to be tried out
     met_new_function = False  # on a call that is not checked, where it cannot be learnt
+    drew_in_graph = False  # see `Draw.is_in_graph`
     needs_operators = False  # something that matters ran outside every torch function
     assigns_data = False  # to a tensor that autograd had saved
     last_unsettled = -1  # the last save that may have been written to after it was made

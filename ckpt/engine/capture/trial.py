@@ -2,19 +2,25 @@
 
 Such code may depend on state that nothing here can put back. The end of its first layer is the last moment at which
 that can be found out at no cost to the gradients: what it made is still there, and can simply be saved.
+
+A kernel that adds with atomics differs from itself by rounding. On a GPU two plain runs then differ too, so it is
+recomputed all the same. On a CPU, or with deterministic algorithms on, its results are saved.
 """
 
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
+from ckpt.compat import internals
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Node, Placement, Value
+from ckpt.engine.graph.op_info import must_repeat
+from ckpt.engine.graph.values import Node, Placement, Value, Verdict
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.executor import Executor
 from ckpt.engine.runtime.function_node import FunctionNode
@@ -33,23 +39,35 @@ def try_out(recording: Recording, needed: Collection[Value]) -> bool:
         assert verdict is not None
         comparable = all(value.residual is not None for value in values) and all(v.available for v in node.inputs)
         if verdict.passed is None and comparable and not lost and not randomness.is_capturing():
-            verdict.passed, recording.learnt = _gives_the_same(node, values), True
+            _judge(verdict, _difference(node, values), values[0].residual.tensor.device)
+            recording.learnt = True
+        if verdict.unordered:
+            _waive_checks(recording, values)
         if not verdict.passed:
             lost = recording.storages.has_lost = True
-            why = f"the Function or operator {node.traits.label} gives other results when it is called again"
-            why = (
-                why
-                if verdict.passed is False
-                else f"the Function or operator {node.traits.label} has not been tried out"
-            )
-            recording.storages.opaque = recording.storages.opaque or why
+            why = verdict.reason_to_save(f"the Function or operator {node.traits.label}")
+            recording.storages.opaque = recording.storages.opaque or why or None
             for value in values:
                 value.node, value.opaque, value.placement = None, why, Placement.SAVE
     return lost
 
 
-def _gives_the_same(node: Node, values: list[Value]) -> bool:
-    """It fails if it moves a generator, since only the device's default one is rewound for it."""
+def _judge(verdict: Verdict, difference: float, device: torch.device) -> None:
+    verdict.unordered = 0 < difference <= 1
+    verdict.passed = difference == 0 or (verdict.unordered and device.type != "cpu" and not must_repeat())
+
+
+def _waive_checks(recording: Recording, values: list[Value]) -> None:
+    """For these values, and for what is made from them."""
+    reached = set(values)
+    for value in recording.graph.values:
+        if value in reached or (value.node is not None and not reached.isdisjoint(value.node.inputs)):
+            reached.add(value)
+            value.unordered, value.repeats = True, False
+
+
+def _difference(node: Node, values: list[Value]) -> float:
+    """In units of what rounding explains. Infinite if it moves a generator, as only the default one is rewound."""
     held = node.snapshot.stateful if isinstance(node, FunctionNode) else ()
     generators = Generators({value.residual.tensor.device for value in values}, held)
     with generators.restored():
@@ -58,16 +76,23 @@ def _gives_the_same(node: Node, values: list[Value]) -> bool:
         except torch.OutOfMemoryError:
             raise
         except Exception:  # the program ran it with no error, so this one comes of calling it again
-            return False
-        return not generators.have_moved() and all(_matches(value, products) for value in values)
+            return math.inf
+        return math.inf if generators.have_moved() else max(_distance(value, products) for value in values)
 
 
-def _matches(value: Value, products: Mapping[int, Tensor]) -> bool:
+def _distance(value: Value, products: Mapping[int, Tensor]) -> float:
     """Only its own tensor is compared, as a kernel may leave padding around it uninitialised."""
-    tensor, held = products.get(value.position), value.residual
+    tensor, first = products.get(value.position), value.residual.tensor
     if tensor is None or tensor.untyped_storage().nbytes() != value.nbytes:
-        return False
-    layout = storage.layout_of(held.tensor)
+        return math.inf
+    layout = storage.layout_of(first)
     if value.layout is not None and not storage.is_equivalent(storage.layout_of(tensor), layout):
-        return False
-    return storage.same_bits(storage.view_of(tensor, layout), held.tensor)
+        return math.inf
+    if storage.same_bits(second := storage.view_of(tensor, layout), first):
+        return 0
+    if not first.is_floating_point() or first.element_size() < 2:
+        return math.inf
+    with internals.kernels_only():
+        rounding = torch.finfo(first.dtype).eps ** (2 / 3) * torch.linalg.vector_norm(first, math.inf)
+        distance = float(torch.linalg.vector_norm(second - first, math.inf) / rounding)
+    return distance if distance > 0 else math.inf  # not a number, or zeros of opposite signs

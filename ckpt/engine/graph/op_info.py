@@ -167,10 +167,17 @@ def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def has_no_fixed_order(info: OpInfo, on_cpu: bool) -> bool:
-    """Whether two runs of the operator on the same arguments may differ."""
+    """Whether two runs of the operator on the same arguments may differ, under torch's settings as they are now."""
     if on_cpu:
-        return info.unordered_on_cpu and torch.get_num_threads() > 1
-    return info.unordered or info.convolves
+        return info.unordered_on_cpu and torch.get_num_threads() > 1 and not must_repeat()
+    if info.convolves:
+        return torch.backends.cudnn.benchmark or not (torch.backends.cudnn.deterministic or must_repeat())
+    return info.kind is Kind.FOREIGN or (info.unordered and not must_repeat())
+
+
+def must_repeat() -> bool:
+    """The user has asked torch for results that are the same on every run."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 def draws(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:

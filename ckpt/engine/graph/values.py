@@ -68,6 +68,13 @@ class Verdict:
     """Whether code that is not torch's own gave the same bytes when it was called again. None until it is tried."""
 
     passed: bool | None = None
+    unordered = False  # the two results differed by rounding alone, as sums in no fixed order do
+
+    def reason_to_save(self, name: str) -> str:
+        """Empty where running the whole layer again would do no better."""
+        if self.passed is None:
+            return f"{name} has not been tried out"
+        return "" if self.unordered else f"{name} gives other results when it is called again"
 
 
 @dataclass(kw_only=True, eq=False)

@@ -65,8 +65,7 @@ class LayerNode(Node):
         self, recording: Recording, handles: Collection[Saved], keeps_some: bool, returned: Collection[Slot]
     ) -> None:
         """Take the graph's place: every saved tensor that is not held anyway will come from the rerun."""
-        # Read now, since torch may change its own order of attention kernels at the first call of one.
-        self.kernel_settings = Settings(EVERY_SWITCH)
+        self.kernel_settings.follow_torch()
         self.saves, self.assigns_data = len(recording.saves), recording.assigns_data
         self.has_wrappers = any(handle.wrapping for handle in handles)
         for draw in recording.draws:
@@ -175,6 +174,7 @@ class LayerNode(Node):
             if value.node is not self:
                 skipped.arguments.append((index, position, value.layout))
                 value.node, value.position, value.residual, value.saved = self, position, None, True
+                value.checksum = None if value.unordered else value.checksum
         return inside
 
     def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:

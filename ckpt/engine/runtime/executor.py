@@ -70,7 +70,7 @@ class Executor:
             self.uses[value] = left
         tensor = recomputed.get(value) if left else recomputed.pop(value, None)
         if tensor is None:
-            tensor = value.residual.fetch()
+            tensor = self._fetch(value)
         if may_write and left and any(value in node.inputs for node in self.pending):
             return storage.copy_storage(tensor)
         return tensor
@@ -165,8 +165,22 @@ class Executor:
             else:
                 if (unit := value.residual.unit) is not None and not unit.is_gathered:
                     self._gather(unit)
-                tensors.append(value.residual.fetch())
+                tensors.append(self._fetch(value))
         return tensors
+
+    def _fetch(self, value: Value) -> Tensor:
+        """A node may run on another stream than the one that allocated its input. Autograd orders the two, but the
+        allocator would hand the memory on as soon as the residual is freed, while the node's kernel still waits.
+        """
+        residual = value.residual
+        tensor: Tensor = residual.fetch()
+        if self.device is not None and (residual.copied or not value.resident) and tensor.device == self.device:
+            stream = torch.cuda.current_stream(self.device)
+            if residual.made_on is not None and residual.made_on != stream:
+                stream.wait_stream(residual.made_on)
+            with internals.outside_modes():
+                tensor.record_stream(stream)
+        return tensor
 
     def _protected(self, node: Node, tensors: list[Tensor]) -> list[Tensor]:
         """With a copy in place of each input that the node overwrites and something else needs."""
@@ -198,6 +212,7 @@ class Executor:
             value.rebuilds -= 1
             if not value.rebuilds:
                 value.residual = Residual(tensor, node.layer)
+                value.residual.made_on = self.device and torch.cuda.current_stream(self.device)
                 publish([value.residual])
 
 

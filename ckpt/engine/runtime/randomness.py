@@ -28,15 +28,23 @@ def default_generator(device: torch.device) -> torch.Generator | None:
 
 
 def is_capturing() -> bool:
-    """While a CUDA graph is captured, generators cannot be copied and the device cannot be read."""
+    """While a CUDA graph is captured, generators cannot be cloned and the device cannot be read."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def generator_of(arguments: Iterable[Any], device: torch.device) -> torch.Generator | None:
-    """The generator that a call with these arguments draws from, if it can be copied."""
-    if is_capturing():
-        return None
+    """The generator that a call with these arguments draws from."""
     return next((item for item in arguments if type(item) is torch.Generator), None) or default_generator(device)
+
+
+class _Position:
+    """What can be had of a generator while a CUDA graph is captured."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.state = generator.get_state()
+
+    def get_state(self) -> torch.Tensor:
+        return self.state
 
 
 class Draw:
@@ -45,17 +53,25 @@ class Draw:
     `place` is where an operator takes a generator. It then draws from a copy, which no other thread can move.
     """
 
-    __slots__ = ("after", "before", "generator", "place")
+    __slots__ = ("after", "before", "copy", "generator", "place")
 
     def __init__(self, generator: torch.Generator, place: Place | None = None) -> None:
-        self.generator, self.place = generator, place
+        self.generator = generator
+        self.copy: Callable[[torch.Generator], Any]
+        self.copy, self.place = (_Position, None) if is_capturing() else (torch.Generator.clone_state, place)
         self.before = self.after = generator
 
     def start(self) -> None:
-        self.before = self.generator.clone_state()
+        self.before = self.copy(self.generator)
 
     def end(self) -> None:
-        self.after = self.generator.clone_state()
+        self.after = self.copy(self.generator)
+
+    def is_in_graph(self) -> bool:
+        """Whether it drew during a capture. That cannot be repeated: each graph starts from an offset of its own on
+        every replay, and the backward may be captured in another graph.
+        """
+        return self.copy is _Position and not internals.same_state(self.before.get_state(), self.after.get_state())
 
     def first(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with _SHARED_GENERATOR:

@@ -25,6 +25,7 @@ class Residual:
     copied = False
     stepped = False  # by an optimizer, whose fused kernels move no version counter
     unit: Unit | None = None  # refills the storage, if sharding empties it
+    made_on: Any = None  # the stream, if a backward recomputed it; autograd knows nothing of that order
     checksum: storage.Checksum | None = None
     packed: tuple[Any, Callable[[Any], Tensor], storage.Layout, storage.Checksum | None] | None = None
     # One storage can have several version counters: parameters that lie in a flat buffer each have their own.

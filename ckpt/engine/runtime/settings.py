@@ -17,6 +17,7 @@ class Switches:
 
 
 EVERY_SWITCH = Switches(backends.EVERY_SETTING)
+_ATTENTION_ORDER = backends.EVERY_SETTING.index(backends.ATTENTION_ORDER)
 
 
 class Settings:
@@ -25,6 +26,10 @@ class Settings:
 
     def __init__(self, switches: Switches) -> None:
         self.switches, self.values = switches, [*map(call, switches.getters)]
+
+    def follow_torch(self) -> None:
+        """For `EVERY_SWITCH`, noted before some code ran: take over what torch has moved on its own since."""
+        self.values[_ATTENTION_ORDER] = self.switches.getters[_ATTENTION_ORDER]()
 
     def apply(self) -> Sequence[tuple[Any, Any]]:
         """Returns what `revert` needs. Only a switch that the program itself has moved since is touched."""
