@@ -131,7 +131,7 @@ class Convolves(Layer):
 
 @every_engine
 def test_a_convolution_may_take_another_algorithm_in_the_backward(engine, monkeypatch):
-    """A nudged bias stands for the backward thread's own choice. On a CPU that is an error; played as a GPU it is not."""
+    """A nudged bias stands for the backward thread's own choice, which only a GPU may make."""
 
     def train():
         model = ckpt.apply(Net(Convolves), "full", engine=engine)
@@ -139,7 +139,7 @@ def test_a_convolution_may_take_another_algorithm_in_the_backward(engine, monkey
         model.layers[0].conv.bias.data *= 1 + 1e-6
         loss.backward()
 
-    with pytest.raises(ckpt.RecomputeError, match="other values|another output"):
+    with pytest.raises(ckpt.RecomputeError, match=r"other values|another output"):
         train()
     monkeypatch.setattr(naming, "has_no_fixed_order", lambda info, on_cpu: has_no_fixed_order(info, on_cpu=False))
     train()

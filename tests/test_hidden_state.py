@@ -173,6 +173,40 @@ def test_a_function_with_no_gradient_may_change_its_number_of_results(policy):
     toys.assert_same_training(lambda: Net(Varies), toys.one_step, policy, STEPS)
 
 
+FUSING = {
+    "attention": lambda: nn.MultiheadAttention(toys.WIDTH, 4, batch_first=True),
+    "encoder layer": lambda: nn.TransformerEncoderLayer(toys.WIDTH, 4, 64, batch_first=True),
+    "encoder": lambda: nn.TransformerEncoder(FUSING["encoder layer"](), 2),
+}
+
+
+@every_engine
+@pytest.mark.parametrize("policy", ["selective", "full"])
+@pytest.mark.parametrize("part", FUSING)
+def test_a_frozen_module_in_eval_mode_takes_its_fused_kernel(part, policy, engine):
+    class Teaches(Layer):
+        def __init__(self):
+            super().__init__()
+            self.teacher = FUSING[part]().requires_grad_(False).eval()
+
+        def forward(self, x):
+            y = x.detach()
+            taught = self.teacher(y, y, y)[0] if part == "attention" else self.teacher(y)
+            return x + self.mlp(x * taught.tanh())
+
+    def make():
+        model = Net(Teaches)
+        models.append(model)
+        return model
+
+    models = []
+    options = {"engine": engine, "layers": Teaches}
+    toys.assert_same_training(make, toys.one_step, policy, STEPS, **options)
+    operators = toys.operators_of(models[-1], lambda model: toys.loss_of(model(toys.batch())))
+    assert operators.count("_native_multi_head_attention", "_transformer_encoder_layer_fwd") >= len(models[-1].layers)
+    assert not any("forward" in vars(module) for module in models[-1].layers[0].teacher.modules())
+
+
 @pytest.fixture(params=["quantization", "fp8"], ids=["2.9 to 2.14", "up to 2.8"])
 def old_transformer_engine(request, monkeypatch):
     """Its FP8 state lies in class attributes, in a module that was renamed in 2.9."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ckpt.compat import internals
 from ckpt.engine import outcome
+from ckpt.engine.capture import fused_modules
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Storages
@@ -34,7 +35,7 @@ class LayerCall:
         kwargs: dict[str, Any],
         sees_operators: bool = False,
     ) -> None:
-        self.layer, self.module, self.forward, self.args, self.kwargs = layer, module, forward, args, kwargs
+        self.layer, self.module, self.args, self.kwargs = layer, module, args, kwargs
         stack, state = layer.stack, layer.state
         if not stack.has_checked_torch:
             stack.check_torch(layer.name)
@@ -42,6 +43,10 @@ class LayerCall:
         checked = (due or state.always_check or stack.check == "always") and not randomness.is_capturing()
         if due or state.stale:
             state.paths = {id(submodule): path for path, submodule in module.named_modules()}
+            state.fusing = fused_modules.inside(module)
+        if state.fusing and not sees_operators:
+            forward = fused_modules.allowing(state.fusing, forward)
+        self.forward = forward
         self.inner_units = units.units_inside(module) if due or state.holds_units else []
         state.holds_units = bool(self.inner_units)
         with internals.no_torch_function(), Unwatched():

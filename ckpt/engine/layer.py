@@ -136,6 +136,7 @@ class LayerState:
     checks_next_call: bool = True
     always_check: bool = False  # only a checksum has shown a write, so only checksums will show the next
     holds_units: bool = False  # some submodule is a unit of FSDP
+    fusing: Sequence[Any] = ()  # see `capture/fused_modules.py`
     attention: set[str] = field(default_factory=set)
     # What the last call needed. The next one gets it too, and the one after only if it is needed again.
     needs_snapshot: bool = False
