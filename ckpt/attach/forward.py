@@ -1,7 +1,8 @@
 """The attachment itself: an attribute `forward` on the layer, in front of its class's.
 
 A wrapper module would change parameter names, and a subclass would change `type(layer)`, by which FSDP and Trainer find
-layers. Hooks could not clean up after a KeyboardInterrupt. This way the layer's own hooks also stay outside.
+layers. Hooks could not clean up after a KeyboardInterrupt. This way the layer's own hooks also stay outside,
+unless they move its weights (see `evictions.py`).
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.compat import compiler
+from ckpt.attach import evictions
+from ckpt.compat import compiler, nn_modules
 from ckpt.engine import entry
 from ckpt.engine.compile import lowering
 from ckpt.engine.diagnostics import Notices
@@ -36,7 +38,7 @@ _WRAPPED = "_ckpt_wrapped"
 class Attachment:
     """Refers to its module weakly, so that deleting a model frees it with no help from the collector."""
 
-    __slots__ = ("layer", "module", "previous", "recipe")
+    __slots__ = ("__weakref__", "layer", "module", "previous", "recipe")
     attribute = _ATTACHMENT  # where the module holds it, even after another library has wrapped its forward
 
     def __init__(self, module: nn.Module, layer: Layer | None, previous: Callable[..., Any] | None) -> None:
@@ -44,6 +46,7 @@ class Attachment:
         self.use(layer)
         self.previous = previous  # an attribute `forward` that was there first, such as Accelerate's
         vars(module)[_REDUCE] = self.reduce_module  # here, so that a model from an older pickle gets it too
+        _EVERY_ATTACHMENT.add(self)
 
     def use(self, layer: Layer | None) -> None:
         self.layer = layer  # None once removed
@@ -55,7 +58,21 @@ class Attachment:
         forward = self.previous or functools.partial(type(module).forward, module)  # Dynamo cannot trace __get__
         if self.layer is None:
             return forward(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            if nn_modules.CALL in vars(module):
+                if entry.is_recording(self.layer):
+                    return forward(*args, **kwargs)
+            elif nn_modules.has_forward_pre_hooks(module) or module.forward is not self:
+                evictions.watch(self.layer, module, _record_with_hooks)
         return entry.run(self.layer, self.recipe, module, forward, args, kwargs)
+
+    @compiler.only_inlined
+    def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._owner()
+        call = functools.partial(getattr(type(module), nn_modules.CALL), module)
+        if self.layer is None or torch.compiler.is_dynamo_compiling() or compiler.frame_compiler() is not None:
+            return call(*args, **kwargs)
+        return entry.run(self.layer, self.recipe, module, call, args, kwargs)
 
     @compiler.only_inlined
     def _owner(self) -> nn.Module:
@@ -103,6 +120,19 @@ class Attachment:
         return _blank_module, arguments, *rest
 
 
+_EVERY_ATTACHMENT: weakref.WeakSet[Attachment] = weakref.WeakSet()
+
+
+def _record_with_hooks(stack: Stack) -> None:
+    for attachment in list(_EVERY_ATTACHMENT):
+        if (
+            attachment.layer is not None
+            and attachment.layer.stack is stack
+            and (module := attachment.module()) is not None
+        ):
+            vars(module)[nn_modules.CALL] = attachment.call_with_hooks
+
+
 def _blank_module(kind: Any, *arguments: Any) -> nn.Module:
     """A module that takes over the attachments in the state that it is about to be given. Pickles refer to this."""
     module: nn.Module = kind.__new__(kind, *arguments)
@@ -136,6 +166,8 @@ def _route_copies(module: nn.Module) -> None:
     attributes = vars(module)
     attributes.pop(_REPLICATE, None)
     attributes.pop(_REDUCE, None)
+    if isinstance(getattr(attributes.get(nn_modules.CALL), "__self__", None), Attachment):
+        del attributes[nn_modules.CALL]  # it comes back with the next eviction
     for name in _attachments_of(module):
         attributes.update({_REPLICATE: attributes[name].replicate, _REDUCE: attributes[name].reduce_module})
 

@@ -17,7 +17,8 @@ def _says(words: re.Pattern[str], module: nn.Module, name: str) -> bool:
 
 
 def is_matrix(weight: Tensor) -> bool:
-    return nn.parameter.is_lazy(weight) or weight.ndim > 1
+    """One that is lazy, or emptied by offloading or sharding, may be."""
+    return nn.parameter.is_lazy(weight) or weight.ndim > 1 or not weight.numel()
 
 
 def is_attention(module: nn.Module, name: str) -> bool:

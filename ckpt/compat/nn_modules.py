@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 MODULE_CONTAINERS = tuple(name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set))
+# The method that runs a module's hooks and its forward. An attribute of this name on the module takes its place.
+CALL = "_call_impl"
 
 
 def is_called_bare(module: torch.nn.Module) -> bool:
@@ -20,6 +22,10 @@ def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def count_forward_hooks(module: torch.nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks)
 
 
 def is_compiled_module(module: torch.nn.Module) -> bool:

@@ -104,6 +104,11 @@ def _run_eagerly(
     return LayerCall(layer, module, forward, args, kwargs, sees_operators=broken).run()
 
 
+def is_recording(layer: Layer) -> bool:
+    recorders = (mode.handler for mode in internals.function_modes() if type(mode) is CallMode)
+    return any(type(recorder) is Recorder and recorder.layer == layer.name for recorder in recorders)
+
+
 def _obstacle(module: nn.Module) -> tuple[str, str, str] | None:
     """A code, a cause and a remedy, if recording this call would be wrong or would checkpoint it twice."""
     if internals.under_transform():

@@ -230,9 +230,11 @@ class Recorder:
                 self.storages.expose(tensor, f"a tensor's memory is exposed through {method}")
 
     def _assign_data(self, tensor: Tensor, data: Tensor) -> None:
-        if isinstance(tensor, torch.nn.Parameter) and not is_lazy(tensor) and data.numel() < tensor.numel():
-            raise units.swapped_weight(self.recording.layer, tensor.shape)
         with internals.no_torch_function(), Unwatched():
+            if isinstance(tensor, torch.nn.Parameter) and not is_lazy(tensor) and data.numel() < tensor.numel():
+                slot = self.storages.find(tensor) if storage.is_plain(tensor) else None
+                if tensor.requires_grad or (slot is not None and slot.value.node is None):
+                    raise units.swapped_weight(self.recording.layer, tensor.shape)
             self.recording.assign_data(tensor, data)
 
     @internals.never_compiled

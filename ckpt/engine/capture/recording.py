@@ -98,6 +98,9 @@ class Recording:
         if storage.is_plain(tensor) and (slot := self.storages.find(tensor)) is not None:
             slot.own = NO_TENSOR
         tensor.data = data
+        if storage.is_plain(tensor) and (slot := self.storages.find(tensor)) is not None and not slot.external:
+            slot.version = max(slot.version, internals.version_of(tensor))  # it brings its own version counter
+            slot.own = NO_TENSOR
         for handle in handles:
             self.assigns_data = True
             if handle.tensor is tensor:

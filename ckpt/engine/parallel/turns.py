@@ -40,5 +40,5 @@ class Places:
 
     def may_take_turns(self, layer: nn.Module, is_checked: bool) -> bool:
         """Only a hook can refill them out of the engine's sight. A checked call just keeps the notes up to date."""
-        hooked = nn_modules.has_forward_pre_hooks(layer)
+        hooked = nn_modules.has_forward_pre_hooks(layer) and nn_modules.CALL not in vars(layer)
         return (hooked or is_checked) and not self.note(layer.parameters()) and hooked

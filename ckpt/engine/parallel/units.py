@@ -1,6 +1,7 @@
 """Weights that are whole only while their module runs.
 
-FSDP2's can be gathered for a rebuild. Those that hooks swap through `.data` cannot, so they are refused.
+FSDP2's can be gathered for a rebuild. A frozen weight that a hook copies in is copied again. Any other that
+hooks swap through `.data` is refused.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ckpt.compat import distributed, nn_modules
 from ckpt.errors import RecomputeError
@@ -57,10 +59,10 @@ def swapped_weight(layer: str, shape: Iterable[int]) -> RecomputeError:
 
 
 def refuse_swap_by_hooks(layer: str, module: nn.Module) -> None:
-    """The layer's own hooks run after the engine, so one more looks at the weights after them, once."""
+    """The layer's own hooks run after the engine, so one more looks at trainable weights after them, once."""
     if not nn_modules.has_forward_hooks(module):
         return
-    shapes = [(weight, weight.shape) for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
+    shapes = [(weight, weight.shape) for weight in module.parameters() if weight.requires_grad and not is_lazy(weight)]
 
     def look(*_: Any) -> None:
         handle.remove()
