@@ -94,14 +94,17 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
 def _by_chunks(head: nn.Module, formula: Formula, targets: Tensor, ignore_index: int, size: int) -> Tensor:
     """Each chunk is a layer under `full`: it keeps its rows, and the engine makes its logits again in the backward."""
     operands = formula.rows()
-    chunks = zip(targets.split(size), *(rows.tensor.flatten(0, -2).split(size) for rows in operands), strict=True)
 
     def loss_of(*parts: Tensor, wanted: Tensor) -> Tensor:
         return _loss_of(formula.compute(lambda rows: parts[operands.index(rows)]), wanted, ignore_index)
 
-    layer, recipe = forward.loss_layer(head)
-    losses = [entry.run(layer, recipe, head, loss_of, parts, {"wanted": wanted}) for wanted, *parts in chunks]
-    return torch.stack(losses).sum()
+    def total_of(*tensors: Tensor) -> Tensor:
+        layer, recipe = forward.loss_layer(head)
+        chunks = zip(targets.split(size), *(tensor.flatten(0, -2).split(size) for tensor in tensors), strict=True)
+        losses = [entry.run(layer, recipe, head, loss_of, parts, {"wanted": wanted}) for wanted, *parts in chunks]
+        return torch.stack(losses).sum()
+
+    return heads.while_gathered(head, total_of, [rows.tensor for rows in operands])
 
 
 def _loss_of(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,11 @@ def obstacle(head: nn.Module) -> str | None:
     for module in head.modules():
         if forward.layer_of(module) is not None:
             return "the head is under a policy of its own. Call ckpt.remove on the head."
-        if distributed.fsdp_units(module):
-            return "FSDP frees the head's weight when the head returns. Do not call fully_shard on the head alone."
+        if distributed.fsdp_units(module) and not (module is head and _can_gather_once(head)):
+            return (
+                "FSDP frees the head's weight when the head returns, and hooks or the compiler keep the loss out of "
+                "that call. Shard the head with the model, not alone."
+            )
         if nn_modules.has_backward_hooks(module):
             return "a backward hook on the head needs the gradient of all logits. Hook its input or its weight."
         if _is_quantized(module) and _separates_outliers(module):
@@ -54,6 +57,26 @@ def deferred_logits(head: nn.Module, hidden: Tensor) -> Tensor:
     return logits
 
 
+def while_gathered(head: nn.Module, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    """`function(*tensors)`, which may call the head many times.
+
+    If the head is its own FSDP unit, the function runs in place of its forward, between FSDP's hooks. So the weight is
+    gathered once in each pass, however many chunks each rank has.
+    """
+    if not distributed.fsdp_units(head):
+        return function(*tensors)
+    with_hooks = getattr(head, nn_modules.CALL)
+    with shadowed([(head, nn_modules.CALL, head.forward), (head, "forward", function)]):
+        result: Tensor = with_hooks(*tensors)
+    return result
+
+
+def _can_gather_once(head: nn.Module) -> bool:
+    """Any hook but FSDP's own two would be handed the loss in place of the logits."""
+    compiled = torch.compiler.is_compiling() or nn_modules.is_compiled_module(head)
+    return not compiled and nn_modules.count_forward_hooks(head) == 2
+
+
 @contextlib.contextmanager
 def shadowed(changes: Sequence[tuple[nn.Module, str, Any]]) -> Iterator[None]:
     """Set attributes for a while. An instance's own attribute is found before a submodule of that name, which stays."""
@@ -72,7 +95,7 @@ def shadowed(changes: Sequence[tuple[nn.Module, str, Any]]) -> Iterator[None]:
 
 def _is_sealed(head: nn.Module) -> bool:
     """Its weights or its matmul exist only inside its own call, so that call is what each chunk must make."""
-    if any(nn_modules.is_compiled_module(module) for module in head.modules()):
+    if distributed.fsdp_units(head) or any(map(nn_modules.is_compiled_module, head.modules())):
         return True
     return any(hasattr(weight, "device_mesh") for weight in head.parameters())
 

@@ -18,13 +18,15 @@ def gradients(layout, chunked):
     if layout == "columns":
         parallelize_module(model.lm_head, mesh, ColwiseParallel(output_layouts=Replicate()))
     else:
-        for module in [model.lm_head] * (layout == "alone") + [*model.model.layers, model]:
+        units = {"alone": [model.lm_head], "with the norm": [[model.model.norm, model.lm_head]]}.get(layout, [])
+        for module in [*units, *model.model.layers, model]:
             fully_shard(module, mesh=mesh)
     if chunked:
         ckpt.chunk_loss(model)
     for _ in range(6):
-        output = model(**{name: ids.to(layouts.device()) for name, ids in batch().items()})
-        assert (output.logits is None) == (chunked and layout != "alone")
+        tokens = 3 if layout != "columns" and mesh.get_rank() else None  # so the ranks have other numbers of chunks
+        output = model(**{name: ids[:, :tokens].to(layouts.device()) for name, ids in batch().items()})
+        assert (output.logits is None) == chunked
         output.loss.backward()
         found += layouts.gradients(model)
         model.zero_grad()
@@ -35,6 +37,6 @@ def compare(layout):
     torch.testing.assert_close(gradients(layout, True), gradients(layout, False))
 
 
-@pytest.mark.parametrize("layout", ["with the model", "alone", "columns"])
+@pytest.mark.parametrize("layout", ["with the model", "alone", "with the norm", "columns"])
 def test_a_sharded_head_gets_the_same_gradients(two_ranks, layout):
     two_ranks(compare, layout)
