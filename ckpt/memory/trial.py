@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ckpt.compat import distributed, internals
 from ckpt.engine.graph.storage import is_plain, layout_of
 from ckpt.engine.runtime.generators import Generators
+from ckpt.engine.runtime.live import steps_undone
 from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.memory.survey import nodes_behind
 
@@ -76,7 +77,12 @@ class Trial:
         try:
             for parameter in self.model.parameters():
                 self._set_gradient_aside(parameter)
-            with self._snapshot.restored(lambda tensor: tensor), self.generators.restored(), torch.enable_grad():
+            with (
+                self._snapshot.restored(lambda tensor: tensor),
+                self.generators.restored(),
+                torch.enable_grad(),
+                steps_undone(),
+            ):
                 yield
         finally:
             for tensor, data, requires_grad in self._identities:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import find
 from ckpt.attach.chunked_loss import is_chunked
+from ckpt.attach.deferred_logits import is_deferred
 from ckpt.attach.forward import layer_of
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import is_plain, tensors_in
@@ -103,6 +104,8 @@ class Watch:
                 self._results.update(_held_by([outputs]))
         if _is_first_forward() and self._width:
             for tensor in tensors_in(outputs):
+                if is_deferred(tensor):  # never computed whole
+                    continue
                 wide = tensor.requires_grad and tensor.dim() > 1 and tensor.size(-1) > self._width
                 if wide and (self.logits is None or tensor.numel() > self.logits[0].numel()):
                     self.logits = tensor.shape, tensor.dtype

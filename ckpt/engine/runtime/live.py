@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,17 @@ def copy_for_earlier_forwards(written: torch.UntypedStorage) -> None:
     for residual in _residuals():
         if residual.held is written:
             residual.copy()
+
+
+@contextlib.contextmanager
+def steps_undone() -> Iterator[None]:
+    """For code that steps an optimizer and then puts the weights back."""
+    intact = weakref.WeakSet(residual for residual in _residuals() if not residual.stepped)
+    try:
+        yield
+    finally:
+        for residual in intact:
+            residual.stepped = False
 
 
 def _residuals() -> Iterator[Residual]:
