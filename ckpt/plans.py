@@ -11,7 +11,7 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt.errors import PolicyError
 from ckpt.policy import Policy
@@ -43,6 +43,13 @@ class LayerPlan:
         return self.grouped or self.rebuilds > 0
 
 
+class Sizes(NamedTuple):
+    """What a plan was made for, in bytes, so that a step that outgrows it can be told."""
+
+    activations: int  # the part of the peak that is not weights, gradients or optimizer state
+    layers: tuple[tuple[int, int], ...]  # each layer's input, and what it keeps besides its arguments
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan(Policy):
     """What `ckpt.plan` chose for one model. `peak`, `extra_time` and `extra_flops` are predicted for `target`."""
@@ -56,6 +63,7 @@ class Plan(Policy):
     peak: int = 0
     extra_time: float = 0.0
     extra_flops: float = 0.0
+    sizes: Sizes | None = None  # optional in a file
 
     def __post_init__(self) -> None:
         if self.distribute:
@@ -98,6 +106,7 @@ class Plan(Policy):
             "format": FORMAT,
             "version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in _FIELDS},
+            **({"sizes": [self.sizes.activations, [*map(list, self.sizes.layers)]]} if self.sizes else {}),
             "layers": [_layer_to_dict(layer) for layer in self.layers],
         }
 
@@ -114,7 +123,8 @@ class Plan(Policy):
         """A line for each layer."""
         stored = self.to_dict()
         layers = ",\n".join(f"    {json.dumps(layer)}" for layer in stored.pop("layers"))
-        return f'{json.dumps(stored, indent=2)[:-2]},\n  "layers": [\n{layers}\n  ]\n}}\n'
+        fields = "".join(f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in stored.items())
+        return f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n'
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -156,7 +166,18 @@ def _from_dict(stored: dict[str, Any]) -> Plan:
     )
     if len({layer.name for layer in layers}) < len(layers):
         raise ValueError("a layer is named twice")
-    return Plan(layers=layers, **{name: _typed(stored[name], kind, name) for name, kind in _FIELDS.items()})
+    fields = {name: _typed(stored[name], kind, name) for name, kind in _FIELDS.items()}
+    return Plan(layers=layers, sizes=_sizes_from(stored.get("sizes"), len(layers)), **fields)
+
+
+def _sizes_from(entry: Any, count: int) -> Sizes | None:
+    match entry:
+        case None:
+            return None
+        case [int(activations), list(pairs)] if len(pairs) == count:
+            if all([*map(type, _typed(pair, list, "a layer's sizes"))] == [int, int] for pair in pairs):
+                return Sizes(activations, tuple(map(tuple, pairs)))
+    raise ValueError("sizes is not a number and a pair of numbers for each layer")
 
 
 def printable(text: str) -> str:

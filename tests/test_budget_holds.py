@@ -11,7 +11,8 @@ import transformers as hf
 from torch import nn
 
 import ckpt
-from tests import budgets
+from ckpt.sizes import format_bytes
+from tests import budgets, toys
 from tests.budgets import Run, peaks_of
 from tests.test_plan import llama, planner_for
 from tests.toys import Net, batch, long, loss_of
@@ -53,6 +54,43 @@ def test_a_plan_on_a_batch_with_no_padding_holds_with_padding_and_late_changes(p
     steps = [run.step(run.batch(tokens=256 - cut, padding=padding)) for cut, padding in ((0, 0), (0, 1), (8, 90))]
     late = [budgets.after(change, steps[1]) for change in (budgets.change_scalars, budgets.add_logging)]
     assert max(peaks_of(model, [*steps, steps[0], *late], accumulate=True)) <= plan.budget
+
+
+def test_a_first_batch_of_one_row_leaves_later_ones_keeping_no_more():
+    """With one row, eager attention saves autocast's casts themselves, and with more it saves copies of them."""
+    run = Run(layers=2, rows=3, tokens=24, precision="autocast", config={"attn_implementation": "eager"})
+    model, kept = run.build(), []
+    for first in (run.batch(), run.batch(rows=1)):
+        peaks_of(ckpt.apply(model, "full"), [run.step(first), *[run.step(run.batch())] * 5])
+        kept.append([layer.kept for layer in ckpt.status(model).layers])
+    assert kept[0] == kept[1]
+
+
+class Scales(toys.Layer):
+    takes_pointers = False
+
+    def act(self, h):
+        for _ in range(3):
+            h = h.sin()
+            self.address = self.takes_pointers and h.data_ptr()  # after which it can only be kept
+        return h
+
+
+@pytest.mark.parametrize("cause", ["input has", "more than was planned"])
+def test_a_step_that_outgrows_its_plan_warns_once_with_the_bytes_and_the_cause(cause, tmp_path):
+    model, tokens = Net(Scales), 96 if cause == "input has" else 48
+    plan_with_share(model, lambda model: loss_of(model(batch(48))), 0.5).save(tmp_path / "plan.json")
+    ckpt.apply(model, plan := ckpt.Plan.load(tmp_path / "plan.json"), engine="replay")
+    steps = [lambda model: loss_of(model(batch(tokens)))] * 3
+    assert max(peaks_of(model, [lambda model: loss_of(model(batch(48)))] * 3, accumulate=True)) <= plan.budget
+    for layer in model.layers:
+        layer.takes_pointers = cause != "input has"
+    with pytest.warns(ckpt.RecomputeWarning) as warned:
+        peak = max(peaks_of(model, steps, accumulate=True))
+    (message,) = (str(warning.message) for warning in warned if "budget" in str(warning.message))
+    assert peak > plan.budget
+    assert cause in message
+    assert format_bytes(plan.budget) in message
 
 
 class Masking(Net):

@@ -3,7 +3,6 @@
 import functools
 import random
 
-import pytest
 import torch
 
 import ckpt
@@ -59,7 +58,6 @@ def random_change(run, draw):
     return draw.choice(changes)
 
 
-@pytest.mark.filterwarnings("ignore::ckpt.RecomputeWarning")
 def test_the_measured_peak_never_passes_the_budget(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)

@@ -50,6 +50,7 @@ class Stack:
         self.has_checked_torch = False
         self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
         self.compares_handovers = False
+        self.surplus = 0, 0  # the last layer that ran, and the bytes that this forward has kept beyond its plan
         self.open_group: weakref.ref[Group] | None = None
         self.agreed: frozenset[tuple[str, str]] = frozenset()  # process groups, each with what all its ranks will add
 
@@ -145,6 +146,7 @@ class LayerState:
     distributed: bool = False
     saves: int = 0  # how many tensors autograd saved
     inputs_kept: float = 0  # the bytes that it kept of its own, in units of its input
+    sizes: tuple[int, int] = 0, 0  # as in `plans.Sizes`
     last: LastCall = field(default_factory=LastCall)
     engine: str = "none"  # with `why`, for reports
     why: str = LastCall().why

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+from ckpt.engine import overrun
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.diagnostics import LastCall, Path
@@ -24,6 +25,10 @@ def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     kept = {value for value in ending.kept if not value.resident} | (ending.saved.keys() - dropped)
     own_bytes = sum([value.nbytes for value in kept if value.name is not None])
     layer.state.inputs_kept = 1 + own_bytes / max(ending.inputs[0].nbytes, 1) if ending.inputs else 0
+    if layer.spec.planned and ending.inputs:
+        made = sum(map(_NBYTES, kept.difference([slot.first for slot in recording.storages.entered])))
+        layer.state.sizes = ending.inputs[0].nbytes, made
+        overrun.check(layer, ending.inputs[0], made)
     if layer.stack.engine == engine:
         why = f"engine={engine!r} was asked for"
     elif ending.waste is not None:

@@ -16,6 +16,7 @@ class Attached(NamedTuple):
     policy: Policy
     notices: dict[str, str]
     layers: tuple[LayerReport, ...]
+    sizes: dict[int, tuple[int, int]]  # under a plan, by the layers' places in it
 
     @staticmethod
     def of(model: nn.Module) -> Attached:
@@ -26,7 +27,8 @@ class Attached(NamedTuple):
                 "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers "
                 "may be frozen or run under no_grad; otherwise point at the right ones with layers=."
             )
-        return Attached(policy_of(model), notices, tuple(map(_describe, layers)))
+        sizes = {layer.index: layer.state.sizes for layer in layers}
+        return Attached(policy_of(model), notices, tuple(map(_describe, layers)), sizes)
 
 
 def _describe(layer: Layer) -> LayerReport:

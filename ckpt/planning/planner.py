@@ -19,7 +19,7 @@ from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.trial import Step
 from ckpt.planning.cases import cases_of, describe
 from ckpt.planning.moves import Moves
-from ckpt.plans import Plan
+from ckpt.plans import Plan, Sizes
 from ckpt.simulation.targets import Description
 from ckpt.sizes import format_bytes, parse_bytes
 
@@ -67,6 +67,7 @@ class Traced(NamedTuple):
     plan: Plan
     trace: Trace  # of the step as it was given
     fullest: tuple[Tracer, Trace]  # the case that sets the plan's peak
+    sizes: Sizes
 
 
 class Planner:
@@ -80,7 +81,7 @@ class Planner:
         found = self._search(budget) or self.leanest
         if found.plan.peak > budget:
             raise self._refusal(budget)
-        return found._replace(plan=dataclasses.replace(found.plan, budget=budget))
+        return found._replace(plan=dataclasses.replace(found.plan, budget=budget, sizes=found.sizes))
 
     @functools.cached_property
     def leanest(self) -> Traced:
@@ -132,7 +133,10 @@ class Planner:
         extra_time, extra_flops = traces[0].extra_over(self.tracer.plain)
         target, top = self.tracer.job.target.name, peaks.index(max(peaks))
         plan = dataclasses.replace(plan, target=target, peak=peaks[top], extra_time=extra_time, extra_flops=extra_flops)
-        return Traced(plan, traces[0], (self.cases[top], traces[top]))
+        by_layer = ([trace.attached.sizes.get(index, (0, 0)) for trace in traces] for index in range(len(plan.layers)))
+        layers = tuple((max(given for given, _ in found), max(made for _, made in found)) for found in by_layer)
+        sizes = Sizes(max(plan.peak - traces[top].states.at_start, 0), layers)
+        return Traced(plan, traces[0], (self.cases[top], traces[top]), sizes)
 
     def _refusal(self, budget: int) -> BudgetError:
         lowest, (case, trace) = self.leanest.plan.peak, self.leanest.fullest

@@ -111,15 +111,17 @@ class Care:
             handle.slot = storages.find(handle.tensor) if storage.is_plain(handle.tensor) else None
         return True
 
-    def settle(self, key: int, result: Any, packed: Sequence[Saved], fresh: list[Fresh]) -> Outcome | None:
+    def settle(self, key: Any, result: Any, packed: Sequence[Saved], fresh: list[Fresh]) -> Outcome | None:
         """The call's outcome, or None if its products are to be saved, which this then sees to."""
         info, storages = self.info, self.storages
         assert info is not None
         self.result, self.saves = result, len(packed)
         self.written = list({self.slots[index]: index for index in reversed(info.writes)}.items())
         fresh += [(self.tensors[index], Slot(), self.tensors[index].untyped_storage()) for _, index in self.written]
-        outcome = info.outcomes.get(key) or info.outcomes.get((key, self.empties))
-        outcome = outcome or self._learn_outcome(info, key, result, packed, fresh)
+        outcome = self._outcome(info, key, result, packed, fresh)
+        # Where one batch saves autocast's cast itself, another saves a copy of it that `reshape` made.
+        if copied := [at for place, at, _ in outcome.casts if not _is_like(fresh[place][0], self.tensors[at])]:
+            outcome = self._outcome(info, (key, *copied), result, packed, fresh)
         for place in outcome.unexplained:
             tensor, slot, held = fresh[place]
             del storages.slots[ref(held)]
@@ -192,7 +194,11 @@ class Care:
             self.opaque = self.opaque or ""  # another thread may have drawn just before this call did
         return info
 
-    def _learn_outcome(self, info: CallInfo, key: int, result: Any, packed: Sequence[Saved], fresh: Any) -> Outcome:
+    def _outcome(self, info: CallInfo, key: Any, result: Any, packed: Sequence[Saved], fresh: Any) -> Outcome:
+        known = info.outcomes.get(key) or info.outcomes.get((key, self.empties))
+        return known or self._learn_outcome(info, key, result, packed, fresh)
+
+    def _learn_outcome(self, info: CallInfo, key: Any, result: Any, packed: Sequence[Saved], fresh: Any) -> Outcome:
         """From this call's operators if they were logged, and otherwise from a second call, which is thrown away."""
         self.recording.learnt = True
         made = results_of(result) | {position: handle.tensor for position, handle in enumerate(packed, SAVES)}
@@ -279,13 +285,17 @@ class Care:
 
 def is_cast_of(saved: Tensor, given: Tensor) -> bool:
     """Whether casting `given` again gives the tensor that autocast made, of which `saved` is a view."""
-    cast = storage.owner_of(saved)
-    if cast.shape != given.shape or not (cast.is_contiguous() or cast.stride() == given.stride()):
+    if not _is_like(saved, given):
         return False
     if not given.is_leaf or not given.requires_grad:
         return True
     version = internals.version_of(given)
-    return bool(vars(cast.untyped_storage()).setdefault(_CAST_AT, version) == version)
+    return bool(vars(saved.untyped_storage()).setdefault(_CAST_AT, version) == version)
+
+
+def _is_like(saved: Tensor, given: Tensor) -> bool:
+    cast = storage.owner_of(saved)
+    return cast.shape == given.shape and (cast.is_contiguous() or cast.stride() == given.stride())
 
 
 def _draws_on(generator: torch.Generator, device: torch.device) -> bool:

@@ -40,7 +40,18 @@ _ERRATIC = _aten("linalg_lstsq")  # its default driver pivots by an uninitialise
 # Under any dispatch mode, the calls that lead to these take another routine, or save other tensors.
 _DIFFER_UNDER_MODES = _aten("_linalg_svd _linalg_eigh linalg_eig _ctc_loss _cudnn_ctc_loss miopen_ctc_loss")
 MATMULS = _aten("mm bmm addmm addmm_ baddbmm baddbmm_ addbmm mv addmv _addmm_activation")
-_INTENSIVE_WORDS: tuple[str, ...] = ("conv", "_mm", "matmul", "linear_", "rnn", "lstm", "linalg_", "_fft_", "_trilinear", "cdist")
+_INTENSIVE_WORDS: tuple[str, ...] = (
+    "conv",
+    "_mm",
+    "matmul",
+    "linear_",
+    "rnn",
+    "lstm",
+    "linalg_",
+    "_fft_",
+    "_trilinear",
+    "cdist",
+)
 _INTENSIVE_WORDS += ("_multi_head_attention", "_encoder_layer_fwd")
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
 _ALLOCATES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
