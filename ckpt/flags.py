@@ -15,7 +15,10 @@ from ckpt.policy import Policy, parse_count, split_names
 
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 _FLAGS: dict[str, dict[str, Any]] = {
-    "recompute": {"metavar": "POLICY", "help": "none, selective, selective:NAME,..., full, uniform:K or block:K"},
+    "recompute": {
+        "metavar": "POLICY",
+        "help": "auto, auto:BUDGET, none, selective, selective:NAME,..., full, uniform:K or block:K",
+    },
     "recompute_plan": {"metavar": "FILE", "help": "a plan from ckpt plan, in place of a policy"},
     "recompute_granularity": {"metavar": "{full,selective}", "help": "whole layers, or only what is cheap to redo"},
     "recompute_method": {"metavar": "{uniform,block}", "help": "with full: groups of N layers, or the first N"},
@@ -159,7 +162,7 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterable[tuple[str
 
 def _policy_text(value: Any) -> str | Policy:
     if value is True:
-        raise PolicyError("recompute: true does not say what to recompute. Use recompute: selective, or full.")
+        raise PolicyError("recompute: true does not say what to recompute. Use recompute: auto, selective, or full.")
     return value if isinstance(value, Policy) else str(value)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt.errors import PolicyError, suggest
+from ckpt.sizes import parse_bytes, spell_bytes
 
-_KINDS = ("none", "selective", "full", "uniform", "block")
-_SPELLINGS = "Use none, selective, selective:NAME,..., full, uniform:K or block:K."
+_KINDS = ("none", "selective", "full", "uniform", "block", "auto")
+_SPELLINGS = "Use auto, auto:BUDGET, none, selective, selective:NAME,..., full, uniform:K or block:K."
 _DISTRIBUTE = "+distribute"
 
 
@@ -26,10 +27,13 @@ class Policy:
     count: int | None = None
     parts: tuple[str, ...] = ()
     distribute: bool = False
+    limit: int | float | None = field(default=None, kw_only=True)  # auto's budget: bytes, or a share of the device
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS:
             raise PolicyError(f"Unknown policy {self.kind!r}.{suggest(str(self.kind), _KINDS)} {_SPELLINGS}")
+        if self.limit is not None and self.kind != "auto":
+            raise PolicyError(f"{self.kind} takes no budget. Use auto:BUDGET.")
         if self.kind in ("uniform", "block"):
             if self.count is None:
                 raise PolicyError(f"{self.kind} needs a number of layers, as in {self.kind}:2.")
@@ -38,7 +42,7 @@ class Policy:
             raise PolicyError(f"{self.kind} takes no count. Use uniform:{self.count} or block:{self.count}.")
         if self.parts and self.kind != "selective":
             raise PolicyError(f"{self.kind} takes no names. Use selective:{','.join(self.parts)}.")
-        if self.distribute and self.kind in ("none", "selective"):
+        if self.distribute and self.kind in ("none", "selective", "auto"):
             raise PolicyError(
                 f"--distribute-saved-activations splits the layer inputs that full, uniform:K and block:K keep, "
                 f"and has no effect under {self.kind}. Use one of those, or drop the flag."
@@ -50,7 +54,7 @@ class Policy:
 
     @staticmethod
     def parse(text: str | Policy) -> Policy:
-        """Read `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K` or `block:K`."""
+        """Read `auto`, `auto:BUDGET`, `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K` or `block:K`."""
         if isinstance(text, Policy):
             return text
         if not isinstance(text, str):
@@ -65,6 +69,8 @@ class Policy:
         kind, colon, rest = (piece.strip() for piece in spelled.removesuffix(_DISTRIBUTE).partition(":"))
         if not colon or kind not in _KINDS:
             return Policy(kind, distribute=distribute)
+        if kind == "auto":
+            return Policy(kind, distribute=distribute, limit=_parse_limit(rest))
         if kind in ("uniform", "block") or rest.isdecimal():
             return Policy(kind, parse_count(rest, f"K in {kind}:K"), distribute=distribute)
         parts = tuple(split_names(rest))
@@ -80,7 +86,7 @@ class Policy:
         return policy_from_args(args)
 
     def __str__(self) -> str:
-        detail = ",".join(self.parts) or self.count
+        detail = ",".join(self.parts) or self.count or _spell_limit(self.limit)
         return self.kind + (f":{detail}" if detail else "") + (_DISTRIBUTE if self.distribute else "")
 
     def __eq__(self, other: object) -> bool:
@@ -91,6 +97,26 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"Policy.parse({str(self)!r})"
+
+
+def _parse_limit(text: str) -> int | float:
+    if share := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{0,4})?)\s*%", text):
+        if not 0 < float(share[1]) <= 100:
+            raise PolicyError(f"A share of the device is above 0% and at most 100%, not {text}. Use auto:80%.")
+        return float(share[1]) / 100
+    try:
+        nbytes = parse_bytes(text, "The budget in auto:BUDGET")
+    except ValueError as error:
+        raise PolicyError(f"{error} A share of the device is written auto:80%.") from None
+    if nbytes < 1024:
+        raise PolicyError(
+            f"auto:{text} would be a budget of {nbytes} bytes. Give a unit, as in auto:70GiB or auto:80%."
+        )
+    return nbytes
+
+
+def _spell_limit(limit: int | float | None) -> str:
+    return "" if limit is None else spell_bytes(limit) if isinstance(limit, int) else f"{100 * limit:.7g}%"
 
 
 def parse_count(value: object, what: str) -> int:

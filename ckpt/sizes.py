@@ -21,6 +21,12 @@ def parse_bytes(size: object, what: str, least: int = 1) -> int:
     raise ValueError(f"{what} must be a number of bytes above 0, or a size such as 70GiB, 70 GB or 70g, not {size!r}.")
 
 
+def spell_bytes(nbytes: int) -> str:
+    """Briefly, and so that `parse_bytes` gives the same number back."""
+    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "": 1}
+    return next(f"{nbytes // size}{unit}" for unit, size in units.items() if nbytes % size == 0)
+
+
 def format_bytes(nbytes: float) -> str:
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(nbytes) >= size:

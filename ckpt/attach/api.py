@@ -11,6 +11,8 @@ from torch import nn
 
 from ckpt.attach import chunked_loss, find, forward, named_parts, planned
 from ckpt.compat.compiler import without_compiled_wrapper
+from ckpt.engine.auto.controller import Controller
+from ckpt.engine.auto.gauge import NEEDS_BUDGET
 from ckpt.engine.diagnostics import Notices
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.parallel.split import Split
@@ -38,7 +40,8 @@ def apply(
     """Put a recompute policy on a model, in place of any it has, and return the model.
 
     Args:
-        policy: `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K`, `block:K`, a `Policy` or a `Plan`.
+        policy: `auto`, `auto:BUDGET`, `none`, `selective`, `selective:NAME,...`, `full`, `uniform:K`, `block:K`,
+            a `Policy` or a `Plan`.
         layers: a ModuleList, a list of modules, a class or a name pattern. By default every stack is found.
         engine: `auto` replays recorded calls, and reruns only layers with something that it cannot repeat.
         check: whether tensors are compared for unseen writes on a layer's `first` call, or `always`.
@@ -130,6 +133,9 @@ def install(
     parts: dict[int, Parts] = {}
     if policy.parts:
         parts = dict(zip(map(id, members), named_parts.resolve(policy.parts, members), strict=True))
+    controller = Controller(policy.limit) if policy.kind == "auto" else None
+    if controller is not None and policy.limit is None and not torch.accelerator.is_available():
+        raise PolicyError(NEEDS_BUDGET)
     notices = Notices()
     for stack in stacks:  # a warning may be set to raise, so these come before any change
         if stack:  # a plan for a model with no stack has no layers
@@ -137,12 +143,13 @@ def install(
 
     _remove_policies(model)
     for stack in stacks:
-        shared = Stack(policy, engine, check, notices, split)
+        shared = Stack(policy, engine, check, notices, split, controller)
         shared.places.note(weight for module in stack for weight in module.parameters())
         for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):
             if not isinstance(policy, Plan) or policy.layers[index].keeps != "everything":
                 forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module)), index))
     forward.note_plan(model, policy if isinstance(policy, Plan) else None)
+    forward.note_controller(model, controller)
     for module in members:
         own_checkpointing.bypass(module)
 

@@ -14,6 +14,7 @@ from ckpt.attach import forward, heads
 from ckpt.attach.deferred_logits import DeferredLogits, Formula, Rows, computed, is_deferred
 from ckpt.compat import internals
 from ckpt.engine import entry
+from ckpt.engine.auto import outside
 from ckpt.errors import RecomputeWarning
 
 _CHUNKS = 8  # at least
@@ -84,11 +85,16 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
     formula.require_unchanged()
     targets = labels.flatten().to(formula.rows()[0].tensor.device)
     size = max(min(-(-len(targets) // _CHUNKS), _CHUNK_ELEMENTS // logits.blank.shape[-1]), 1)
-    if not (len(targets) and _suits_torchs_kernel(formula)):
-        return _by_chunks(head, formula, targets, ignore_index, size)
-    hidden, weight, *bias = formula.tensors
-    arguments = head, ignore_index, size, targets, hidden.flatten(0, -2), weight, *bias
-    return _LinearLoss.apply(*arguments)  # type: ignore[no-any-return,no-untyped-call]
+    first_node = None if torch.compiler.is_compiling() else internals.nodes_created()
+    if len(targets) and _suits_torchs_kernel(formula):
+        hidden, weight, *bias = formula.tensors
+        arguments = head, ignore_index, size, targets, hidden.flatten(0, -2), weight, *bias
+        total: Tensor = _LinearLoss.apply(*arguments)  # type: ignore[no-untyped-call]
+    else:
+        total = _by_chunks(head, formula, targets, ignore_index, size)
+    if first_node is not None:
+        outside.declare(total, first_node, 4 * size * logits.blank.shape[-1])  # one chunk's logits, in float32
+    return total
 
 
 def _by_chunks(head: nn.Module, formula: Formula, targets: Tensor, ignore_index: int, size: int) -> Tensor:

@@ -22,6 +22,7 @@ from torch import nn
 from ckpt.attach import evictions
 from ckpt.compat import compiler, nn_modules
 from ckpt.engine import entry
+from ckpt.engine.auto.controller import Controller
 from ckpt.engine.compile import lowering
 from ckpt.engine.diagnostics import Notices
 from ckpt.engine.layer import Layer, Stack
@@ -32,6 +33,7 @@ _ATTACHMENT = "_ckpt_attachment"
 _REPLICATE = "_replicate_for_data_parallel"
 _REDUCE = "__reduce_ex__"
 _PLAN = "_ckpt_plan"
+_ROOT = "_ckpt_root"
 _WRAPPED = "_ckpt_wrapped"
 
 
@@ -184,6 +186,7 @@ def put_in_front(module: nn.Module, attachment: Attachment) -> None:
 def detach(module: nn.Module) -> None:
     vars(module).pop(_WRAPPED, None)
     vars(module).pop(_PLAN, None)
+    vars(module).pop(_ROOT, None)
     take_away(module, _ATTACHMENT)
 
 
@@ -272,6 +275,22 @@ def note_plan(model: nn.Module, plan: Plan | None) -> None:
     """A plan with room to spare attaches nothing, yet is the model's policy."""
     if plan is not None:
         vars(model)[_PLAN] = plan
+
+
+class _Root:
+    """Shows a model to its controller, and the model's copy to the controller's. A layer's copy is left without."""
+
+    def __init__(self, model: nn.Module, controller: Controller) -> None:
+        self.model, self.controller = weakref.ref(model), controller
+        controller.memory.modules.add(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_Root, (model, self.controller)) if (model := self.model()) is not None else (tuple, ())
+
+
+def note_controller(model: nn.Module, controller: Controller | None) -> None:
+    if controller is not None:
+        vars(model)[_ROOT] = _Root(model, controller)
 
 
 def mark_wrapped(module: nn.Module) -> None:

@@ -29,11 +29,19 @@ class LayerStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """The last four fields are set under `auto`, from its first step on."""
+
     policy: Policy
     layers: tuple[LayerStatus, ...]
+    budget: int | None = None
+    peak: int | None = None  # the highest so far: the allocator's own on an accelerator, and estimated on a CPU
+    recomputed: float | None = None  # the share of the layers' forward work that was redone, estimated from sizes
+    full_recomputes: float | None = None  # the share that `full` would have redone
 
     def to_dict(self) -> dict[str, Any]:
-        return {"policy": str(self.policy), "layers": [dataclasses.asdict(layer) for layer in self.layers]}
+        figures = {name: getattr(self, name) for name in ("budget", "peak", "recomputed", "full_recomputes")}
+        layers = [dataclasses.asdict(layer) for layer in self.layers]
+        return {"policy": str(self.policy), **(figures if self.policy.kind == "auto" else {}), "layers": layers}
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)
@@ -48,7 +56,15 @@ class Status:
             rows.append((span, path, _size(kept), _size(dropped), why))
         width = max(len(row[0]) for row in rows)
         lines = ("{:<{width}}  {:<9}  {:>11}  {:>11}  {}".format(*row, width=width).rstrip() for row in rows)
-        return "\n".join([f"policy {self.policy}: the last call of each layer, and its bytes", *lines])
+        return "\n".join([f"policy {self.policy}: the last call of each layer, and its bytes", *lines, *self._totals()])
+
+    def _totals(self) -> list[str]:
+        if self.budget is None:
+            return []
+        return [
+            f"budget {_size(self.budget)}, highest peak {_size(self.peak)}; "
+            f"recomputed {self.recomputed:.0%} of the layers' forward, where full recomputes {self.full_recomputes:.0%}"
+        ]
 
 
 def status(model: nn.Module) -> Status:
@@ -60,7 +76,9 @@ def status(model: nn.Module) -> Status:
     require_module(model)
     calls = ((layer.name, layer.state.last) for layer in layers_in(model))
     layers = (LayerStatus(name, str(last.path), last.kept, last.dropped, last.why) for name, last in calls)
-    return Status(policy_of(model), tuple(layers))
+    controller = next(filter(None, (layer.stack.controller for layer in layers_in(model))), None)
+    figures = () if controller is None or controller.memory.budget is None else controller.figures()
+    return Status(policy_of(model), tuple(layers), *figures)
 
 
 def _size(nbytes: int | None) -> str:

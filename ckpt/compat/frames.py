@@ -24,6 +24,7 @@ from ckpt.compat import internals
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code__", None)  # C++ from torch 2.14
 
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _FSDP_MOVES = frozenset({"unshard", "wait_for_unshard", "reshard"})
 
@@ -85,6 +86,20 @@ def is_called_by_dtensor() -> bool:
 def is_moving_fsdp_weights() -> bool:
     frames = _frames_in_layer()
     return any(f.f_code.co_name in _FSDP_MOVES and f.f_globals.get("__name__") == _FSDP_MODULE for f in frames)
+
+
+def backward_roots() -> list[Any]:
+    """The autograd nodes that the running backwards began at. On an accelerator another thread has made the call."""
+    roots, tops = [], sys._current_frames()
+    for top in tops.values():
+        frame: FrameType | None = top
+        while frame is not None:
+            if frame.f_code is _RUN_BACKWARD:
+                roots += [getattr(root, "node", None) or root.grad_fn for root in frame.f_locals["t_outputs"]]
+            frame = frame.f_back
+    tops.clear()  # it has this very frame, which would hold it in turn
+    del top
+    return roots
 
 
 def other_threads_are_at_work() -> bool:

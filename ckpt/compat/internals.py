@@ -287,6 +287,7 @@ def outside_vmap() -> Any:
 outside_function: Callable[[], bool] = _C._is_fwd_grad_enabled
 nodes_created: Callable[[], int] = _C._autograd._get_sequence_nr
 current_backward: Callable[[], int] = _C._current_graph_task_id  # -1 outside one
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph  # `retain_graph`, in a backward
 set_grad_mode: Callable[[bool], None] = _C._set_grad_enabled
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 push_saved_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
@@ -296,6 +297,12 @@ pop_saved_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_ho
 def number_of(node: Any) -> int:
     """When autograd made this node, on the count of `nodes_created`."""
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def results_of_node(node: Any) -> list[tuple[Sequence[int], torch.dtype]]:
+    """Of the operator that it is the backward of. They are known even after the node has run."""
+    plain = (result for result in node._input_metadata if not result.is_nested_tensor)
+    return [(result.shape, result.dtype) for result in plain if result.shape]
 
 
 def node_number(tensor: torch.Tensor) -> int:

@@ -34,6 +34,7 @@ class LayerCall:
         args: Any,
         kwargs: dict[str, Any],
         sees_operators: bool = False,
+        partitioner: Partitioner | None = None,
     ) -> None:
         self.layer, self.module, self.args, self.kwargs = layer, module, args, kwargs
         stack, state = layer.stack, layer.state
@@ -52,17 +53,17 @@ class LayerCall:
         with internals.no_torch_function(), Unwatched():
             self.rerun = LayerNode(layer.name, module, forward, args, kwargs) if self._may_rerun(checked) else None
             storages = Storages(layer.name, checked, rerunnable=self.rerun is not None)
-            given = _inputs(args, kwargs)
+            given = inputs_of(args, kwargs)
             storages.meet_wrappers(given)
             self.inputs = [tensor for tensor in wrappers.locals_in(given) if storage.is_plain(tensor)]
             group, self.handed_over = layer.join(self.inputs)
             if self.inputs and self.inputs[0].is_cuda:
                 group.device = self.inputs[0].device
-            self.recording = Recording(storages, group, self._partitioner(), state.paths)
+            self.recording = Recording(storages, group, partitioner or self._partitioner(), state.paths)
             self._enter(storages)
         self.recorder = self._recorder(due, sees_operators)
 
-    def run(self) -> Any:
+    def run(self, at_end: Callable[[Ending], None] | None = None) -> Any:
         recording = self.recording
         try:
             outputs = self.recorder.run(self.forward, self.args, self.kwargs)
@@ -71,6 +72,8 @@ class LayerCall:
                 ending.run(storage.tensors_in(outputs), self.handed_over)
                 outcome.report(self.layer, self.recorder, ending)
                 recording.release(ending.handles + ending.others)
+                if at_end is not None:
+                    at_end(ending)
             return outputs
         except BaseException:
             with internals.no_torch_function(), Unwatched():
@@ -135,7 +138,7 @@ class LayerCall:
         return recorder
 
 
-def _inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def inputs_of(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     tensors = storage.tensors_in((args, kwargs))
     # With none, they come as attributes of some object.
     return tensors or storage.tensors_in([getattr(item, "__dict__", None) for item in (*args, *kwargs.values())])

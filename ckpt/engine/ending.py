@@ -120,7 +120,7 @@ class Ending:
                 "which it had not done before. The layer is now checked, so run the step again, or use check='always'."
             )
         for value in storages.held if partitioner.places_saved or recording.has_untried else ():
-            if value.node is not None:
+            if value.node is not None and value.placement is not SAVE:
                 value.residual = None
         self.waste = self._waste() if storages.opaque is not None else None
         possible = storages.rerunnable and not (
@@ -135,7 +135,7 @@ class Ending:
         for value in saved if partitioner.places_saved else ():
             if value.placement is SAVE and not self._hold(value, saved):
                 value.placement = RECOMPUTE
-        for value in storages.held:
+        for value in () if partitioner.keeps_nodes else storages.held:
             if value.placement is SAVE:
                 value.node = None
         for value in storages.graph.values if storages.has_lost else ():

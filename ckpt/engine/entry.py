@@ -36,6 +36,8 @@ def run(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: An
         _report_lone(layer)
         return outputs
     if not torch.is_grad_enabled():
+        if layer.stack.controller is not None:
+            layer.stack.controller.before_inference(layer, args, kwargs)
         return forward(*args, **kwargs)
     return _run_eagerly(layer, module, forward, args, kwargs)
 
@@ -101,6 +103,8 @@ def _run_eagerly(
         return forward(*args, **kwargs)
     if not needs_gradient(module, args, kwargs):
         return forward(*args, **kwargs)
+    if layer.stack.controller is not None:
+        return layer.stack.controller.run(layer, module, forward, args, kwargs, broken)
     return LayerCall(layer, module, forward, args, kwargs, sees_operators=broken).run()
 
 

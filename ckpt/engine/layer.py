@@ -41,6 +41,7 @@ class Stack:
     check: str
     notices: Notices
     split: SavedTensorHooks | None = None
+    controller: Any = None  # under `auto`: the model's `auto.controller.Controller`
 
     def __post_init__(self) -> None:
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
@@ -58,7 +59,7 @@ class Stack:
         return {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({item.name: state[item.name] for item in dataclasses.fields(self)})
+        vars(self).update({item.name: state.get(item.name) for item in dataclasses.fields(self)})
         self.__post_init__()
 
     def check_torch(self, layer: str) -> None:
@@ -146,6 +147,7 @@ class LayerState:
     distributed: bool = False
     saves: int = 0  # how many tensors autograd saved
     inputs_kept: float = 0  # the bytes that it kept of its own, in units of its input
+    ranking: Any = None  # under `auto`, in place of the placements
     sizes: tuple[int, int] = 0, 0  # as in `plans.Sizes`
     last: LastCall = field(default_factory=LastCall)
     engine: str = "none"  # with `why`, for reports

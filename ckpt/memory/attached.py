@@ -22,7 +22,8 @@ class Attached(NamedTuple):
     def of(model: nn.Module) -> Attached:
         layers = layers_in(model)
         notices = {code: message for layer in layers for code, message in layer.stack.notices.given.items()}
-        if layers and all(layer.state.engine == "none" for layer in layers) and not notices:
+        idle = (layer.state.engine == "none" and not layer.stack.controller for layer in layers)  # auto may just fit
+        if layers and all(idle) and not notices:
             notices["not-recorded"] = (
                 "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers "
                 "may be frozen or run under no_grad; otherwise point at the right ones with layers=."

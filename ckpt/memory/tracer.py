@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.attach import api, forward
+from ckpt.attach.forward import policy_of
 from ckpt.compat import dataless, internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.split import Split
@@ -85,6 +86,11 @@ class Tracer:
         """With no policy, the model's own, as on its first call."""
         job = self.job
         with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention, self.variation) as kernels:
+            if (policy or policy_of(job.model)).kind == "auto":
+                raise PolicyError(
+                    "auto chooses from the real run, so it has no estimate. It fits wherever full does: estimate the "
+                    "policy full, or make a plan to see what a budget costs."
+                )
             if policy is not None:
                 if policy.distribute and job.tensor_parallel < 2:
                     raise PolicyError(f"{policy} splits inputs over tensor-parallel ranks, and this step has one.")

@@ -46,6 +46,9 @@ def report_lowered(layer: Layer) -> None:
         nearest = str(layer.stack.policy).partition("+")[0]
         cause = "the compiler saves whole tensors"
         region.warn_of_nearest(layer, nearest, cause, "Use sequence parallelism, or leave the layers uncompiled.")
+    if layer.stack.controller is not None:
+        cause = "the compiler fixes what is kept before any batch is seen"
+        region.warn_of_nearest(layer, "full", cause, "To recompute less, apply a plan from ckpt.plan.")
     if layer.spec.rebuilds:
         region.warn_of_nearest(
             layer,

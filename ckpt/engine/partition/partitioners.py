@@ -34,6 +34,7 @@ class Partitioner:
     needs_names = False
     labels: frozenset[str] | None = None  # if set, it recomputes whatever a cheap operator that is not among them makes
     solving = False
+    keeps_nodes = False  # a value that it saves can still be dropped later
     places_saved = False  # `finish` may place a value that is not held yet
 
     def place(self, node: Node, name: ValueName | None) -> Placement:

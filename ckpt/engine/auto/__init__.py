@@ -1,0 +1,1 @@
+"""The policy `auto`: keeping as much as each forward has room for."""

@@ -1,0 +1,238 @@
+"""Deciding, as each layer runs, how much it keeps.
+
+NOTE [Keep, then drop]
+A recorded layer keeps what `selective` would. At its end, values are dropped, its own or earlier ones, until what is in
+use leaves room for the largest thing still to come: the next layer, the head and the loss, or a layer's backward. So
+the choice rests on this batch's real sizes, and a forward that runs fuller than any before just drops more.
+
+If the rest of the stack fits with nothing recomputed, it is not recorded at all. What it keeps can then not be
+dropped, so that takes room to spare for one more forward.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckpt.compat import backends, frames, internals
+from ckpt.engine.auto import outside, ranking, shortfall
+from ckpt.engine.auto.forecast import Batch, Forecast, Observed
+from ckpt.engine.auto.gauge import gauge_for
+from ckpt.engine.auto.memory import Memory
+from ckpt.engine.auto.ranking import Ranking, RankingPartitioner
+from ckpt.engine.auto.run import Run
+from ckpt.engine.auto.sizing import sizes_of
+from ckpt.engine.auto.states import trainable_bytes
+from ckpt.engine.call import LayerCall, inputs_of
+from ckpt.engine.diagnostics import LastCall, Path
+from ckpt.engine.ending import Ending
+from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.layer import Layer, Stack
+from ckpt.engine.parallel import units
+from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.runtime.outer_modes import Unwatched
+
+_FITS = "it fits the budget with nothing recomputed"
+_LOOKS_AGAIN_AFTER = 64  # runs; the loss, or the memory that is free, may change while the batches do not
+
+
+class Controller:
+    """One for each model. A copy of it learns anew."""
+
+    def __init__(self, limit: int | float | None) -> None:
+        self.memory = Memory(limit)
+        self._work = self._recomputed = self._full_recomputes = 0.0  # in bytes of the layers' inputs
+        self._forecasts: weakref.WeakKeyDictionary[Stack, Forecast] = weakref.WeakKeyDictionary()
+        self._rankings: dict[int, Ranking] = {}
+        self._last: Run | None = None
+        self._count = 0  # of runs
+        self._most_waiting = 0  # runs through one stack, as in DPO or a pipeline
+        self._left_over = 0  # the last step's logits, which the program may hold until this forward returns
+        self._surveyed = -1  # the backward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Controller, (self.memory.limit,)
+
+    def figures(self) -> tuple[int | None, int, float, float]:
+        """For `Status`."""
+        work = self._work or 1
+        return self.memory.budget, self.memory.peak, self._recomputed / work, self._full_recomputes / work
+
+    def run(
+        self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, broken: bool
+    ) -> Any:
+        run = self._run_of(layer, module, args, kwargs)
+        run.index, first, state = layer.index, internals.nodes_created(), layer.state
+        run.is_plain = run.is_plain or self._goes_plain(run, layer)
+        if run.is_plain:
+            outputs = forward(*args, **kwargs)
+            if state.why is not _FITS:
+                layer.note(LastCall(Path.NONE, _FITS), "none", _FITS)
+        else:
+            reruns = state.needs_snapshot or layer.stack.engine == "rerun"
+            holds = run.is_foreseen and not reruns and layer.index not in run.forecast.communicating
+            run.could_keep_less |= holds
+            partitioner = RankingPartitioner(state.ranking or ranking.UNRANKED, holds, state.stale, self._rankings)
+            call = LayerCall(layer, module, forward, args, kwargs, broken, partitioner)
+            outputs = call.run(functools.partial(self._after_layer, run, partitioner))
+        run.spans.append(range(first, internals.nodes_created()))
+        if not run.is_anchored:
+            self._anchor(run, outputs)
+        return outputs
+
+    def before_inference(self, layer: Layer, args: Any, kwargs: Any) -> None:
+        """A forward with no gradients, such as a reference model's, may come while another waits for its backward."""
+        for run in self.memory.waiting() if layer.index == 0 else ():
+            main = next(map(local_of, inputs_of(args, kwargs)), None)
+            if run.stack is layer.stack and main is not None and main.ndim == len(run.batch.shape):
+                growth = run.batch._replace(shape=main.shape).growth_from(run.batch)
+                work = run.forecast.needs(0, (run.unit or 0) * growth).work
+                self.memory.make_room(run, max(work, run.head * growth) + run.outside.after * (not run.is_left))
+
+    # --- The start of a run
+
+    def _run_of(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Run:
+        last = self._last
+        if last is not None:
+            if last.stack is layer.stack and last.index < layer.index and not last.is_done:
+                return last
+            if not last.is_done:
+                self.memory.note_failure(last)
+            self._left_over = last.outside.largest if last.is_done else self._left_over
+        self._last = last = None  # if its graph is gone, it now goes too
+        with internals.no_torch_function(), Unwatched():
+            self._last = self._begin(layer, module, [*map(local_of, inputs_of(args, kwargs))])
+        return self._last
+
+    def _begin(self, layer: Layer, module: nn.Module, inputs: list[Tensor]) -> Run:
+        memory, main = self.memory, inputs[0] if inputs else next(module.parameters())
+        self._count += 1
+        memory.modules.add(module)
+        memory.take_stock(gauge_for(main.device), anew=self._count == 2 or not self._count % _LOOKS_AGAIN_AFTER)
+        ranks = tuple(tensor.ndim for tensor in inputs)
+        kind = main.dtype, ranks, module.training, memory.trainable, backends.autocast_state()
+        batch = Batch(kind, (main.numel(),) if main.is_nested or not main.ndim else tuple(main.shape))
+        forecast = self._forecasts.setdefault(layer.stack, Forecast())
+        memory.enter(run := Run(layer.stack, forecast, batch, main))
+        self._most_waiting = max(self._most_waiting, sum(other.stack is run.stack for other in memory.waiting()))
+        if run.pool.heap:  # of an earlier forward, or of another model
+            unit = forecast.unit(batch)
+            memory.make_room(run, math.inf if unit is None else forecast.needs(layer.index, unit).work)
+        return run
+
+    def _anchor(self, run: Run, outputs: Any) -> None:
+        with internals.no_torch_function():
+            node = next((tensor.grad_fn for tensor in tensors_in(outputs) if tensor.grad_fn is not None), None)
+        if node is not None:
+            node.register_prehook(functools.partial(self._in_backward, run))
+            run.is_anchored = True
+
+    # --- Choosing
+
+    def _goes_plain(self, run: Run, layer: Layer) -> bool:
+        """Whether the remaining layers fit with nothing recomputed. If so, they are counted as if they had run."""
+        memory, forecast, states = self.memory, run.forecast, layer.stack.states
+        if not run.is_foreseen or forecast.communicating or (unit := run.unit or forecast.unit(run.batch)) is None:
+            return False
+        last, room = forecast.needs(len(states) - 1, unit), memory.room(run)
+        if room < last.work + last.saved * (len(states) - layer.index):  # the usual case, told quickly
+            return False
+        saved = [forecast.needs(index, unit).saved for index in range(len(states))]
+        remaining = range(layer.index, len(states))
+        kept = sum(saved[layer.index :])
+        # In the backward, gradients take the place of what each layer kept.
+        replaced = sum(min(saved[index], forecast.gradients.get(index, 0)) for index in remaining)
+        later = max(memory.missing - replaced, 0) + max(
+            run.head, run.outside.after + self._left_over, last.work - last.saved
+        )
+        expected = self._most_waiting - sum(other.stack is run.stack for other in memory.waiting())
+        spare = expected * (sum(saved) + run.head) + run.all_inputs + run.outside.after + last.work
+        spare += 2 * sum(other.leanest for other in self._forecasts.values() if other is not forecast)
+        if memory.margin * (kept + later) + spare > room:
+            return False
+        memory.foresee(run, kept + later)
+        run.unrecorded, run.could_keep_less = kept, True
+        for index in remaining:
+            self._count_work(run, (states[index].ranking or ranking.UNRANKED).full, 0)
+        return True
+
+    def _after_layer(self, run: Run, partitioner: RankingPartitioner, ending: Ending) -> None:
+        memory, layer, forecast = self.memory, ending.layer, run.forecast
+        index, layer.state.ranking = layer.index, partitioner.ranking
+        if partitioner.solving:
+            memory.modules.add(ending.module)
+            forecast.gradients[index] = trainable_bytes(ending.module)
+        if ending.recording.peers or ending.inner_units:
+            forecast.communicating.add(index)
+        sizes = sizes_of(ending, run.gauge, is_sharded=bool(units.units_of(ending.module) or ending.inner_units))
+        run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
+        work = sizes.fixed.work + sizes.scaled.work
+        # First for its own backward, where it does not help to drop what this layer has kept.
+        memory.make_room(run, work + self._gradients_by(forecast, index), counted=sizes.left)
+        run.backward = work + memory.missing
+        self._offer(run, layer, partitioner.ranking, ending)
+
+        needs = [run.head, run.outside.after + self._left_over]
+        needs += [other.backward for other in memory.waiting() if other is not run]
+        if index + 1 in layer.stack.states:
+            beside = max(self._gradients_by(forecast, index + 1), self._left_over)
+            needs.append(forecast.needs(index + 1, run.unit).work + beside)
+        else:
+            forecast.leanest = max(forecast.leanest, run.all_inputs + max(run.head, work))
+        memory.make_room(run, max(needs))
+        if not run.pool.heap:
+            shortfall.warn_if_over(memory, run, layer, sizes.fixed.saved + sizes.scaled.saved - sizes.left)
+
+    def _gradients_by(self, forecast: Forecast, index: int) -> int:
+        """Those that are allocated by the end of this layer's backward."""
+        if not self.memory.missing or self._most_waiting > 1:
+            return self.memory.missing
+        return max(self.memory.missing - sum([nbytes for at, nbytes in forecast.gradients.items() if at < index]), 0)
+
+    def _offer(self, run: Run, layer: Layer, ranked: Ranking, ending: Ending) -> None:
+        """Put in the pool what the layer holds and could recompute."""
+        spared = 0.0
+        for value in ending.kept:
+            if value.node is not None and value.name is not None:
+                rank, share = ranked.worth.get(value.name) or ranking.UNKNOWN
+                run.pool.add(value, rank, functools.partial(self._on_drop, layer, share * run.input_bytes))
+                spared += share
+        self._count_work(run, ranked.full, max(ranked.full - spared, 0))
+
+    def _on_drop(self, layer: Layer, work: float, nbytes: int) -> None:
+        self._recomputed += work
+        path, why, kept, dropped = layer.state.last
+        if kept is not None and dropped is not None and kept > nbytes:
+            layer.state.last = LastCall(path, why, kept - nbytes, dropped + nbytes)
+
+    def _count_work(self, run: Run, full: float, recomputed: float) -> None:
+        self._work += run.input_bytes
+        self._full_recomputes += full * run.input_bytes
+        self._recomputed += recomputed * run.input_bytes
+
+    # --- Learning from the backward
+
+    def _in_backward(self, run: Run, gradients: tuple[Tensor, ...]) -> None:
+        if (backward := internals.current_backward()) != self._surveyed:
+            self._surveyed, runs = backward, [other for other in self.memory.waiting() if other.spans]
+            is_due = self._count % _LOOKS_AGAIN_AFTER < len(runs)
+            if is_due or not all(other.forecast.has_seen(other.batch) for other in runs):
+                self._survey(runs)
+            if run.watermark is not None and runs:
+                internals.after_backward(functools.partial(self.memory.after_backward, runs))
+        run.is_done = run.is_done or not internals.keeps_graph()
+
+    def _survey(self, runs: list[Run]) -> None:
+        spans, shapes = [run.spans for run in runs], [run.batch.shape for run in runs]
+        for index, found in outside.survey(frames.backward_roots(), spans, shapes).items():
+            run = runs[index]
+            if (unit := run.unit or run.forecast.unit(run.batch)) is not None:
+                run.forecast.note_batch(Observed(run.batch, unit, found))
+            if not run.is_foreseen:
+                run.learn(found)
+                self.memory.peak = max(self.memory.peak, 0 if run.watermark else int(run.peak))

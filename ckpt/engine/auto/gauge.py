@@ -1,0 +1,91 @@
+"""How many bytes are in use on a device. This is all that `auto` does differently on a CPU and on an accelerator."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ckpt.errors import PolicyError
+
+NEEDS_BUDGET = (
+    "auto fits an accelerator's memory, and a CPU has no such limit. Give a budget for the model's tensors and what a "
+    "step allocates, as in auto:4GiB."
+)
+_USABLE = 0.9  # of what the allocator could get; the rest is for its unused blocks, and for other processes
+
+
+class Watermark(NamedTuple):
+    peak: int  # the allocator's own, since whoever last reset it
+    failures: int  # out-of-memory errors
+
+
+class Gauge:
+    """A CPU's allocator keeps no counts, so this one adds up what it is shown and told."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
+        self.shown = 0
+
+    def show(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Each counts once, until it is freed."""
+        sizes = self.sizes
+        for held in storages:
+            if weakref.ref(held) not in sizes:
+                sizes[weakref.ref(held, self._forget)] = nbytes = held.nbytes()
+                self.shown += nbytes
+
+    def _forget(self, key: weakref.ref[torch.UntypedStorage]) -> None:
+        self.shown -= self.sizes.pop(key)
+
+    def in_use(self, told: int) -> int:
+        """`told` is the caller's own count of what was not shown."""
+        return self.shown + told
+
+    def watermark(self) -> Watermark | None:
+        return None
+
+    def total(self) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def capacity(self) -> int:
+        """The budget if none is given."""
+        raise PolicyError(NEEDS_BUDGET)
+
+
+class AllocatorGauge(Gauge):
+    """Reads an accelerator's counters. That does not wait for the device, and nothing is reset."""
+
+    def __init__(self, allocator: Any, device: torch.device) -> None:
+        self.allocator, self.device = allocator, device
+
+    def show(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """The allocator has counted them."""
+
+    def in_use(self, told: int) -> int:
+        return int(self._counters()["allocated_bytes"]["all"]["current"])
+
+    def watermark(self) -> Watermark:
+        counters = self._counters()
+        return Watermark(counters["allocated_bytes"]["all"]["peak"], counters.get("num_ooms", 0))
+
+    def total(self) -> int:
+        return int(self.allocator.mem_get_info(self.device)[1])
+
+    def capacity(self) -> int:
+        free, total = self.allocator.mem_get_info(self.device)
+        share = getattr(self.allocator, "get_per_process_memory_fraction", lambda device: 1)(self.device)
+        return int(_USABLE * min(free + self._counters()["reserved_bytes"]["all"]["current"], share * total))
+
+    def _counters(self) -> Any:
+        return self.allocator.memory_stats_as_nested_dict(self.device)
+
+
+@functools.cache
+def gauge_for(device: torch.device) -> Gauge:
+    allocator = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+    return AllocatorGauge(allocator, device) if hasattr(allocator, "memory_stats_as_nested_dict") else Gauge()

@@ -1,0 +1,87 @@
+"""One model's budget, and how much of it is left."""
+
+from __future__ import annotations
+
+import math
+import weakref
+
+from torch import nn
+
+from ckpt.engine.auto.gauge import Gauge
+from ckpt.engine.auto.run import Run
+from ckpt.engine.auto.states import Optimizers, States
+
+_MARGIN = 1.05  # on what is yet to be allocated, for kernels' own scratch
+_AFTER_FAILURE = 0.9  # of the budget, for each step that runs out of memory
+
+
+class Memory:
+    def __init__(self, limit: int | float | None) -> None:
+        self.limit = limit
+        self.budget: int | None = None
+        self.peak = 0  # the highest so far
+        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the model, or at least its layers
+        self.missing = 0  # the gradients that the next backward will allocate
+        self.trainable = 0
+        self.margin, self._usable = _MARGIN, 1.0
+        self._states: States | None = None
+        self._optimizers: Optimizers | None = None
+        self._resident = 0
+        self._runs: list[weakref.ref[Run]] = []
+
+    def take_stock(self, gauge: Gauge, anew: bool) -> None:
+        """Before a run. Gradients and optimizer state are counted each time, and the rest only `anew`."""
+        if anew or self._states is None or self._states.is_outdated():
+            if self.limit is None:
+                self.budget = gauge.capacity()
+            else:
+                self.budget = self.limit if isinstance(self.limit, int) else int(self.limit * gauge.total())
+            self._states = States(self.modules)
+            if gauge.watermark() is None:
+                self._optimizers = self._optimizers or Optimizers()
+        there, self.missing = self._states.gradients()
+        optimizer = self._optimizers.state_bytes(self._states) if self._optimizers else 0
+        self._resident, self.trainable = self._states.fixed + there + optimizer, there + self.missing
+
+    def waiting(self) -> list[Run]:
+        """The runs whose backward is yet to come, oldest first."""
+        return [run for ref in self._runs if (run := ref()) is not None and not run.is_done]
+
+    def enter(self, run: Run) -> None:
+        for other in (waiting := self.waiting()):
+            other.is_left = True
+        self._runs = [*map(weakref.ref, (*waiting, run))]
+        run.pool.forget_freed()
+
+    def in_use(self, run: Run) -> int:
+        return run.gauge.in_use(self._resident + int(sum([other.unshown for other in self.waiting()])))
+
+    def room(self, run: Run) -> float:
+        return self._usable * (self.budget or 0) - self.in_use(run)
+
+    def make_room(self, run: Run, need: float, counted: int = 0) -> None:
+        """Drop values until `need` fits, or none is left. `counted` is the part of it that is in use already."""
+        wanted = self.margin * need - counted
+        while run.pool.drop(wanted - self.room(run)):
+            pass
+        if need < math.inf:
+            self.foresee(run, need - counted)
+
+    def foresee(self, run: Run, need: float) -> None:
+        if (peak := self.in_use(run) + need) > run.peak:
+            run.peak, run.need = peak, need
+            self.peak = self.peak if run.watermark else max(self.peak, int(peak))
+
+    def after_backward(self, runs: list[Run]) -> None:
+        """A watermark that has moved is this step's peak, and corrects the margin. One that has not is only a bound."""
+        fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].watermark, runs[0].gauge.watermark()
+        if now is not None and before is not None and now.peak != before.peak:
+            self.peak = max(self.peak, now.peak)
+            if fullest.need > 0:
+                self.margin = max(self.margin, _MARGIN * (1 + (now.peak - fullest.peak) / fullest.need))
+
+    def note_failure(self, run: Run) -> None:
+        """If it ran out of memory inside the budget, the allocator's unused blocks or another process took more."""
+        before, now = run.watermark, run.gauge.watermark()
+        if now is not None and before is not None and now.failures > before.failures and run.could_keep_less:
+            self._usable *= _AFTER_FAILURE

@@ -1,0 +1,105 @@
+"""The part of a step that lies outside the layers: embeddings, the head, and a loss that may be outside the model.
+
+No hook of ours runs there, but it leaves nodes on the autograd graph, and each knows the size of its results. So the
+graph is read once the backward has begun. The count is an upper bound: it takes every result to be kept.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ckpt.compat import internals
+
+_Size = tuple[int, Sequence[int]]  # the bytes of all of a node's results, and the shape of the first
+_DECLARED = "ckpt: bytes"
+_VIEWS = (
+    "Alias", "AsStrided", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Split", "Squeeze", "TBackward",
+    "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View", "BackwardHook",
+)  # fmt: skip
+
+
+class Outside(NamedTuple):
+    """In bytes, around one run through a stack."""
+
+    before: int = 0  # made ahead of its layers, or between them
+    after: int = 0
+    largest: int = 0  # of the results after it
+    weight: int = 0  # the largest weight, or cast of one, that gets a gradient there
+    pairs: int = 0  # how many results have a size for each pair of tokens, as a contrastive loss's do
+
+
+def declare(result: Tensor, first_node: int, nbytes: int) -> None:
+    """The nodes from `first_node` up to this result never hold more than a few tensors of `nbytes` at once."""
+    if result.grad_fn is not None:
+        result.grad_fn.metadata[_DECLARED] = first_node, nbytes  # type: ignore[index]
+
+
+def survey(
+    roots: Iterable[Any], runs: Sequence[Sequence[range]], shapes: Sequence[Sequence[int]]
+) -> dict[int, Outside]:
+    """`runs` has, in order, the numbers of each layer's nodes, and `shapes` their inputs'.
+
+    The result is for the runs that this graph reaches.
+    """
+    spans = sorted((span.start, span.stop, index) for index, run in enumerate(runs) for span in run)
+    reached, others = set(), []
+    for number, node in _nodes_behind(roots):
+        _, stop, index = spans[max(bisect.bisect_left(spans, (number + 1,)) - 1, 0)]
+        if spans[0][0] <= number < stop:
+            reached.add(index)
+        else:
+            others.append((number, node))
+    found: dict[int, collections.Counter[str]] = {index: collections.Counter() for index in sorted(reached)}
+    for number, (nbytes, shape), is_view, is_weight in _results(others) if found else ():
+        index = max((index for index in found if runs[index][0].start <= number), default=min(found))
+        counts, place = found[index], "after" if number >= runs[index][-1].stop else "before"
+        if is_weight:
+            counts["weight"] = max(counts["weight"], nbytes)
+        else:
+            given = shapes[index]
+            counts["pairs"] += any(
+                size > 1 and shape.count(size) > max(given.count(size), 1)
+                for size in (*given[:-1], math.prod(given[:-1]))
+            )
+            counts[place] += 0 if is_view else nbytes
+            counts["largest"] = max(counts["largest"], nbytes if place == "after" else 0)
+    return {index: Outside(**counts) for index, counts in found.items()}
+
+
+def _nodes_behind(roots: Iterable[Any]) -> list[tuple[int, Any]]:
+    """Without the leaves, and with sources first."""
+    pending, seen = [*roots], {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    numbered = ((internals.number_of(node), node) for node in seen if node is not None and node.next_functions)
+    return sorted(numbered, key=lambda pair: pair[0])
+
+
+def _results(nodes: list[tuple[int, Any]]) -> Iterable[tuple[int, _Size, bool, bool]]:
+    """Each node's number and size, and whether it makes only a view, and only another form of a weight."""
+    declared = [(*found, number) for number, node in nodes if (found := node.metadata.get(_DECLARED))]
+    weights = set()
+    for _, nbytes, last in declared:
+        yield from [(last, (nbytes, ()), False, False)] * 2
+    for number, node in nodes:
+        sources = [source for source, _ in node.next_functions if source is not None]
+        is_view, leaves = node.name().startswith(_VIEWS), [leaf for leaf in sources if not leaf.next_functions]
+        yield from ((number, _size_of(leaf), False, True) for leaf in leaves)
+        is_weight = (is_view or node.name().startswith("ToCopy")) and weights.union(leaves).issuperset(sources)
+        if is_weight:
+            weights.add(node)
+        if is_weight or not any(first <= number <= last for first, _, last in declared):
+            yield number, _size_of(node), is_view, is_weight
+
+
+def _size_of(node: Any) -> _Size:
+    results = internals.results_of_node(node)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in results), results[0][0] if results else ()

@@ -1,0 +1,92 @@
+"""Which of a layer's values `auto` holds while there is room, and how much recompute each one spares.
+
+They are the ones that `selective` would save. Unlike there, each keeps its node, so it can still be dropped later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Value
+from ckpt.engine.partition.partitioners import Partitioner, cheapest_to_save
+from ckpt.plans import ValueName
+
+
+class Worth(NamedTuple):
+    rank: int  # the logarithm of the work spared for each byte; the lowest is dropped first
+    share: float  # of the layer's forward
+
+
+class Ranking(NamedTuple):
+    worth: dict[ValueName, Worth | None]  # None for a compute-intensive result that is better recomputed from others
+    labels: frozenset[str]
+    full: float  # the share of the forward that `full` redoes
+
+
+UNRANKED = Ranking({}, frozenset(), 1.0)
+UNKNOWN = Worth(0, 0.0)
+_MOST_RANKINGS = 32
+
+
+class RankingPartitioner(Partitioner):
+    needs_names = keeps_nodes = True
+
+    def __init__(self, ranking: Ranking, holds: bool, solving: bool, known: dict[int, Ranking]) -> None:
+        """Like layers share their ranking through `known`."""
+        self.ranking, self.holds, self.solving, self.known = ranking, holds, solving, known
+        self.labels = ranking.labels
+
+    def place(self, node: Node, name: ValueName | None) -> Placement:
+        return SAVE if self.holds and self.ranking.worth.get(name, node.compute_intensive) else RECOMPUTE  # type: ignore[arg-type]
+
+    def finish(self, graph: Graph, saved: Collection[Value]) -> None:
+        if self.solving:
+            key = hash(tuple((value.name, value.nbytes, value in saved) for value in graph.values if value.node))
+            if key not in self.known:
+                if len(self.known) >= _MOST_RANKINGS:
+                    self.known.clear()
+                self.known[key] = _rank(graph, saved)
+            found = self.known[key]
+            # A name that this call lacks may come back, as an expert's does.
+            self.ranking = Ranking(self.ranking.worth | found.worth, self.ranking.labels | found.labels, found.full)
+
+
+def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
+    work = {node: _work(node, made) for node, made in graph.products().items() if node.compute_intensive and made}
+    candidates = {value for value in graph.values if value.name is not None or value.residual is not None}
+    chosen = cheapest_to_save(graph, saved, candidates, work)
+    spared = {value: _work_behind(value, chosen, work) for value in chosen if value.node and value.name}
+    total = sum(work.values()) or 1.0
+    full = sum(work.get(node, 0) for node in {value.node for value in graph.needed_for(saved)} if node) / total
+    scale = full / (sum(spared.values()) or 1.0)  # two values may spare the same node
+    worth: dict[ValueName, Worth | None] = {v.name: None for v in graph.values if v.name and v.node in work}
+    for value, amount in spared.items():
+        assert value.name is not None
+        density = amount / total * sum(v.nbytes for v in spared) / max(value.nbytes, 1)
+        worth[value.name] = Worth(round(math.log2(density)) if density else -64, amount * scale)
+    return Ranking(worth, frozenset(name[1] for name, found in worth.items() if found), full)
+
+
+def _work(node: Node, made: list[Value]) -> float:
+    """Multiplications, up to a factor for the dtype. Sizes tell them, whatever the kernel.
+
+    A matmul that makes mkn of them has operands of mk and kn elements and a result of mn, whose product is (mkn)².
+    """
+    result = max(made, key=lambda value: value.nbytes)
+    if node.traits.kind is Kind.ATTENTION and result.layout is not None and len(shape := result.layout[1]) > 2:
+        return 2 * result.nbytes * max(shape[-3:-1]) * math.sqrt(result.layout[0].itemsize)
+    operands = sorted(value.nbytes for value in node.inputs)[-2:]
+    return math.sqrt(result.nbytes * math.prod(operands))
+
+
+def _work_behind(value: Value, chosen: Collection[Value], work: dict[Node, float]) -> float:
+    """What recomputing this one value takes, if the other chosen ones are there."""
+    pending, nodes = [value.node], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [source.node for source in node.inputs if source not in chosen]
+    return sum(work.get(node, 0) for node in nodes)

@@ -1,0 +1,264 @@
+"""`auto` keeps each step inside its budget, as the allocator sees it, and recomputes little."""
+
+import functools
+import math
+import random
+import warnings
+
+import bitsandbytes as bnb
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import ckpt
+from tests import budgets, toys
+from tests.budgets import Run, peaks_of
+from tests.toys import Net, batch, long, loss_of
+
+
+def budget_for(model, step, share=1.25, **options):
+    """A share of `full`'s peak above the states."""
+    full = ckpt.measure(ckpt.apply(model, "full"), step, **options)
+    states = full.parameters + full.gradients + full.optimizer
+    return int(states + share * (full.peak - states))
+
+
+def flops_of(model, steps):
+    counts = []
+    for step in steps:
+        with FlopCounterMode(display=False) as counter:
+            step(model).backward()
+        model.zero_grad()
+        counts.append(counter.get_total_flops())
+    return counts
+
+
+def in_nf4(model):
+    for layer in budgets.layers_of(model):
+        for name, linear in list(layer.named_modules()):
+            if isinstance(linear, nn.Linear):
+                quantized = bnb.nn.Linear4bit(linear.in_features, linear.out_features, False, quant_type="nf4")
+                quantized.load_state_dict(linear.state_dict())
+                layer.set_submodule(name, quantized.to("cpu"))
+    model.is_loaded_in_4bit = True
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+
+
+@pytest.mark.parametrize("training", ["all weights", long("lora"), long("qlora")])
+def test_on_log_normal_lengths_no_step_passes_the_budget_and_little_is_recomputed(training):
+    run, draw = Run(layers=12, hidden=128, tokens=512, lora=training == "lora", optimizer="adamw"), random.Random(0)
+    model = in_nf4(run.build()) if training == "qlora" else run.build()
+    lengths = [min(round(draw.lognormvariate(math.log(150), 0.6)), 512) for _ in range(36)]
+    lengths[:26] = [*(min(length, 300) for length in lengths[:25]), 512]
+    steps = [run.step(run.batch(tokens=length, padding=draw.randrange(1, length // 2))) for length in lengths]
+    policy = f"auto:{(budget := budget_for(model, steps[25], **run.options))}"
+    assert max(peaks_of(ckpt.apply(model, policy), steps, **run.options)) <= budget
+
+    short = run.step(run.batch(tokens=16, padding=1))  # matmuls' FLOPs go with the tokens; a CPU's attention has none
+    (plain,), (full,) = (flops_of(ckpt.apply(model, fixed), [short]) for fixed in ("none", "full"))
+    ckpt.apply(model, policy)
+    stepped = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    peaks_of(model, steps[:9], accumulate=True), steps[9](model).backward(), stepped.step(), model.zero_grad()
+    tokens = sum(lengths[10:]) / 16
+    share = (sum(flops_of(model, steps[10:])) - plain * tokens) / ((full - plain) * tokens)
+    print(f"{training}: {share:.3f} of full's extra FLOPs")
+    assert 0.05 < share <= 0.35
+
+
+JOBS = {
+    "bert, bf16, lora": Run("bert", precision="bf16", lora=True, optimizer="adamw"),
+    "gpt2, accumulating": Run("gpt2", accumulate=True, optimizer="adamw"),
+    "gemma2, autocast": Run("gemma2", precision="autocast", config={"attn_implementation": "eager"}),
+    "llama with a cache": Run(config={"use_cache": True}),
+    "llama, wide vocabulary": Run(config={"vocab_size": 4000}, optimizer="sgd"),
+    "mixtral": Run("mixtral", layers=3, config={"num_local_experts": 4, "experts_implementation": "eager"}),
+}
+
+
+@pytest.mark.parametrize("share", [long(1.01), 1.5, long(4)])
+@pytest.mark.parametrize("job", JOBS)
+def test_other_models_stay_inside_it_too_with_a_late_long_batch_and_late_changes(job, share):
+    run = JOBS[job]
+    model, longest = run.build(), run.step(run.batch(padding=3))
+    change = functools.partial(budgets.skew_routing, busy=[0, 1]) if job == "mixtral" else budgets.add_logging
+    budget = budget_for(model, budgets.after(change, longest), share, **run.options)
+    shapes = [(1, 30, 0), (2, 40, 0), (2, 32, 5), (2, 64, 0), (2, 48, 9)]
+    steps = [*(run.step(run.batch(*shape)) for shape in shapes), longest, budgets.after(change, longest), longest]
+    assert max(peaks_of(ckpt.apply(model, f"auto:{budget}"), steps, **run.options)) <= budget
+    status = ckpt.status(model)
+    assert status.recomputed < status.full_recomputes
+
+
+@pytest.mark.parametrize("job", ["bert, bf16, lora", long("gemma2, autocast"), "mixtral"])
+def test_training_is_bit_identical_whatever_is_kept(job):
+    run, models = JOBS[job], []
+    budget = budget_for(run.build(), run.step(run.batch(padding=3)), 1.5)
+
+    def program(model):
+        models.append(model)
+        loss = run.step(run.batch(tokens=random.choice([8, 40, 90, 128]), padding=2))(model)
+        loss.backward()
+        paths.update(toys.paths(model))
+        return loss
+
+    paths = set()
+    toys.assert_same_training(run.build, program, f"auto:{budget}", steps=10)
+    assert {"steady", "none"} <= paths
+
+
+def toy_step(tokens):
+    x = batch(tokens)
+    return lambda model: loss_of(model(x))
+
+
+def test_with_room_for_everything_it_recomputes_and_records_nothing():
+    model, step = Net(depth=4), toy_step(64)
+    (plain,) = flops_of(model, [step])
+    ckpt.apply(model, f"auto:{2 * ckpt.measure(model, step).peak}")
+    first, *later = flops_of(model, [step] * 3)
+    assert (first > plain, later) == (True, [plain, plain])
+    assert toys.paths(model) == {"none"}
+    assert toys.dispatched(lambda: step(model).backward()) == 0
+
+
+def pairs(tokens, count=2):
+    """Several forwards before one backward, as in DPO."""
+    steps = [toy_step(tokens) for _ in range(count)]
+    return lambda model: math.prod(step(model) for step in steps)
+
+
+@pytest.mark.parametrize("share", [1.05, 1.6, 2.5])
+@pytest.mark.parametrize("first", ["one forward", "three forwards"])
+def test_several_forwards_before_one_backward_fit_even_if_they_come_late(first, share):
+    model = Net(depth=6)
+    budget = budget_for(model, pairs(128, 3), share)
+    steps = [pairs(128, 1 if first == "one forward" else 3)] * 3 + [pairs(128, 2), pairs(128, 3), pairs(128, 3)]
+    assert max(peaks_of(ckpt.apply(model, f"auto:{budget}"), steps)) <= budget
+
+
+def test_values_that_a_second_forward_drops_are_recomputed_exactly():
+    def program(model):
+        model.steps = getattr(model, "steps", 0) + 1
+        loss = pairs(96, 1 + 2 * (model.steps > 3))(model)
+        loss.backward()
+        return loss
+
+    make = functools.partial(Net, depth=6)
+    toys.assert_same_training(make, program, f"auto:{budget_for(make(), pairs(96, 3), 1.3)}", steps=6)
+
+
+def test_a_pipelines_order_of_forwards_and_backwards_fits():
+    def schedule(model):
+        losses = [toy_step(128)(model) for _ in range(3)]
+        for _ in range(4):
+            losses.pop(0).backward()
+            losses.append(toy_step(128)(model))
+        return sum(losses)
+
+    model = Net(depth=6)
+    budget = int(1.3 * max(peaks_of(ckpt.apply(model, "full"), [schedule] * 2)))
+    assert max(peaks_of(ckpt.apply(model, f"auto:{budget}"), [schedule] * 3)) <= budget
+    assert ckpt.status(model).recomputed < 0.9 * ckpt.status(model).full_recomputes
+
+
+@pytest.mark.parametrize("loss", ["logits", "chunked", "pairs of tokens"])
+def test_a_loss_outside_the_model_counts(loss):
+    model = Net(depth=6)
+    model.head = nn.Linear(toys.WIDTH, 2048)
+
+    def step_of(tokens):
+        x, labels = batch(tokens), torch.randint(2048, (toys.BATCH * tokens,))
+
+        def step(model):
+            hidden = model(x).flatten(0, 1)
+            if loss == "chunked":
+                return ckpt.chunked_cross_entropy(hidden, model.head, labels)
+            logits = model.head(hidden) if loss == "logits" else hidden @ hidden.T
+            return F.cross_entropy(logits, labels % logits.shape[1])
+
+        return step
+
+    budget, steps = budget_for(model, step_of(256), 1.1), [*map(step_of, (64, 64, 100, 256, 200, 128))]
+    assert max(peaks_of(ckpt.apply(model, f"auto:{budget}"), steps)) <= budget
+    assert ckpt.status(model).recomputed < 0.7 * ckpt.status(model).full_recomputes
+
+
+def test_an_encoder_and_a_decoder_share_it():
+    import transformers as hf
+
+    config = hf.T5Config(vocab_size=64, d_model=32, d_kv=8, d_ff=128, num_layers=3, num_heads=4, use_cache=False)
+    config.decoder_start_token_id = 0
+    model = hf.T5ForConditionalGeneration(config).train()
+
+    def step_of(lengths):
+        ids, labels = (torch.randint(3, 64, (2, length)) for length in lengths)
+        return lambda model: model(ids, labels=labels).loss
+
+    budget = budget_for(model, step_of((128, 128)))
+    steps = [*map(step_of, [(32, 16), (32, 16), (64, 16), (16, 128), (128, 16), (128, 128), (64, 64)])]
+    assert max(peaks_of(ckpt.apply(model, f"auto:{budget}"), steps)) <= budget
+
+
+def test_evaluation_and_generation_between_steps_and_inside_one_fit():
+    run = Run(layers=6)
+    model, inputs = run.build(), run.batch(padding=3)
+
+    def step(model):
+        model.eval().generate(inputs["input_ids"][:1, :8], max_new_tokens=3, use_cache=True)
+        loss = model.train()(**inputs).loss
+        with torch.no_grad():  # a reference model's forward
+            return loss * 1 if model(**inputs).loss is None else torch.enable_grad()(loss.mul)(2)
+
+    budget = budget_for(model, step, 1.5)
+    assert max(peaks_of(ckpt.apply(model, f"auto:{budget}"), [step] * 4)) <= budget
+    assert ckpt.status(model).recomputed < ckpt.status(model).full_recomputes
+
+
+def test_a_second_model_drops_what_the_first_has_kept():
+    both = nn.ModuleList([Net(depth=6), Net(depth=6)])
+    x = batch(256)
+
+    def step(both):
+        return loss_of(both[1](both[0](x)))
+
+    for model in both:
+        ckpt.apply(model, "full")
+    budget = int(1.3 * max(peaks_of(both, [step] * 2)))
+    states = 2 * sum(weight.nbytes for weight in both[0].parameters())  # on a CPU a model knows only its own
+    for model in both:
+        ckpt.apply(model, f"auto:{budget - states}")
+    assert max(peaks_of(both, [step] * 4)) <= budget
+
+
+def test_a_step_that_fails_and_is_caught_leaves_the_room_as_it_was(no_collector):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model, step = Net(depth=6), toy_step(128)
+    ckpt.apply(model, f"auto:{budget_for(model, step, 1.5)}")
+    before = flops_of(model, [step] * 3)[-1]
+    with model.layers[4].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        step(model)
+    assert flops_of(model, [step]) == [before]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "head", "cause"),
+    [(2, 8, "weights, gradients and optimizer state"), (256, 8, "one layer's backward"), (64, 8192, "chunk_loss")],
+)
+def test_if_nothing_fits_it_is_as_lean_as_full_and_warns_once(tokens, head, cause):
+    model, x, wide = Net(depth=4), batch(tokens), torch.randn(toys.WIDTH, head)
+
+    def step(model):
+        return (model(x) @ wide).log_softmax(-1)[..., 0].mean()
+
+    full = peaks_of(ckpt.apply(model, "full"), [step] * 3)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", ckpt.RecomputeWarning)
+        peaks = peaks_of(ckpt.apply(model, f"auto:{full[-1] // 2}"), [step] * 3)
+    (message,) = (str(warning.message) for warning in warned if warning.category is ckpt.RecomputeWarning)
+    assert peaks[-1] <= full[-1]
+    assert cause in message

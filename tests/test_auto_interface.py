@@ -1,0 +1,198 @@
+"""Spelling `auto`, its status, copies, the compiler, and an accelerator's counters played on a CPU."""
+
+import argparse
+import copy
+import gc
+import json
+import pickle
+import weakref
+
+import pytest
+import torch
+import yaml
+from torch.optim import optimizer as optimizers
+
+import ckpt
+from ckpt.attach.forward import layers_in
+from ckpt.engine.auto import controller, run
+from ckpt.engine.auto.gauge import AllocatorGauge, Gauge
+from tests import compiled, toys
+from tests.budgets import peaks_of
+from tests.conftest import NEEDS_GPU
+from tests.test_auto import budget_for, flops_of, toy_step
+from tests.toys import Net, batch, loss_of
+
+
+@pytest.mark.parametrize(
+    ("spelled", "text"),
+    [
+        (" Auto ", "auto"),
+        ("auto: 70 gib", "auto:70GiB"),
+        ("auto:70g", "auto:70GiB"),
+        ("auto:1.5GB", "auto:1500MB"),
+        ("auto:123457", "auto:123457"),
+        ("auto:82.5 %", "auto:82.5%"),
+        ("auto:100%", "auto:100%"),
+    ],
+)
+def test_it_is_read_from_text_flags_and_yaml(spelled, text):
+    flags = ckpt.add_arguments(argparse.ArgumentParser()).parse_args(["--recompute", spelled])
+    config = yaml.safe_load(yaml.safe_dump({"recompute": spelled}))
+    policies = [ckpt.Policy.parse(spelled), ckpt.Policy.from_args(flags), ckpt.Policy.from_args(config)]
+    assert [*map(str, policies)] == [text] * 3
+    assert ckpt.Policy.parse(text).limit == policies[0].limit
+
+
+@pytest.mark.parametrize(
+    ("spelled", "message"),
+    [
+        ("auto:70", "Give a unit"),
+        ("auto:0.8", "auto:80%"),
+        ("auto:120%", "at most 100%"),
+        ("auto:plenty", "such as 70GiB"),
+        ("auto:", "such as 70GiB"),
+        ("auto+distribute", "no effect"),
+        ("atuo", "Did you mean 'auto'"),
+    ],
+)
+def test_a_bad_budget_is_refused_with_the_remedy(spelled, message):
+    with pytest.raises(ckpt.PolicyError, match=message):
+        ckpt.Policy.parse(spelled)
+
+
+def test_on_a_cpu_it_needs_a_budget():
+    with pytest.raises(ckpt.PolicyError, match="Give a budget"):
+        toys.one_step(ckpt.apply(Net(), "auto"))
+
+
+def test_it_has_no_estimate_but_can_be_planned_measured_and_verified():
+    model, step = ckpt.apply(Net(), "auto:1GiB"), toy_step(32)
+    with pytest.raises(ckpt.PolicyError, match="estimate the policy full"):
+        ckpt.estimate(model, step)
+    assert ckpt.estimate(model, step, policy="full").activations < ckpt.measure(model, step).activations
+    assert ckpt.plan(model, step, "1GiB").extra_flops == 0
+    ckpt.verify(model, step, steps=3)
+
+
+def test_status_has_the_budget_the_peak_and_the_shares():
+    model, step = Net(depth=6), toy_step(64)
+    budget = budget_for(model, step, 1.7)
+    (plain,), (full,) = (flops_of(ckpt.apply(model, policy), [step]) for policy in ("none", "full"))
+    real = sum(flops_of(ckpt.apply(model, f"auto:{budget}"), [step] * 4)) / 4
+    peak = max(peaks_of(ckpt.apply(model, f"auto:{budget}"), [step] * 4))
+    status = ckpt.status(model)
+    assert peak <= status.peak <= status.budget == budget
+    assert status.recomputed / status.full_recomputes == pytest.approx((real - plain) / (full - plain), abs=0.1)
+    assert json.loads(status.to_json())["peak"] == status.peak
+    assert f"recomputed {status.recomputed:.0%} of the layers' forward, where full" in str(status)
+
+
+def test_a_copy_has_a_budget_of_its_own_and_nothing_outlives_the_model(no_collector):
+    hooks = len(optimizers._global_optimizer_post_hooks)
+    model, step = Net(depth=6), toy_step(64)
+    flops = flops_of(ckpt.apply(model, f"auto:{budget_for(model, step, 1.7)}"), [step] * 3)
+    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert flops_of(duplicate, [step] * 3) == flops
+    weight = weakref.ref(model.layers[0].up.weight)
+    del model, duplicate
+    gc.collect()
+    assert (weight(), len(optimizers._global_optimizer_post_hooks)) == (None, hooks)
+
+
+def test_what_it_learns_is_bounded():
+    model = ckpt.apply(Net(depth=2), "auto:600KiB")
+    for step in range(200):
+        with torch.autocast("cpu", enabled=step % 2 == 1):
+            loss_of(model(torch.randn(1 + step % 3, 1 + step // 7, toys.WIDTH))).backward()
+    learnt = layers_in(model)[0].stack.controller
+    (forecast,) = learnt._forecasts.values()
+    assert len(forecast.observed) <= 2 * 3 * 10  # precisions, rows, and lengths at two for each doubling
+    assert len(learnt._last.pool.heap) <= 2 * 10
+
+
+def test_compiled_it_runs_as_full_says_so_and_compiles_no_more():
+    with pytest.warns(ckpt.RecomputeWarning, match="runs as full"):
+        auto = compiled.train("auto:1GiB", depth=3)
+    full = compiled.train("full", depth=3)
+    assert (auto.graphs, auto.kept) == (full.graphs, full.kept)
+    assert all(map(torch.equal, auto.gradients, full.gradients))
+
+
+class Allocator:
+    """Has only the calls of `torch.cuda` that neither wait nor reset. A step's peak is whatever the test says."""
+
+    def __init__(self, total):
+        self.total, self.others, self.peak, self.failures, self.counted = total, 0, 0, 0, Gauge()
+
+    def memory_stats_as_nested_dict(self, device):
+        now = {"all": {"current": self.counted.shown, "peak": self.peak}}
+        return {"allocated_bytes": now, "reserved_bytes": now, "num_ooms": self.failures}
+
+    def mem_get_info(self, device):
+        return self.total - self.others - self.counted.shown, self.total
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    played = Allocator(6_000_000)
+    gauge = AllocatorGauge(played, torch.device("cpu"))
+    monkeypatch.setattr(gauge, "show", played.counted.show)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    for module in (controller, run):
+        monkeypatch.setattr(module, "gauge_for", lambda device: gauge)
+    return played
+
+
+def kept_after(model, steps=2):
+    for _ in range(steps):
+        toy_step(96)(model).backward()
+    return sum(layer.kept for layer in ckpt.status(model).layers)
+
+
+@pytest.mark.parametrize(("policy", "budget"), [("auto", 0.9 * 5_500_000), ("auto:80%", 0.8 * 6_000_000)])
+def test_an_accelerators_budget_leaves_room_for_others(allocator, policy, budget):
+    allocator.others = 500_000
+    kept_after(model := ckpt.apply(Net(depth=6), policy))
+    assert ckpt.status(model).budget == pytest.approx(budget, abs=1)
+
+
+def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less(allocator):
+    model = ckpt.apply(Net(depth=6), "auto")
+    before = kept_after(model)
+    loss = toy_step(96)(model)
+    allocator.peak = 5_900_000  # a kernel with scratch of its own
+    loss.backward()
+    assert ckpt.status(model).peak == allocator.peak
+    assert kept_after(model, 1) < before - 300_000
+
+
+def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(allocator):
+    model = ckpt.apply(Net(depth=6), "auto")
+    before = kept_after(model)
+    toy_step(96)(model)
+    allocator.failures += 1
+    assert kept_after(model, 1) < before - 300_000
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+def test_on_a_gpu_it_holds_its_budget_waits_for_nothing_and_resets_nothing(device, monkeypatch):
+    def peak_of(model, tokens):
+        x = batch(tokens, device)
+        torch.cuda.reset_peak_memory_stats()
+        loss_of(model(x)).backward()
+        return torch.cuda.max_memory_allocated()
+
+    model = ckpt.apply(Net(depth=12).to(device), "full")
+    peak_of(model, 4096)
+    resident = torch.cuda.memory_allocated()
+    budget = resident + int(1.25 * (peak_of(model, 4096) - resident))
+    ckpt.apply(model, f"auto:{budget}")
+    assert max(peak_of(model, tokens) for tokens in (512, 512, 1024, 4096, 2048, 1024)) <= budget
+    assert ckpt.status(model).recomputed < 0.8 * ckpt.status(model).full_recomputes
+    x = batch(2048, device)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", None)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
