@@ -43,11 +43,19 @@ class LayerPlan:
         return self.grouped or self.rebuilds > 0
 
 
+class LayerSizes(NamedTuple):
+    """Of one call, in bytes."""
+
+    input: int = 0
+    kept: int = 0  # besides its arguments
+    dropped: int = 0
+
+
 class Sizes(NamedTuple):
     """What a plan was made for, in bytes, so that a step that outgrows it can be told."""
 
     activations: int  # the part of the peak that is not weights, gradients or optimizer state
-    layers: tuple[tuple[int, int], ...]  # each layer's input, and what it keeps besides its arguments
+    layers: tuple[LayerSizes, ...]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -174,10 +182,10 @@ def _sizes_from(entry: Any, count: int) -> Sizes | None:
     match entry:
         case None:
             return None
-        case [int(activations), list(pairs)] if len(pairs) == count:
-            if all([*map(type, _typed(pair, list, "a layer's sizes"))] == [int, int] for pair in pairs):
-                return Sizes(activations, tuple(map(tuple, pairs)))
-    raise ValueError("sizes is not a number and a pair of numbers for each layer")
+        case [int(activations), list(rows)] if len(rows) == count:
+            if all([*map(type, _typed(row, list, "a layer's sizes"))] == [int] * 3 for row in rows):
+                return Sizes(activations, tuple(map(LayerSizes._make, rows)))
+    raise ValueError("sizes is not a number, and three numbers for each layer")
 
 
 def printable(text: str) -> str:

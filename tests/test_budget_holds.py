@@ -93,6 +93,37 @@ def test_a_step_that_outgrows_its_plan_warns_once_with_the_bytes_and_the_cause(c
     assert format_bytes(plan.budget) in message
 
 
+def test_also_when_it_is_the_layers_backward_that_grows():
+    run = Run(layers=3, tokens=256)
+    model, step = run.build(), run.step(run.batch(padding=3))
+    plan = plan_with_share(model, step, 0.55)
+    model.set_attn_implementation("eager")
+    with pytest.warns(ckpt.RecomputeWarning, match="more than was planned"):
+        assert max(peaks_of(model, [step] * 2, accumulate=True)) > plan.budget
+
+
+def test_a_planned_step_with_a_long_and_then_a_short_forward_gets_no_warning():
+    def step(model):
+        return loss_of(model(batch(96))) * loss_of(model(batch(24)))
+
+    plan = plan_with_share(model := Net(), step, 0.6)
+    assert max(peaks_of(model, [step] * 3, accumulate=True)) <= plan.budget
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("rows", [(1, 2), (2, 1)])
+def test_learning_that_attention_saves_other_tensors_takes_no_more_memory(rows, dropout):
+    """With one row, unfused attention needs fewer copies."""
+    run = Run("bert", layers=2, tokens=256, config={"attention_probs_dropout_prob": dropout, "hidden_dropout_prob": 0})
+    first, later = (run.step(run.batch(rows=count)) for count in rows)
+    model = ckpt.apply(run.build(), "full")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        peaks = peaks_of(model, [first, first, later, later], accumulate=True)
+        assert peaks[2] <= peaks[3]
+        steps = iter([first, first, later, later] * 2)
+        toys.assert_same_training(run.build, lambda model: next(steps)(model).backward(), "full", steps=4)
+
+
 class Masking(Net):
     """It finds the padding by itself, and builds a mask only if there is any."""
 

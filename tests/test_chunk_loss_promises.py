@@ -361,10 +361,38 @@ def test_a_custom_function_on_deferred_logits_is_refused_and_the_remedy_works():
         return linear
 
     with pytest.warns(ckpt.RecomputeWarning, match="needs them whole"):
-        with pytest.raises(ckpt.RecomputeError, match=r"Pass the Function result\[\.\.\.\]"):
+        with pytest.raises(ckpt.RecomputeError, match=r"Pass it result\[\.\.\.\]"):
             own_loop(lambda: head(lambda result: result), ckpt.chunked_cross_entropy)
         mended = functools.partial(head, lambda result: result[...])
         assert_close_training(*(own_loop(mended, loss) for loss in (whole_cross_entropy, ckpt.chunked_cross_entropy)))
+
+
+@pytest.mark.filterwarnings("ignore:.*(saves nothing|jit)")
+@pytest.mark.parametrize("scripted", ["function", "module"])
+def test_torchscript_in_the_head_gets_real_numbers_in_an_evaluation(scripted):
+    def squash(x: torch.Tensor):
+        return x * torch.sigmoid(x)
+
+    head = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, VOCABULARY))
+    if scripted == "module":
+        head.insert(1, torch.jit.script(nn.SiLU()))
+    else:
+        compiled = torch.jit.script(squash)
+        head[0].register_forward_hook(lambda module, args, output: compiled(output))
+    hidden, labels = torch.randn(*SHAPE, WIDTH), batch()["labels"]
+    with torch.set_grad_enabled(scripted == "module"):
+        torch.testing.assert_close(
+            *(loss(hidden, head, labels) for loss in (ckpt.chunked_cross_entropy, whole_cross_entropy))
+        )
+
+
+def test_a_bias_that_is_broadcast_trains_as_it_does_whole():
+    def head():
+        linear = nn.Linear(WIDTH, VOCABULARY)
+        linear.bias = nn.Parameter(linear.bias[None])
+        return linear
+
+    assert_close_training(*(own_loop(head, loss) for loss in (whole_cross_entropy, ckpt.chunked_cross_entropy)))
 
 
 @pytest.mark.parametrize(

@@ -116,3 +116,71 @@ def test_such_a_model_can_be_copied_and_freed_of_its_policy():
         assert kept_after_a_step(duplicate) == kept
     ckpt.remove(model)
     assert set(vars(model.layers[0])) == attributes
+
+
+class Normed(Wide):
+    """Autograd saves a norm's weight as itself, and a linear's as a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, x):
+        return super().forward(self.norm(x))
+
+
+PLACEHOLDERS = {"zeros": torch.zeros_like, "empty": lambda host: host.new_empty(0), "cast": torch.Tensor.bfloat16}
+
+
+def with_placeholders(hooked, placeholder, reloads=True):
+    model = Net(Normed, depth=4)
+    model.layers.requires_grad_(False)
+    for layer in model.layers:
+        hooks = Offload(module := layer if hooked == "layer" else layer.norm, "host")
+
+        def evict(*_, hooks=hooks):
+            for owner, name, host in hooks.hosts:
+                hooks.put(owner, name, PLACEHOLDERS[placeholder](host))
+
+        module.register_forward_pre_hook(hooks.fetch)
+        if placeholder:
+            module.register_forward_hook(evict)
+        if reloads:
+            module.register_full_backward_pre_hook(hooks.fetch)
+    return model
+
+
+@pytest.mark.parametrize(("policy", "engine"), [("selective", "auto"), ("full", "auto"), ("full", "rerun")])
+@pytest.mark.parametrize("placeholder", PLACEHOLDERS)
+@pytest.mark.parametrize("hooked", ["norm", "layer"])
+def test_a_weight_that_a_hook_reloads_for_the_backward_is_not_mistaken_for_its_placeholder(
+    hooked, placeholder, policy, engine
+):
+    make = functools.partial(with_placeholders, hooked, placeholder)
+    toys.assert_same_training(make, toys.one_step, policy, STEPS, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ["auto", "rerun"])
+def test_an_emptied_weight_needs_no_reload_as_under_torchs_checkpoint(engine):
+    plain = toys.trace(lambda: with_placeholders("norm", None), toys.one_step, None, STEPS)
+    emptied = toys.trace(lambda: with_placeholders("norm", "empty", False), toys.one_step, "full", STEPS, engine=engine)
+    toys.assert_identical(plain, emptied)
+
+
+def test_prefetched_weights_are_held_and_that_is_said():
+    def make():
+        model = Net(Wide, depth=4)
+        model.layers.requires_grad_(False)
+        hooks = [Offload(layer, "host") for layer in model.layers]
+        model.embed.register_forward_pre_hook(hooks[0].fetch)
+        for layer, own, following in zip(model.layers, hooks, [*hooks[1:], None], strict=True):
+            layer.register_forward_pre_hook(following.fetch if following else lambda *_: None)
+            layer.register_forward_hook(own.evict)
+        return model
+
+    model = ckpt.apply(make(), "full")
+    with pytest.warns(ckpt.RecomputeWarning, match="with no prefetching"):
+        toys.assert_same_training(make, toys.one_step, "full", STEPS)
+        toys.one_step(model)
+    assert "brought in ahead" in str(ckpt.status(model))

@@ -125,6 +125,7 @@ def _suits_torchs_kernel(formula: Formula) -> bool:
         and hasattr(nn, "LinearCrossEntropyOptions")
         and torch.is_grad_enabled()
         and formula.function is F.linear
+        and all(bias.shape == formula.tensors[1].shape[:1] for bias in formula.tensors[2:])
         and formula.autocast is None
         and not torch.is_autocast_enabled(formula.device_type)
         and all(t.dtype is torch.float32 and internals.holds_own_data(type(t)) for t in formula.tensors)

@@ -123,11 +123,19 @@ class DeferredLogits(Tensor):
         return self.computed
 
 
+class _WithoutGradients(DeferredLogits):
+    """TorchScript and extensions do not ask a subclass first. With gradients, `_refuse_gradient` tells of that."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return func(*computed(args), **{key: computed(item) for key, item in (kwargs or {}).items()})
+
+
 class LogitsFirst(TorchFunctionMode):
     """torch asks modes before subclasses, and one further out, as in an estimate, would take a stand-in at its word."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DeferredLogits in types:
+        if DeferredLogits in types or _WithoutGradients in types:
             return DeferredLogits.__torch_function__(func, types, args, kwargs)
         return func(*args, **(kwargs or {}))
 
@@ -212,7 +220,7 @@ def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.de
             leaf = blank.detach().requires_grad_(dtype.is_floating_point)
             if leaf.requires_grad:
                 leaf.register_hook(_refuse_gradient)
-            logits = leaf.as_subclass(DeferredLogits)
+            logits = leaf.as_subclass(DeferredLogits if torch.is_grad_enabled() else _WithoutGradients)
     logits.formula, logits.blank, logits.computed = formula, blank, None
     logits.with_gradients = torch.is_grad_enabled()
     return logits
@@ -228,8 +236,8 @@ def _unseen() -> Iterator[None]:
 def _refuse_gradient(gradient: Tensor) -> None:
     """`Function.apply` does not ask a tensor subclass first, so it takes the stand-in for the logits themselves."""
     raise RecomputeError(
-        "The chunked loss: a custom autograd.Function was applied to the result of a matmul in the head, which was "
-        "not computed yet, so its gradient would be lost. Pass the Function result[...], which computes it whole."
+        "The chunked loss: a custom autograd.Function or TorchScript was applied to the result of a matmul in the "
+        "head, which was not computed yet, so its gradient would be lost. Pass it result[...], which computes it whole."
     )
 
 

@@ -29,6 +29,8 @@ def obstacle(head: nn.Module) -> str | None:
                 "FSDP frees the head's weight when the head returns, and hooks or the compiler keep the loss out of "
                 "that call. Shard the head with the model, not alone."
             )
+        if isinstance(module, torch.jit.ScriptModule):
+            return "TorchScript in the head takes its tensors whole. Use the module that was scripted."
         if nn_modules.has_backward_hooks(module):
             return "a backward hook on the head needs the gradient of all logits. Hook its input or its weight."
         if _is_quantized(module) and _separates_outliers(module):

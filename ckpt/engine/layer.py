@@ -25,7 +25,7 @@ from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.engine.runtime.residual import SavedTensorHooks
 from ckpt.engine.runtime.saved import Group
 from ckpt.errors import RecomputeError
-from ckpt.plans import Plan, ValueName
+from ckpt.plans import LayerSizes, Plan, ValueName
 from ckpt.policy import Policy
 
 # What follows a layer's last save takes up to this many tensors of its input's size. See `capture/early_drops.py`.
@@ -148,7 +148,7 @@ class LayerState:
     saves: int = 0  # how many tensors autograd saved
     inputs_kept: float = 0  # the bytes that it kept of its own, in units of its input
     ranking: Any = None  # under `auto`, in place of the placements
-    sizes: tuple[int, int] = 0, 0  # as in `plans.Sizes`
+    sizes: LayerSizes = field(default_factory=LayerSizes)  # the largest so far, under a plan
     last: LastCall = field(default_factory=LastCall)
     engine: str = "none"  # with `why`, for reports
     why: str = LastCall().why

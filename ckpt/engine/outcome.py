@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import operator
 
+from ckpt.compat import nn_modules
 from ckpt.engine import overrun
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.diagnostics import LastCall, Path
 from ckpt.engine.ending import Ending
+from ckpt.engine.graph import storage
 from ckpt.engine.layer import Layer
 from ckpt.engine.runtime.function_node import FunctionNode
 from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.integrations.attention import UNFUSED
+from ckpt.plans import LayerSizes
+from ckpt.sizes import format_bytes
 
 _NBYTES = operator.attrgetter("nbytes")
 
@@ -27,8 +31,7 @@ def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     layer.state.inputs_kept = 1 + own_bytes / max(ending.inputs[0].nbytes, 1) if ending.inputs else 0
     if layer.spec.planned and ending.inputs:
         made = sum(map(_NBYTES, kept.difference([slot.first for slot in recording.storages.entered])))
-        layer.state.sizes = ending.inputs[0].nbytes, made
-        overrun.check(layer, ending.inputs[0], made)
+        overrun.check(layer, ending.inputs[0], LayerSizes(ending.inputs[0].nbytes, made, sum(map(_NBYTES, dropped))))
     if layer.stack.engine == engine:
         why = f"engine={engine!r} was asked for"
     elif ending.waste is not None:
@@ -38,8 +41,28 @@ def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     path, cause = _path(layer, recorder) if ending.rerun is None else (Path.RERUN, why)
     if ending.rerun is None and ending.waste is not None:
         cause = "; ".join(filter(None, (cause, f"{ending.waste}, so it keeps more")))
+    if nn_modules.CALL in vars(ending.module) and (held := _evicted_bytes(ending)):
+        cause = "; ".join(filter(None, (cause, _warn_of_evicted(layer, held))))
     layer.note(LastCall(path, cause, sum(map(_NBYTES, kept)), sum(map(_NBYTES, dropped))), engine, why)
     _warn(layer, recording, ending, bool(dropped))
+
+
+def _evicted_bytes(ending: Ending) -> int:
+    """Of weights that were there before the layer's hooks ran, were read by it, and are the layer's no more."""
+    storages = ending.storages
+    present = {storages.find(weight) for weight in ending.module.parameters() if storage.is_plain(weight)}
+    evicted = (slot.value for slot in storages.entered if slot.parameter and slot not in present)
+    return sum(value.nbytes for value in evicted if value.read and value in ending.needed)
+
+
+def _warn_of_evicted(layer: Layer, nbytes: int) -> str:
+    cause = f"it holds {format_bytes(nbytes)} of weights that were brought in ahead of its own hooks"
+    layer.stack.notices.warn(
+        "moving-weights",
+        f"{layer.name}: evicting frees nothing until the backward, as {cause}. Bring a layer's weights in from its own "
+        "pre-hook, with no prefetching.",
+    )
+    return cause
 
 
 def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Ending) -> None:

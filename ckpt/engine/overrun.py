@@ -1,7 +1,7 @@
 """Warning when a step outgrows the plan that it runs under.
 
-A plan notes the size of each layer's input and of what the layer keeps. Comparing those costs two subtractions, where
-reading the allocator would tell only afterwards, and not why.
+A plan notes the size of each layer's input and of what the layer keeps and drops. Comparing those costs next to
+nothing, where reading the allocator would tell only afterwards, and not why.
 """
 
 from __future__ import annotations
@@ -9,21 +9,22 @@ from __future__ import annotations
 from torch import Tensor
 
 from ckpt.engine.layer import Layer
-from ckpt.plans import Plan
+from ckpt.plans import LayerSizes, Plan
 from ckpt.sizes import format_bytes
 
 
-def check(layer: Layer, main_input: Tensor, made: int) -> None:
-    """`made` is what this call keeps, apart from its arguments."""
+def check(layer: Layer, main_input: Tensor, sizes: LayerSizes) -> None:
+    layer.state.sizes = LayerSizes(*map(max, layer.state.sizes, sizes))
     stack, plan = layer.stack, layer.stack.policy
     if not isinstance(plan, Plan) or plan.sizes is None or (plan.target == "cpu") != main_input.is_cpu:
         return
-    planned_input, planned_made = plan.sizes.layers[layer.index]
+    planned_input, planned_kept, planned_dropped = plan.sizes.layers[layer.index]
     last_index, surplus = stack.surplus
-    surplus = (surplus if last_index < layer.index else 0) + made - planned_made
+    surplus = (surplus if last_index < layer.index else 0) + sizes.kept - planned_kept
     stack.surplus = layer.index, surplus
     growth = main_input.nbytes / planned_input - 1 if planned_input else 0
-    if (peak := plan.peak + max(surplus, int(growth * plan.sizes.activations))) <= plan.budget:
+    more_dropped = max(sizes.dropped - planned_dropped, 0)  # which this layer's backward makes again
+    if (peak := plan.peak + max(surplus + more_dropped, int(growth * plan.sizes.activations))) <= plan.budget:
         return
     if growth > 0:
         cause = (
@@ -31,7 +32,7 @@ def check(layer: Layer, main_input: Tensor, made: int) -> None:
         )
         remedy = "Plan with the longest batch, in the precision that training uses"
     else:
-        cause = f"the layers up to this one keep {format_bytes(surplus)} more than was planned"
+        cause = f"the layers up to this one need {format_bytes(surplus + more_dropped)} more than was planned"
         remedy = "Plan again with the model as it is now; ckpt.status(model) shows what each layer keeps"
     stack.notices.warn(
         "over-budget",

@@ -9,6 +9,7 @@ from torch import nn
 from ckpt.attach.forward import layers_in, policy_of
 from ckpt.engine.layer import Layer
 from ckpt.memory.report import LayerReport
+from ckpt.plans import LayerSizes
 from ckpt.policy import Policy
 
 
@@ -16,7 +17,7 @@ class Attached(NamedTuple):
     policy: Policy
     notices: dict[str, str]
     layers: tuple[LayerReport, ...]
-    sizes: dict[int, tuple[int, int]]  # under a plan, by the layers' places in it
+    sizes: dict[int, LayerSizes]  # under a plan, by the layers' places in it
 
     @staticmethod
     def of(model: nn.Module) -> Attached:

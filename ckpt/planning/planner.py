@@ -19,7 +19,7 @@ from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.trial import Step
 from ckpt.planning.cases import cases_of, describe
 from ckpt.planning.moves import Moves
-from ckpt.plans import Plan, Sizes
+from ckpt.plans import LayerSizes, Plan, Sizes
 from ckpt.simulation.targets import Description
 from ckpt.sizes import format_bytes, parse_bytes
 
@@ -133,8 +133,10 @@ class Planner:
         extra_time, extra_flops = traces[0].extra_over(self.tracer.plain)
         target, top = self.tracer.job.target.name, peaks.index(max(peaks))
         plan = dataclasses.replace(plan, target=target, peak=peaks[top], extra_time=extra_time, extra_flops=extra_flops)
-        by_layer = ([trace.attached.sizes.get(index, (0, 0)) for trace in traces] for index in range(len(plan.layers)))
-        layers = tuple((max(given for given, _ in found), max(made for _, made in found)) for found in by_layer)
+        by_layer = (
+            [trace.attached.sizes.get(index, LayerSizes()) for trace in traces] for index in range(len(plan.layers))
+        )
+        layers = tuple(LayerSizes._make(map(max, zip(*found, strict=True))) for found in by_layer)
         sizes = Sizes(max(plan.peak - traces[top].states.at_start, 0), layers)
         return Traced(plan, traces[0], (self.cases[top], traces[top]), sizes)
 

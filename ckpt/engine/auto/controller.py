@@ -177,7 +177,7 @@ class Controller:
         run.backward = work + memory.missing
         self._offer(run, layer, partitioner.ranking, ending)
 
-        needs = [run.head, run.outside.after + self._left_over]
+        needs: list[float] = [run.head, run.outside.after + self._left_over]
         needs += [other.backward for other in memory.waiting() if other is not run]
         if index + 1 in layer.stack.states:
             beside = max(self._gradients_by(forecast, index + 1), self._left_over)

@@ -94,7 +94,8 @@ class Forecast:
         if nearest is None:
             return None
         growth = batch.growth_from(nearest.batch, squares=bool(nearest.outside.pairs))
-        return Outside(*(math.ceil(nbytes * growth) for nbytes in nearest.outside[:3]), *nearest.outside[3:])
+        before, after, largest = (math.ceil(nbytes * growth) for nbytes in nearest.outside[:3])
+        return nearest.outside._replace(before=before, after=after, largest=largest)
 
 
 def _distance(batch: Batch, seen: Batch) -> float:

@@ -86,7 +86,7 @@ def _nodes_behind(roots: Iterable[Any]) -> list[tuple[int, Any]]:
 def _results(nodes: list[tuple[int, Any]]) -> Iterable[tuple[int, _Size, bool, bool]]:
     """Each node's number and size, and whether it makes only a view, and only another form of a weight."""
     declared = [(*found, number) for number, node in nodes if (found := node.metadata.get(_DECLARED))]
-    weights = set()
+    weights: set[Any] = set()
     for _, nbytes, last in declared:
         yield from [(last, (nbytes, ()), False, False)] * 2
     for number, node in nodes:

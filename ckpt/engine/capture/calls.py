@@ -19,7 +19,7 @@ from torch.nn import Parameter
 
 from ckpt.compat import backends, frames, internals
 from ckpt.engine.capture import early_drops, learning
-from ckpt.engine.capture.care import Care, is_cast_of
+from ckpt.engine.capture.care import Care, NeedsLog, is_cast_of
 from ckpt.engine.capture.learning import IGNORE_AUTOCAST, Call, CallInfo, How, Outcome
 from ckpt.engine.capture.naming import Namer
 from ckpt.engine.capture.recording import Recording
@@ -131,6 +131,7 @@ class Calls:
         how: How | None = None,
         ran: Ran | None = None,
         shortcut_key: Any = None,
+        wants_log: bool = False,
     ) -> Any:
         """Run a call and record it. `Unsupported` is raised before anything has happened that cannot be done twice."""
         autocast = (shortcut_key and shortcut_key[1]) or (_any_autocast() and _autocast_state())
@@ -146,11 +147,12 @@ class Calls:
         info: CallInfo | None = self.kinds.get(kind := tuple(key))
 
         care = draw = None
-        plain = plain and how is None and not (info and info.is_heavy and len(set(inputs)) < len(inputs))
+        plain = plain and how is None and not (wants_log or (info and info.is_heavy and len(set(inputs)) < len(inputs)))
         if info and plain and not info.needs_care and (not info.draws or (draw := _draw_for(tensors[0]))):
             result, packed = ran or self._run(function, args, kwargs, draw, [])
         else:
             care = Care(self.recording, self.kinds, kind, Call.of(function, args, kwargs, how, items, tensors), inputs)
+            care.wants_log = wants_log
             if ran and care.info is None:  # to be run again, under the log
                 self.recording.forget_saves(len(ran[1]))
                 ran = None
@@ -170,8 +172,17 @@ class Calls:
         if care is None and (outcome is None or (outcome.needs_care and not _is_usual(outcome, fresh, tensors))):
             care = Care(self.recording, self.kinds, kind, Call.of(function, args, kwargs, how, items, tensors), inputs)
             care.draw = draw
-        if care is not None and (outcome := care.settle(outcome_key, result, packed, fresh)) is None:
-            return result
+        if care is not None:
+            try:
+                care.owns_products, wants_log = ran is None, False
+                outcome = care.settle(outcome_key, result, packed, fresh)
+            except NeedsLog:
+                care.undo(packed, fresh)
+                result, wants_log = None, True
+            if wants_log:  # outside the handler, whose traceback holds the products
+                return self.record(function, args, kwargs, how, wants_log=True)
+            if outcome is None:
+                return result
         assert outcome is not None
         if (
             outcome.alone

@@ -30,11 +30,18 @@ _CPU = torch.device("cpu")
 _CAST_AT = "_ckpt_cast_at"
 
 
+class NeedsLog(Exception):
+    """A call has had a new outcome. It is to be undone and made again under the log, which takes no more memory."""
+
+
 class Care:
     """One call, from before it runs until its nodes are made."""
 
+    result: Any
     draw: Draw | None = None
     log: OperatorLog | None = None
+    owns_products = False  # nothing else holds them, so undoing the call frees them
+    wants_log = False
     superseded = False  # a value that was to be saved is given up for what the call writes over it
 
     def __init__(
@@ -72,7 +79,7 @@ class Care:
             self.storages.before_reshape(self.slots[index], self.tensors[index])
         for index in info.writes if info else ():
             self._before_write(index, info is not None and info.needs_old)
-        if info is not None and not how.watchers:
+        if info is not None and not (how.watchers or self.wants_log):
             return self._invoke(how.invoke)
         self.log = OperatorLog(self.tensors, packed, how.watchers, None if info else self._before_operator_writes)
         try:
@@ -83,12 +90,25 @@ class Care:
             self.recording.altered, self.opaque = True, self.opaque or ""
         if info is None and self._learn(self.log).differs_under_modes and not (how.watchers or how.is_operator):
             del result
-            self.recording.forget_saves(len(packed))
-            for handle in packed:
-                handle.tensor = None
-            packed.clear()
+            self._forget(packed)
             return how.invoke(*self.args, **self.kwargs)
         return result
+
+    def undo(self, packed: list[Saved], fresh: list[Fresh]) -> None:
+        for _, _, held in fresh:
+            del self.storages.slots[ref(held)]
+        fresh.clear()
+        self._forget(packed)
+        self.result = None
+        if self.draw is not None:
+            self.recording.draws.remove(self.draw)
+            self.draw.generator.set_state(self.draw.before.get_state())
+
+    def _forget(self, packed: list[Saved]) -> None:
+        self.recording.forget_saves(len(packed))
+        for handle in packed:
+            handle.tensor = None
+        packed.clear()
 
     def ends_without_nodes(self, result: Any, packed: Sequence[Saved]) -> bool:
         """True for a call that made a sparse or nested tensor, or one of a subclass."""
@@ -201,6 +221,8 @@ class Care:
     def _learn_outcome(self, info: CallInfo, key: Any, result: Any, packed: Sequence[Saved], fresh: Any) -> Outcome:
         """From this call's operators if they were logged, and otherwise from a second call, which is thrown away."""
         self.recording.learnt = True
+        if self.log is None and info.is_heavy and self._can_undo(info):
+            raise NeedsLog
         made = results_of(result) | {position: handle.tensor for position, handle in enumerate(packed, SAVES)}
         new = [tensor for tensor, _, _ in fresh[: len(fresh) - len(self.written)]]
         positions = [next(position for position in made if made[position] is tensor) for tensor in new]
@@ -217,6 +239,10 @@ class Care:
             outcome = info.outcome(self.call, log, tensors | written)
         info.outcomes[(key, self.empties) if self.empties else key] = outcome
         return outcome
+
+    def _can_undo(self, info: CallInfo) -> bool:
+        rewinds = self.draw is None or not (randomness.is_capturing() or self._shares_generator())
+        return self.owns_products and rewinds and info.can_run_twice and not info.differs_under_modes
 
     def _run_again(self) -> tuple[OperatorLog, dict[int, Tensor]]:
         saves: list[Tensor] = []

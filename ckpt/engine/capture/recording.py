@@ -8,6 +8,7 @@ from operator import call
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from ckpt.compat import frames, internals
 from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, UNSEEN_WRITE, Slot, Storages
@@ -89,11 +90,16 @@ class Recording:
         return [*filter(None, map(call, self.saves))]
 
     def assign_data(self, tensor: Tensor, data: Tensor) -> None:
-        """Autograd holds a saved input as itself, so `tensor.data = ...` reaches the backward. Not so an output."""
+        """Autograd holds a saved input as itself, so `tensor.data = ...` reaches the backward. Not so an output.
+
+        A weight stays as itself, since a hook may fill it again ahead of the backward. If it is emptied, the backward
+        can only want what it held, so that is recomputed.
+        """
         handles = [handle for handle in self.handles() if handle.tensor is tensor]
         outputs = list(internals.saved_by(tensor.grad_fn)) if handles and tensor.grad_fn else []
+        is_weight = isinstance(tensor, Parameter)
         for handle in handles:
-            if any(handle is output for output in outputs):
+            if any(handle is output for output in outputs) or (is_weight and data.numel() < tensor.numel()):
                 handle.tensor = tensor.detach()
         if storage.is_plain(tensor) and (slot := self.storages.find(tensor)) is not None:
             slot.own = NO_TENSOR
@@ -102,9 +108,9 @@ class Recording:
             slot.version = max(slot.version, internals.version_of(tensor))  # it brings its own version counter
             slot.own = NO_TENSOR
         for handle in handles:
-            self.assigns_data = True
+            self.assigns_data = self.assigns_data or not is_weight
             if handle.tensor is tensor:
-                handle.slot = self.storages.slot_of(tensor) if storage.is_plain(tensor) else None
+                handle.slot = self.storages.slot_of(tensor) if storage.is_plain(tensor) and not is_weight else None
 
     def close(self, outputs: Iterable[Tensor]) -> tuple[list[Saved], list[Saved]]:
         """Look for writes that no later read has shown, since a saved tensor means its storage's last content.

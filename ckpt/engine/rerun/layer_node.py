@@ -28,7 +28,7 @@ from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.saved import Saved
 from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
 from ckpt.engine.runtime.snapshot import Snapshot
-from ckpt.engine.runtime.stand_in import StandIn
+from ckpt.engine.runtime.stand_in import StandIn, weights_as_they_were
 from ckpt.errors import RecomputeError
 from ckpt.integrations import transformer_engine
 
@@ -78,6 +78,8 @@ class LayerNode(Node):
                 continue
             slot = handle.slot
             if slot in returned or (slot is None and handle.tensor.is_nested):  # a rerun's has another ragged size
+                continue
+            if slot is None and isinstance(handle.tensor, nn.Parameter):  # see `Recording.assign_data`
                 continue
             if slot is not None and self._has_without_rerun(slot, keeps_some):
                 if slot.value.node is not None:
@@ -191,7 +193,7 @@ class LayerNode(Node):
                 alias = tensor.detach()
                 # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
                 as_itself = self.assigns_data and internals.saved_as_input(tensor, internals.nodes_created())
-            saves.append(tensor if as_itself else alias)
+            saves.append(tensor if as_itself and not isinstance(tensor, nn.Parameter) else alias)
             if len(saves) == self.stop_after:
                 raise StopRecompute
             return alias
@@ -221,6 +223,7 @@ class LayerNode(Node):
         with contextlib.ExitStack() as stack:
             stack.enter_context(recomputing())
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(weights_as_they_were(self.snapshot.tokens))
             for tensor, then in self.rewinds:
                 stack.enter_context(_rewound(tensor, contents[then]))
             arguments = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))

@@ -58,6 +58,7 @@ class Draw:
     def __init__(self, generator: torch.Generator, place: Place | None = None) -> None:
         self.generator = generator
         self.copy: Callable[[torch.Generator], Any]
+        self.place: Place | None
         self.copy, self.place = (_Position, None) if is_capturing() else (torch.Generator.clone_state, place)
         self.before = self.after = generator
 

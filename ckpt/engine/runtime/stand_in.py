@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class StandIn:
 
     value: Value | None = None
     wrapping: Wrapping | None = None
+    data: Tensor | None = None  # of a weight
     overwritten = False
 
     def __init__(self, tensor: Tensor) -> None:
@@ -34,6 +36,8 @@ class StandIn:
         self.layout = storage.layout_of(local) if storage.is_plain(local) else None
         if local is not tensor:
             self.wrapping = Wrapping(tensor)
+        elif self.layout is not None and isinstance(tensor, nn.Parameter):
+            self.data = tensor.data
 
     def bind(self, value: Value) -> None:
         self.value = value
@@ -60,6 +64,29 @@ class StandIn:
         if isinstance(self.tensor, nn.Parameter):
             return nn.Parameter(tensor.detach(), self.requires_grad)
         return requiring_grad(tensor, self.overwritten and not self.leaf) if self.requires_grad else tensor.detach()
+
+
+@contextlib.contextmanager
+def weights_as_they_were(stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    """Hooks move and cast weights by assigning `.data`: since the snapshot, and again in code that runs under it."""
+    weights = [
+        (item.tensor, item.data, item.tensor.data)
+        for item in stand_ins
+        if item.data is not None and item.tensor is not None
+    ]
+    try:
+        for weight, then, now in weights:
+            if not _is_same(then, now):
+                weight.data = then
+        yield
+    finally:
+        for weight, _, now in weights:
+            if not _is_same(weight, now):
+                weight.data = now
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage() and one.storage_offset() == other.storage_offset()
 
 
 def _shows(tensor: Tensor, content: Tensor, layout: storage.Layout) -> bool:
