@@ -10,8 +10,9 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 import ckpt
 from tests import budgets, toys
@@ -27,9 +28,11 @@ def budget_for(model, step, share=1.25, **options):
 
 
 def flops_of(model, steps):
-    counts = []
+    """torch's counter leaves out the CPU's fused attention, so it is given its own formula for CUDA's."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    counts, formulas = [], {attention: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)}
     for step in steps:
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
             step(model).backward()
         model.zero_grad()
         counts.append(counter.get_total_flops())
@@ -57,13 +60,14 @@ def test_on_log_normal_lengths_no_step_passes_the_budget_and_little_is_recompute
     policy = f"auto:{(budget := budget_for(model, steps[25], **run.options))}"
     assert max(peaks_of(ckpt.apply(model, policy), steps, **run.options)) <= budget
 
-    short = run.step(run.batch(tokens=16, padding=1))  # matmuls' FLOPs go with the tokens; a CPU's attention has none
-    (plain,), (full,) = (flops_of(ckpt.apply(model, fixed), [short]) for fixed in ("none", "full"))
+    plain, full = (sum(flops_of(ckpt.apply(model, fixed), steps[10:])) for fixed in ("none", "full"))
     ckpt.apply(model, policy)
     stepped = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
-    peaks_of(model, steps[:9], accumulate=True), steps[9](model).backward(), stepped.step(), model.zero_grad()
-    tokens = sum(lengths[10:]) / 16
-    share = (sum(flops_of(model, steps[10:])) - plain * tokens) / ((full - plain) * tokens)
+    for step in steps[:10]:
+        step(model).backward()
+        stepped.step()
+        model.zero_grad()
+    share = (sum(flops_of(model, steps[10:])) - plain) / (full - plain)
     print(f"{training}: {share:.3f} of full's extra FLOPs")
     assert 0.05 < share <= 0.35
 
@@ -187,8 +191,6 @@ def test_a_loss_outside_the_model_counts(loss):
 
 
 def test_an_encoder_and_a_decoder_share_it():
-    import transformers as hf
-
     config = hf.T5Config(vocab_size=64, d_model=32, d_kv=8, d_ff=128, num_layers=3, num_heads=4, use_cache=False)
     config.decoder_start_token_id = 0
     model = hf.T5ForConditionalGeneration(config).train()

@@ -78,7 +78,8 @@ class Stack:
         """Before the backward first adds a collective on one of these process groups."""
         for group in map(distributed.process_group, filter(lambda given: given is not None, peers)):
             if (group.group_name, addition) not in self.agreed and not is_capturing():
-                require_agreement(group, layer, str(self.policy), addition)
+                # Under `auto` a layer with collectives keeps only its input, whatever each rank's budget.
+                require_agreement(group, layer, "auto" if self.controller else str(self.policy), addition)
                 self.agreed |= {(group.group_name, addition)}
 
     def offer(self, group: Group, handover: Handover) -> None:

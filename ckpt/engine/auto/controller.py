@@ -169,7 +169,7 @@ class Controller:
             forecast.gradients[index] = trainable_bytes(ending.module)
         if ending.recording.peers or ending.inner_units:
             forecast.communicating.add(index)
-        sizes = sizes_of(ending, run.gauge, is_sharded=bool(units.units_of(ending.module) or ending.inner_units))
+        sizes = sizes_of(ending, run.gauge, bool(units.units_of(ending.module) or ending.inner_units), run.known_needs)
         run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
         work = sizes.fixed.work + sizes.scaled.work
         # First for its own backward, where it does not help to drop what this layer has kept.

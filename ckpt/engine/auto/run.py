@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 import torch
 
-from ckpt.engine.auto.forecast import Batch, Forecast
+from ckpt.engine.auto.forecast import Batch, Forecast, Needs
 from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.outside import Outside
 from ckpt.engine.auto.pool import pool_for
@@ -31,6 +32,7 @@ class Run:
         self.gauge, self.pool = gauge_for(main.device), pool_for(main.device)
         self.watermark = self.gauge.watermark()
         self.index = -1  # of the last layer that ran
+        self.known_needs: dict[Hashable, tuple[Needs, Needs]] = {}
         self.spans: list[range] = []  # the numbers of each layer's autograd nodes
         outside = forecast.outside(batch)
         self.is_foreseen, self.outside = outside is not None, outside or Outside()

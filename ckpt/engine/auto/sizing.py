@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ckpt.engine.auto.forecast import Needs
 from ckpt.engine.auto.gauge import Gauge
 from ckpt.engine.ending import Ending
+from ckpt.engine.graph.values import Value
 
-# Beside what was saved, a backward has a node's incoming gradient, the two that it makes, and those of the skip paths.
-_GRADIENTS, _SKIP_GRADIENTS = 3, 2
+_NBYTES = operator.attrgetter("nbytes")
+_GRADIENTS = 3  # a node's backward is given one, and makes two, or one and a temporary
 # A weight's gradient is made before it is added, and autocast casts both. A quantized weight is unpacked.
 _WEIGHT_COPIES, _UNPACKED = 2, 16
 _GATHERED_LAYERS = 4  # FSDP holds this layer's weights, their gradients, and the next layer's in a flat buffer too
@@ -21,27 +25,51 @@ class Sizes(NamedTuple):
     left: int  # of what it allocated, the bytes that outlive it: for the backward, or in a cache
 
 
-def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool) -> Sizes:
-    """The gauge is shown the storages that outlive the call."""
-    recording = ending.recording
-    saved, largest = [0, 0], [0, 0]  # of activations, and of what is made from weights alone
-    for value in {*ending.saved, *recording.dropped}:
-        saved[value.weight] += value.nbytes
-    for value in recording.graph.values:
-        if value.node is not None or value.opaque is not None:
-            largest[value.weight] = max(largest[value.weight], value.nbytes)
-    weights, left, alive = 0, 0, [value.residual.held for value in ending.kept if value.residual.copied]
+def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool, known: dict[Hashable, tuple[Needs, Needs]]) -> Sizes:
+    """The gauge is shown the storages that outlive the call. Like layers of one forward share `known`."""
+    recording, left = ending.recording, 0
+    alive = [value.residual.held for value in ending.kept if value.residual.copied]
     for ref, slot in recording.storages.slots.items():
-        if slot.parameter:
-            packed = (residual := slot.origin) is not None and not residual.tensor.is_floating_point()
-            largest[True] = max(largest[True], slot.value.nbytes * (_UNPACKED if packed else 1))
-            weights += slot.value.nbytes
-        elif not slot.resident and (held := ref()) is not None:
+        if not slot.resident and (held := ref()) is not None:
             alive.append(held)
             left += 0 if slot.argument else slot.value.nbytes
     gauge.show(alive)
+    values = recording.graph.values
+    key = len(values), len(recording.saves), sum(map(_NBYTES, values)), is_sharded
+    if key not in known:
+        saved = {*ending.saved, *recording.dropped}
+        known[key] = _for_weights(ending, saved, is_sharded), _for_activations(ending, saved)
+    return Sizes(*known[key], left)
+
+
+def _for_weights(ending: Ending, saved: set[Value], is_sharded: bool) -> Needs:
+    made = (value for value in ending.recording.graph.values if value.node is not None or value.opaque is not None)
+    largest, weights = max((value.nbytes for value in made if value.weight), default=0), 0
+    for slot in ending.storages.entered:
+        if slot.parameter:
+            packed = (residual := slot.origin) is not None and not residual.tensor.is_floating_point()
+            largest = max(largest, slot.value.nbytes * (_UNPACKED if packed else 1))
+            weights += slot.value.nbytes
+    casts = sum(value.nbytes for value in saved if value.weight)
+    return Needs(casts, casts + _WEIGHT_COPIES * largest + is_sharded * _GATHERED_LAYERS * weights)
+
+
+def _for_activations(ending: Ending, saved: set[Value]) -> Needs:
+    """Walks the graph backwards. At each node there is what was saved up to it, and the gradients that pass it by."""
+    values = [value for value in ending.recording.graph.values if not value.weight]
     main = ending.inputs[0].nbytes if ending.inputs else 0
-    saved[False] += main  # the output, which the next layer keeps
-    fixed = Needs(saved[True], saved[True] + _WEIGHT_COPIES * largest[True] + is_sharded * _GATHERED_LAYERS * weights)
-    scaled = Needs(saved[False], saved[False] + _GRADIENTS * largest[False] + _SKIP_GRADIENTS * main)
-    return Sizes(fixed, scaled, left)
+    there = saved.union(value for value in ending.kept if value.node is not None)
+    held, peak = sum(value.nbytes for value in values if value in there), 0
+    gradients: set[Value] = set()
+    for _, products in itertools.groupby(reversed(values), lambda value: value.node or value):
+        made = list(products)
+        if (node := made[0].node) is None and made[0].opaque is None:  # an argument
+            continue
+        sources = [value for value in node.inputs if not value.weight] if node else []
+        gradients.difference_update(made)
+        largest = max(map(_NBYTES, made + sources))
+        peak = max(peak, held + sum(map(_NBYTES, gradients)) + _GRADIENTS * largest)
+        gradients.update(value for value in sources if value.node is not None or value.opaque is not None)
+        held -= sum(value.nbytes for value in made if value in there)
+    # With the output, which the next layer keeps, and the gradient of the input.
+    return Needs(sum(value.nbytes for value in saved if not value.weight) + main, peak + main)

@@ -25,7 +25,7 @@ _FUSING = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncod
 def inside(layer: nn.Module) -> list[weakref.ref[nn.Module]]:
     """None where a part is compiled: the compiler chooses that part's path, and would compile it anew for each call."""
     inner = [module for module in layer.modules() if module is not layer]
-    found = [weakref.ref(module) for module in inner if isinstance(module, _FUSING)]
+    found: list[weakref.ref[nn.Module]] = [weakref.ref(module) for module in inner if isinstance(module, _FUSING)]
     return [] if found and any(map(nn_modules.is_compiled_module, inner)) else found
 
 
