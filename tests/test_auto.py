@@ -50,17 +50,28 @@ def in_nf4(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
 
 
-@pytest.mark.parametrize("training", ["all weights", long("lora"), long("qlora")])
-def test_on_log_normal_lengths_no_step_passes_the_budget_and_little_is_recomputed(training):
-    run, draw = Run(layers=12, hidden=128, tokens=512, lora=training == "lora", optimizer="adamw"), random.Random(0)
-    model = in_nf4(run.build()) if training == "qlora" else run.build()
-    lengths = [min(round(draw.lognormvariate(math.log(150), 0.6)), 512) for _ in range(36)]
-    lengths[:26] = [*(min(length, 300) for length in lengths[:25]), 512]
+def flops_by_formula(model, run, lengths):
+    """Under a fixed policy a step's FLOPs are an + bn² for n tokens, so two short steps tell them all."""
+    at_8, at_16 = flops_of(model, [run.step(run.batch(tokens=tokens, padding=1)) for tokens in (8, 16)])
+    b = (at_16 - 2 * at_8) / 128
+    return sum((at_8 / 8 - 8 * b) * n + b * n * n for n in lengths)
+
+
+@pytest.mark.parametrize(
+    ("training", "scale"), [("lora", 4), long("all weights", 1), long("lora", 1), long("qlora", 1)]
+)
+def test_on_log_normal_lengths_no_step_passes_the_budget_and_little_is_recomputed(training, scale):
+    """The quick case has a quarter of the width and of the lengths, and fewer steps."""
+    run, draw = Run(layers=12, hidden=128 // scale, lora=training == "lora", optimizer="adamw"), random.Random(0)
+    model, late = in_nf4(run.build()) if training == "qlora" else run.build(), 25 if scale == 1 else 12
+    lengths = [min(round(draw.lognormvariate(math.log(150), 0.6)), 512) for _ in range(late + 11 // scale)]
+    lengths[: late + 1] = [*(min(length, 300) for length in lengths[:late]), 512]
+    lengths = [length // scale for length in lengths]
     steps = [run.step(run.batch(tokens=length, padding=draw.randrange(1, length // 2))) for length in lengths]
-    policy = f"auto:{(budget := budget_for(model, steps[25], **run.options))}"
+    policy = f"auto:{(budget := budget_for(model, steps[late], **run.options))}"
     assert max(peaks_of(ckpt.apply(model, policy), steps, **run.options)) <= budget
 
-    plain, full = (sum(flops_of(ckpt.apply(model, fixed), steps[10:])) for fixed in ("none", "full"))
+    plain, full = (flops_by_formula(ckpt.apply(model, fixed), run, lengths[10:]) for fixed in ("none", "full"))
     ckpt.apply(model, policy)
     stepped = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
     for step in steps[:10]:
@@ -69,7 +80,7 @@ def test_on_log_normal_lengths_no_step_passes_the_budget_and_little_is_recompute
         model.zero_grad()
     share = (sum(flops_of(model, steps[10:])) - plain) / (full - plain)
     print(f"{training}: {share:.3f} of full's extra FLOPs")
-    assert 0.05 < share <= 0.35
+    assert 0.05 < share <= (0.35 if scale == 1 else 0.6)  # the longest batch is half of the quick case's work
 
 
 JOBS = {

@@ -169,8 +169,13 @@ def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less(allocator):
 def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(allocator):
     model = ckpt.apply(Net(depth=6), "auto")
     before = kept_after(model)
-    toy_step(96)(model)
-    allocator.failures += 1
+
+    def fail(*_):
+        allocator.failures += 1
+        raise torch.OutOfMemoryError
+
+    with model.layers[4].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        toy_step(96)(model)
     assert kept_after(model, 1) < before - 300_000
 
 

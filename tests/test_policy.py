@@ -37,7 +37,7 @@ def test_policies_are_frozen_and_equal_however_they_are_spelled():
     [
         ("selectiv", "Did you mean 'selective'"),
         ("unifrom:2", "Did you mean 'uniform'"),
-        ("", "Use none, selective"),
+        ("", "Use auto, auto:BUDGET, none, selective"),
         ("uniform", "as in uniform:2"),
         ("uniform:0", "at least 1"),
         ("block:-3", "at least 1"),
@@ -123,7 +123,7 @@ def test_mappings_work_as_yaml_gives_them(text, policy):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{recompute: true}", "Use recompute: selective"),
+        ("{recompute: true}", "Use recompute: auto"),
         ("{recompute_granulartiy: full}", "Did you mean 'recompute_granularity'"),
         ("{recompute-granularity: full, recompute_granularity: selective}", "given twice"),
         ("{recompute_granularity: full, recompute_method: block, recompute_num_layers: true}", "whole number"),

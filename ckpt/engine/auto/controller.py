@@ -53,7 +53,7 @@ class Controller:
         self._count = 0  # of runs
         self._most_waiting = 0  # runs through one stack, as in DPO or a pipeline
         self._left_over = 0  # the last step's logits, which the program may hold until this forward returns
-        self._surveyed = -1  # the backward
+        self._measured = -1  # the last backward whose peak was asked for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Controller, (self.memory.limit,)
@@ -87,7 +87,7 @@ class Controller:
 
     def before_inference(self, layer: Layer, args: Any, kwargs: Any) -> None:
         """A forward with no gradients, such as a reference model's, may come while another waits for its backward."""
-        for run in self.memory.waiting() if layer.index == 0 else ():
+        for run in self._last.pool.waiting() if layer.index == 0 and self._last else ():
             main = next(map(local_of, inputs_of(args, kwargs)), None)
             if run.stack is layer.stack and main is not None and main.ndim == len(run.batch.shape):
                 growth = run.batch._replace(shape=main.shape).growth_from(run.batch)
@@ -118,8 +118,9 @@ class Controller:
         kind = main.dtype, ranks, module.training, memory.trainable, backends.autocast_state()
         batch = Batch(kind, (main.numel(),) if main.is_nested or not main.ndim else tuple(main.shape))
         forecast = self._forecasts.setdefault(layer.stack, Forecast())
-        memory.enter(run := Run(layer.stack, forecast, batch, main))
-        self._most_waiting = max(self._most_waiting, sum(other.stack is run.stack for other in memory.waiting()))
+        run = Run(layer.stack, forecast, batch, main)
+        run.pool.enter(run)
+        self._most_waiting = max(self._most_waiting, sum(other.stack is run.stack for other in run.pool.waiting()))
         if run.pool.heap:  # of an earlier forward, or of another model
             unit = forecast.unit(batch)
             memory.make_room(run, math.inf if unit is None else forecast.needs(layer.index, unit).work)
@@ -150,9 +151,9 @@ class Controller:
         later = max(memory.missing - replaced, 0) + max(
             run.head, run.outside.after + self._left_over, last.work - last.saved
         )
-        expected = self._most_waiting - sum(other.stack is run.stack for other in memory.waiting())
+        expected = self._most_waiting - sum(other.stack is run.stack for other in run.pool.waiting())
         spare = expected * (sum(saved) + run.head) + run.all_inputs + run.outside.after + last.work
-        spare += 2 * sum(other.leanest for other in self._forecasts.values() if other is not forecast)
+        spare += 2 * sum(other.leanest for other in run.pool.forecasts if other is not forecast)
         if memory.margin * (kept + later) + spare > room:
             return False
         memory.foresee(run, kept + later)
@@ -178,15 +179,20 @@ class Controller:
         self._offer(run, layer, partitioner.ranking, ending)
 
         needs: list[float] = [run.head, run.outside.after + self._left_over]
-        needs += [other.backward for other in memory.waiting() if other is not run]
+        needs += [
+            other.backward + memory.missing * (other.stack not in self._forecasts)  # another model's comes after ours
+            for other in run.pool.waiting()
+            if other is not run
+        ]
         if index + 1 in layer.stack.states:
             beside = max(self._gradients_by(forecast, index + 1), self._left_over)
             needs.append(forecast.needs(index + 1, run.unit).work + beside)
         else:
             forecast.leanest = max(forecast.leanest, run.all_inputs + max(run.head, work))
         memory.make_room(run, max(needs))
-        if not run.pool.heap:
-            shortfall.warn_if_over(memory, run, layer, sizes.fixed.saved + sizes.scaled.saved - sizes.left)
+        if not run.pool.heap and index + 1 not in layer.stack.states:
+            run.shortfall = shortfall.at_leanest(memory, run, ending)
+            run.shortfall.warn_if_over(run.shortfall.least)
 
     def _gradients_by(self, forecast: Forecast, index: int) -> int:
         """Those that are allocated by the end of this layer's backward."""
@@ -218,14 +224,20 @@ class Controller:
     # --- Learning from the backward
 
     def _in_backward(self, run: Run, gradients: tuple[Tensor, ...]) -> None:
-        if (backward := internals.current_backward()) != self._surveyed:
-            self._surveyed, runs = backward, [other for other in self.memory.waiting() if other.spans]
-            is_due = self._count % _LOOKS_AGAIN_AFTER < len(runs)
+        backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]
+        if backward != run.pool.surveyed:
+            run.pool.surveyed, is_due = backward, self._count % _LOOKS_AGAIN_AFTER < len(runs)
             if is_due or not all(other.forecast.has_seen(other.batch) for other in runs):
                 self._survey(runs)
-            if run.watermark is not None and runs:
-                internals.after_backward(functools.partial(self.memory.after_backward, runs))
+        if backward != self._measured and run.watermark is not None and runs:
+            self._measured = backward
+            internals.after_backward(functools.partial(self._after_backward, runs))
         run.is_done = run.is_done or not internals.keeps_graph()
+
+    def _after_backward(self, runs: list[Run]) -> None:
+        peak, lean = self.memory.after_backward(runs), runs[-1].shortfall
+        if peak is not None and lean is not None and not any(run.unrecorded for run in runs):
+            lean.warn_if_over(peak)
 
     def _survey(self, runs: list[Run]) -> None:
         spans, shapes = [run.spans for run in runs], [run.batch.shape for run in runs]

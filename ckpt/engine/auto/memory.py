@@ -27,7 +27,6 @@ class Memory:
         self._states: States | None = None
         self._optimizers: Optimizers | None = None
         self._resident = 0
-        self._runs: list[weakref.ref[Run]] = []
 
     def take_stock(self, gauge: Gauge, anew: bool) -> None:
         """Before a run. Gradients and optimizer state are counted each time, and the rest only `anew`."""
@@ -43,18 +42,12 @@ class Memory:
         optimizer = self._optimizers.state_bytes(self._states) if self._optimizers else 0
         self._resident, self.trainable = self._states.fixed + there + optimizer, there + self.missing
 
-    def waiting(self) -> list[Run]:
-        """The runs whose backward is yet to come, oldest first."""
-        return [run for ref in self._runs if (run := ref()) is not None and not run.is_done]
-
-    def enter(self, run: Run) -> None:
-        for other in (waiting := self.waiting()):
-            other.is_left = True
-        self._runs = [*map(weakref.ref, (*waiting, run))]
-        run.pool.forget_freed()
+    def counted(self, run: Run) -> int:
+        """What is certainly in use."""
+        return run.gauge.in_use(self._resident)
 
     def in_use(self, run: Run) -> int:
-        return run.gauge.in_use(self._resident + int(sum([other.unshown for other in self.waiting()])))
+        return run.gauge.in_use(self._resident + int(sum([other.unshown for other in run.pool.waiting()])))
 
     def room(self, run: Run) -> float:
         return self._usable * (self.budget or 0) - self.in_use(run)
@@ -72,13 +65,15 @@ class Memory:
             run.peak, run.need = peak, need
             self.peak = self.peak if run.watermark else max(self.peak, int(peak))
 
-    def after_backward(self, runs: list[Run]) -> None:
-        """A watermark that has moved is this step's peak, and corrects the margin. One that has not is only a bound."""
+    def after_backward(self, runs: list[Run]) -> int | None:
+        """A watermark that has moved is this step's peak, which corrects the margin. One that has not tells nothing."""
         fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].watermark, runs[0].gauge.watermark()
-        if now is not None and before is not None and now.peak != before.peak:
-            self.peak = max(self.peak, now.peak)
-            if fullest.need > 0:
-                self.margin = max(self.margin, _MARGIN * (1 + (now.peak - fullest.peak) / fullest.need))
+        if now is None or before is None or now.peak == before.peak:
+            return None
+        self.peak = max(self.peak, now.peak)
+        if fullest.need > 0:
+            self.margin = max(self.margin, _MARGIN * (1 + (now.peak - fullest.peak) / fullest.need))
+        return now.peak
 
     def note_failure(self, run: Run) -> None:
         """If it ran out of memory inside the budget, the allocator's unused blocks or another process took more."""

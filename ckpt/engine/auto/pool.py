@@ -1,4 +1,4 @@
-"""The values that `auto` holds on a device and could still drop, for all the models there."""
+"""What all the models on a device share under `auto`: the values that could still be dropped, and the runs."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ import heapq
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
+from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.graph.values import Value
+
+if TYPE_CHECKING:
+    from ckpt.engine.auto.run import Run
 
 
 class Pool:
@@ -22,6 +27,20 @@ class Pool:
     def __init__(self) -> None:
         self.heap: list[tuple[int, int, weakref.ref[Value], Callable[[int], None]]] = []
         self.order = itertools.count()
+        self.forecasts: weakref.WeakSet[Forecast] = weakref.WeakSet()
+        self.surveyed = -1  # the last backward whose graph was looked at
+        self._runs: list[weakref.ref[Run]] = []
+
+    def waiting(self) -> list[Run]:
+        """The runs whose backward is yet to come, oldest first."""
+        return [run for ref in self._runs if (run := ref()) is not None and not run.is_done]
+
+    def enter(self, run: Run) -> None:
+        for other in (waiting := self.waiting()):
+            other.is_left = True
+        self._runs = [*map(weakref.ref, (*waiting, run))]
+        self.forecasts.add(run.forecast)
+        self.heap = sorted(entry for entry in self.heap if entry[2]() is not None)
 
     def add(self, value: Value, rank: int, on_drop: Callable[[int], None]) -> None:
         heapq.heappush(self.heap, (rank, next(self.order), weakref.ref(value), on_drop))
@@ -36,9 +55,6 @@ class Pool:
                 nbytes -= value.nbytes
                 on_drop(value.nbytes)
         return dropped
-
-    def forget_freed(self) -> None:
-        self.heap = sorted(entry for entry in self.heap if entry[2]() is not None)
 
 
 @functools.cache

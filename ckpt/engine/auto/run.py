@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,6 +13,9 @@ from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.outside import Outside
 from ckpt.engine.auto.pool import pool_for
 from ckpt.engine.layer import Stack
+
+if TYPE_CHECKING:
+    from ckpt.engine.auto.shortfall import Shortfall
 
 
 class Run:
@@ -22,6 +26,7 @@ class Run:
     is_anchored = is_done = False  # its graph holds it; its backward has come
     could_keep_less = False
     is_left = False  # a later run has begun, so what follows this one has been allocated
+    shortfall: Shortfall | None = None  # if nothing was left to drop at its last layer
     unrecorded = 0.0  # what the layers that are not recorded keep
     backward = 0.0  # what a layer's backward needs beyond what the forward leaves
     peak = need = 0.0  # as foreseen, and the part of it that was yet to be allocated

@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ckpt.engine.auto.memory import Memory
 from ckpt.engine.auto.run import Run
+from ckpt.engine.ending import Ending
 from ckpt.engine.layer import Layer
 from ckpt.sizes import format_bytes
 
 _SMALLER_BATCH = "Take fewer tokens in a micro-batch"
 
 
-def warn_if_over(memory: Memory, run: Run, layer: Layer, recomputed: float) -> None:
-    """At the stack's last layer, whose backward makes `recomputed` bytes again.
+class Shortfall(NamedTuple):
+    layer: Layer
+    budget: int
+    least: int  # the step cannot peak lower. Only what is certain counts, so a budget that is merely tight is no cause.
+    largest_part: tuple[int, str, str]  # its bytes, what it is, and the remedy
 
-    Only what is certain counts here, so a budget that is merely tight gets no warning.
-    """
-    if layer.index + 1 in layer.stack.states:
-        return
-    head = 2 * run.outside.largest
-    in_use, budget = memory.in_use(run), memory.budget or 0
-    needed = max(in_use + max(recomputed, head), in_use - run.all_inputs + memory.missing + recomputed)
-    if needed <= budget:
-        return
-    nbytes, cause, remedy = max(
-        (in_use - run.all_inputs + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
-        (run.all_inputs + recomputed, "the layers' inputs and one layer's backward", _SMALLER_BATCH),
+    def warn_if_over(self, needed: int) -> None:
+        if needed > self.budget:
+            nbytes, cause, remedy = self.largest_part
+            self.layer.stack.notices.warn(
+                "over-budget",
+                f"{self.layer.name}: this step needs at least {format_bytes(needed)}, over the budget of "
+                f"{format_bytes(self.budget)}, though each layer keeps only its input. The largest part, "
+                f"{format_bytes(nbytes)}, is {cause}. {remedy}, or raise the budget.",
+            )
+
+
+def at_leanest(memory: Memory, run: Run, ending: Ending) -> Shortfall:
+    """At the end of the stack's last layer."""
+    head, backward = 2 * run.outside.largest, _start_of_backward(ending)
+    in_use = memory.counted(run)
+    inputs = min(sum(other.all_inputs for other in run.pool.waiting()), in_use)
+    states = in_use - inputs + memory.missing
+    largest_part = max(
+        (states, "weights, gradients and optimizer state", "Shard or quantize them"),
+        (inputs + backward, "the layers' inputs and one layer's backward", _SMALLER_BATCH),
         (head, "the head and the loss", f"{_SMALLER_BATCH}, or use ckpt.chunk_loss"),
     )
-    layer.stack.notices.warn(
-        "over-budget",
-        f"{layer.name}: this step needs at least {format_bytes(needed)}, over the budget of {format_bytes(budget)}, "
-        f"though each layer keeps only its input. The largest part, {format_bytes(nbytes)}, is {cause}. {remedy}, or "
-        "raise the budget.",
-    )
+    # In the first layer's backward, its own gradients may not be there yet.
+    at_end = states + max(backward - run.forecast.gradients.get(0, 0), 0)
+    return Shortfall(ending.layer, memory.budget or 0, max(in_use + max(backward, head), at_end), largest_part)
+
+
+def _start_of_backward(ending: Ending) -> int:
+    """The saved values that are recomputed on the way to the last one, and a gradient for the largest of them."""
+    graph, saved = ending.recording.graph, {*ending.saved, *ending.recording.dropped}
+    dropped = [value for value in graph.values if value in saved and value.node and value.residual is None]
+    together = dropped if ending.rerun else graph.needed_for(dropped[-1:]).intersection(dropped)
+    sizes = [value.nbytes for value in together if not value.weight]
+    return sum(sizes) + max(sizes, default=0)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from ckpt.engine.auto.forecast import Needs
 from ckpt.engine.auto.gauge import Gauge
 from ckpt.engine.ending import Ending
-from ckpt.engine.graph.values import Value
+from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.values import Node, Value
 
 _NBYTES = operator.attrgetter("nbytes")
-_GRADIENTS = 3  # a node's backward is given one, and makes two, or one and a temporary
 # A weight's gradient is made before it is added, and autocast casts both. A quantized weight is unpacked.
 _WEIGHT_COPIES, _UNPACKED = 2, 16
 _GATHERED_LAYERS = 4  # FSDP holds this layer's weights, their gradients, and the next layer's in a flat buffer too
@@ -67,9 +67,19 @@ def _for_activations(ending: Ending, saved: set[Value]) -> Needs:
             continue
         sources = [value for value in node.inputs if not value.weight] if node else []
         gradients.difference_update(made)
-        largest = max(map(_NBYTES, made + sources))
-        peak = max(peak, held + sum(map(_NBYTES, gradients)) + _GRADIENTS * largest)
+        peak = max(peak, held + sum(map(_NBYTES, gradients)) + _for_node(node, made, sources, saved))
         gradients.update(value for value in sources if value.node is not None or value.opaque is not None)
         held -= sum(value.nbytes for value in made if value in there)
     # With the output, which the next layer keeps, and the gradient of the input.
     return Needs(sum(value.nbytes for value in saved if not value.weight) + main, peak + main)
+
+
+def _for_node(node: Node | None, made: list[Value], sources: list[Value], saved: set[Value]) -> int:
+    """What its backward adds: it is given one gradient, and makes two, or one and a temporary."""
+    sizes = [*map(_NBYTES, made + sources)]
+    if node is None or node.traits.verdict is not None or node.traits.softmax:
+        return 3 * max(sizes)
+    if node.traits.kind is Kind.MATMUL:  # no temporary, but a gradient may be copied into another layout
+        return min(sum(sizes) + sizes[0], 3 * max(sizes))
+    # A result that a later node saved has been freed by now. A node that saved its own makes just one gradient.
+    return 3 * max(sizes) - (sizes[0] if made[0] in saved and len(made) == 1 else 0)
