@@ -14,6 +14,7 @@ from torch.optim import optimizer as optimizers
 
 import ckpt
 from ckpt.attach.forward import layers_in
+from ckpt.compat import frames
 from ckpt.engine.auto import controller, run
 from ckpt.engine.auto.gauge import AllocatorGauge, Gauge
 from tests import compiled, toys
@@ -201,3 +202,19 @@ def test_on_a_gpu_it_holds_its_budget_waits_for_nothing_and_resets_nothing(devic
         model(x).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_backward_whose_start_cannot_be_found_leaves_it_lean_and_warns(monkeypatch):
+    model, step = Net(), toy_step(32)
+    full = flops_of(ckpt.apply(model, "full"), [step] * 2)
+    monkeypatch.setattr(frames, "_RUN_BACKWARD", None)
+    with pytest.warns(ckpt.RecomputeWarning, match="The loss is not found"):
+        assert flops_of(ckpt.apply(model, "auto:1GiB"), [step] * 2) == full
+
+
+def test_an_accelerators_peak_above_the_budget_at_the_leanest_warns(allocator):
+    model = ckpt.apply(Net(depth=6), "auto")
+    loss = toy_step(96)(model)
+    allocator.peak = 5_900_000
+    with pytest.warns(ckpt.RecomputeWarning, match="needs at least 5.63 MiB"):
+        loss.backward()

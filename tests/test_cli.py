@@ -37,8 +37,22 @@ def test_the_table_has_a_row_for_each_policy_and_the_findings(capsys, tmp_path):
     assert main([*SMALL, *flags, "--plot", str(chart)]) == 0
     printed = capsys.readouterr().out
     assert re.findall(r"^(\S+) .*identical$", printed, re.MULTILINE) == ["none", "selective:core_attn", "full"]
-    assert "selective:core_attn (fused-attention)" in printed
+    assert "fused-attention (selective:core_attn)" in printed
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_default_shape_is_one_where_checkpointing_helps(capsys):
+    policies = ["--policy", "selective", "--policy", "full", "--policy", "auto:60MiB"]
+    assert main(["bench", "--device", "cpu", "--steps", "1", "--json", *policies]) == 0
+    none, selective, full, auto = reports = json.loads(capsys.readouterr().out)["reports"]
+    assert full["peak"] < selective["peak"] < none["peak"] / 2
+    assert full["peak"] < auto["peak"] <= 60 * 2**20
+    assert (auto["expected_activations"], [report["findings"] for report in reports]) == (None, [[]] * 4)
+
+
+def test_a_finding_that_several_policies_share_is_given_once(capsys):
+    assert main([*SMALL, "--seq-length", "2", "--policy", "selective", "--policy", "full"]) == 0
+    assert re.findall(r"^states-dominate \((.*?)\)", capsys.readouterr().out, re.MULTILINE) == ["none, selective, full"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Sequence
 
+from ckpt.cli import findings
 from ckpt.cli.console import print_paragraph, print_table, printable
 from ckpt.memory.report import Estimate
 from ckpt.sizes import format_bytes as size
@@ -30,7 +31,7 @@ def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> No
     print()
     for report in reports:
         print_paragraph(f"{report.policy}: {report.describe_peak()}", "  ")
-    _show_findings(reports)
+    findings.show(report.to_dict() for report in reports)
     for assumption, policies in _by_policy((text, report) for report in reports for text in report.assumptions).items():
         print()
         print_paragraph(f"Note{'' if len(policies) == len(reports) else f' ({_names(policies)})'}: {assumption}", "  ")
@@ -44,15 +45,6 @@ def _row(report: Estimate) -> list[str]:
         fits = "no" if report.peak > report.limit else "barely" if (report.reserved or 0) > report.limit else "yes"
     sizes = (report.activations, report.peak, report.reserved, report.process)
     return [str(report.policy), *("" if n is None else size(n) for n in sizes), f"{report.extra_time:.1%}", fits]
-
-
-def _show_findings(reports: Sequence[Estimate]) -> None:
-    """A finding that several policies share is printed once, with the numbers of the one that peaks lowest."""
-    for code, having in _by_policy((item.code, report) for report in reports for item in report.findings).items():
-        best = min(having, key=lambda report: report.peak)
-        message = next(item.message for item in best.findings if item.code == code)
-        print()
-        print_paragraph(f"{code} ({_names(having)}): {f'Under {best.policy}: ' * (len(having) > 1)}{message}", "  ")
 
 
 def _show_kept(report: Estimate) -> None:

@@ -9,9 +9,9 @@ import torch
 from ckpt.models import packaged_attention
 from ckpt.models.shape import Shape
 
-# Large enough for the device to be busy, small enough for a run to be short.
+# Activations far above the weights, as where checkpointing is of use, and small enough for a run to be short.
 _DEFAULTS = {
-    "cpu": {"num_layers": 6, "hidden_size": 256, "num_attention_heads": 8, "seq_length": 128, "micro_batch_size": 2},
+    "cpu": {"num_layers": 8, "hidden_size": 128, "num_attention_heads": 8, "seq_length": 256, "micro_batch_size": 2},
     "cuda": {
         "num_layers": 6,
         "hidden_size": 2048,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpt.cli.console import print_paragraph, print_table
+from ckpt.cli import findings
+from ckpt.cli.console import print_table
 from ckpt.sizes import format_bytes
 
 _HEADINGS = (
@@ -24,10 +25,7 @@ def show(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     print_table(_HEADINGS, map(_cells, rows), left=(0, len(_HEADINGS) - 1))
     if any(row["gradients_match"] == "within spread" for row in rows):
         print("\nwithin spread: a kernel here adds in no fixed order, and two plain runs differ as much.")
-    for row in rows:
-        for finding in row["findings"]:
-            print()
-            print_paragraph(f"{row['policy']} ({finding['code']}): {finding['message']}", "  ")
+    findings.show(rows)
 
 
 def _cells(row: Mapping[str, Any]) -> list[str]:

@@ -11,8 +11,8 @@ from ckpt.policy import Policy
 
 
 def expected_activations(shape: Shape, policy: Policy) -> int | None:
-    """Bytes for the whole stack. None for a plan, and for named parts other than the attention core."""
-    if policy.kind == "plan" or policy.parts not in ((), ("core_attn",)):
+    """Bytes for the whole stack. None for a plan, for `auto`, and for named parts other than the attention core."""
+    if policy.kind in ("plan", "auto") or policy.parts not in ((), ("core_attn",)):
         return None
     inputs, whole = count_kept(policy, shape.layers)
     per_token = inputs * shape.dtype.itemsize * shape.hidden + whole * _layer_bytes_per_token(shape, policy)

@@ -38,6 +38,10 @@ from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime.outer_modes import Unwatched
 
 _FITS = "it fits the budget with nothing recomputed"
+_NO_ROOTS = (
+    "The loss is not found from inside the backward, as that was not begun by Tensor.backward or torch.autograd on a "
+    "tested torch. So auto cannot size the head and the loss, and keeps no more than full. Use a plan or a fixed policy."
+)
 _LOOKS_AGAIN_AFTER = 64  # runs; the loss, or the memory that is free, may change while the batches do not
 
 
@@ -241,7 +245,9 @@ class Controller:
 
     def _survey(self, runs: list[Run]) -> None:
         spans, shapes = [run.spans for run in runs], [run.batch.shape for run in runs]
-        for index, found in outside.survey(frames.backward_roots(), spans, shapes).items():
+        if not (roots := frames.backward_roots()) and runs:
+            runs[0].stack.notices.warn("self-check", _NO_ROOTS)
+        for index, found in outside.survey(roots, spans, shapes).items():
             run = runs[index]
             if (unit := run.unit or run.forecast.unit(run.batch)) is not None:
                 run.forecast.note_batch(Observed(run.batch, unit, found))
