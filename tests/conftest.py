@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from ckpt.engine.auto import gauge, pool
+
 # cuBLAS reads this when it starts, and needs it to be deterministic.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # The models are tiny, and the tests run in several processes.
@@ -56,3 +58,10 @@ def no_collector():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def device_to_itself():
+    """Under `auto` the models on a device make room for each other, also those that earlier tests left about."""
+    gauge.gauge_for.cache_clear()
+    pool.pool_for.cache_clear()

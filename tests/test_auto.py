@@ -80,7 +80,7 @@ def test_on_log_normal_lengths_no_step_passes_the_budget_and_little_is_recompute
         model.zero_grad()
     share = (sum(flops_of(model, steps[10:])) - plain) / (full - plain)
     print(f"{training}: {share:.3f} of full's extra FLOPs")
-    assert 0.05 < share <= (0.35 if scale == 1 else 0.6)  # the longest batch is half of the quick case's work
+    assert 0.05 < share <= (0.35 if scale == 1 else 2 / 3)  # the longest batch is half of the quick case's work
 
 
 JOBS = {

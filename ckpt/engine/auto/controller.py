@@ -40,7 +40,7 @@ from ckpt.engine.runtime.outer_modes import Unwatched
 _FITS = "it fits the budget with nothing recomputed"
 _NO_ROOTS = (
     "The loss is not found from inside the backward, as that was not begun by Tensor.backward or torch.autograd on a "
-    "tested torch. So auto cannot size the head and the loss, and keeps no more than full. Use a plan or a fixed policy."
+    "tested torch. So auto cannot size the head and the loss, and keeps what full does. Use a plan or a fixed policy."
 )
 _LOOKS_AGAIN_AFTER = 64  # runs; the loss, or the memory that is free, may change while the batches do not
 

@@ -31,7 +31,7 @@ class Needs(NamedTuple):
     """Of one call of a layer, in bytes."""
 
     saved: float  # all that autograd saves, which is what it keeps with no policy
-    work: float  # the most that it has allocated at once in its backward, with nothing kept
+    work: float  # the most that it has allocated at once in its backward, with nothing kept but its arguments
 
 
 class Observed(NamedTuple):

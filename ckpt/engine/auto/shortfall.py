@@ -47,9 +47,11 @@ def at_leanest(memory: Memory, run: Run, ending: Ending) -> Shortfall:
 
 
 def _start_of_backward(ending: Ending) -> int:
-    """The saved values that are recomputed on the way to the last one, and a gradient for the largest of them."""
+    """The saved values that are recomputed on the way to a late one, and a gradient for the largest of them."""
     graph, saved = ending.recording.graph, {*ending.saved, *ending.recording.dropped}
     dropped = [value for value in graph.values if value in saved and value.node and value.residual is None]
-    together = dropped if ending.rerun else graph.needed_for(dropped[-1:]).intersection(dropped)
+    late = dropped[-1:] + sorted(dropped, key=lambda value: value.nbytes)[-1:]
+    ways = [set(dropped)] if ending.rerun else [graph.needed_for([value]).intersection(dropped) for value in late]
+    together = max(ways, key=lambda way: sum(value.nbytes for value in way), default=set())
     sizes = [value.nbytes for value in together if not value.weight]
     return sum(sizes) + max(sizes, default=0)

@@ -43,7 +43,7 @@ def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool, known: dict[Hashabl
 
 
 def _for_weights(ending: Ending, saved: set[Value], is_sharded: bool) -> Needs:
-    made = (value for value in ending.recording.graph.values if value.node is not None or value.opaque is not None)
+    made = filter(_is_made, ending.recording.graph.values)
     largest, weights = max((value.nbytes for value in made if value.weight), default=0), 0
     for slot in ending.storages.entered:
         if slot.parameter:
@@ -58,20 +58,26 @@ def _for_activations(ending: Ending, saved: set[Value]) -> Needs:
     """Walks the graph backwards. At each node there is what was saved up to it, and the gradients that pass it by."""
     values = [value for value in ending.recording.graph.values if not value.weight]
     main = ending.inputs[0].nbytes if ending.inputs else 0
-    there = saved.union(value for value in ending.kept if value.node is not None)
+    there = {value for value in saved if _is_made(value)}.union(value for value in ending.kept if value.node)
     held, peak = sum(value.nbytes for value in values if value in there), 0
     gradients: set[Value] = set()
     for _, products in itertools.groupby(reversed(values), lambda value: value.node or value):
         made = list(products)
-        if (node := made[0].node) is None and made[0].opaque is None:  # an argument
+        if not _is_made(made[0]):
             continue
+        node = made[0].node
         sources = [value for value in node.inputs if not value.weight] if node else []
         gradients.difference_update(made)
         peak = max(peak, held + sum(map(_NBYTES, gradients)) + _for_node(node, made, sources, saved))
-        gradients.update(value for value in sources if value.node is not None or value.opaque is not None)
+        gradients.update(filter(_is_made, sources))
         held -= sum(value.nbytes for value in made if value in there)
-    # With the output, which the next layer keeps, and the gradient of the input.
-    return Needs(sum(value.nbytes for value in saved if not value.weight) + main, peak + main)
+    # With the output, which the next layer keeps.
+    return Needs(sum(value.nbytes for value in saved if not value.weight) + main, peak)
+
+
+def _is_made(value: Value) -> bool:
+    """By the layer. Its arguments are in use already."""
+    return value.node is not None or value.opaque is not None
 
 
 def _for_node(node: Node | None, made: list[Value], sources: list[Value], saved: set[Value]) -> int:
@@ -81,5 +87,7 @@ def _for_node(node: Node | None, made: list[Value], sources: list[Value], saved:
         return 3 * max(sizes)
     if node.traits.kind is Kind.MATMUL:  # no temporary, but a gradient may be copied into another layout
         return min(sum(sizes) + sizes[0], 3 * max(sizes))
+    if len(sources) == 1 and saved.isdisjoint(made + sources):  # it is linear, as scaling is
+        return sum(sizes)
     # A result that a later node saved has been freed by now. A node that saved its own makes just one gradient.
     return 3 * max(sizes) - (sizes[0] if made[0] in saved and len(made) == 1 else 0)
