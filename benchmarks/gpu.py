@@ -9,6 +9,7 @@ short loses one case at most. With --dry-run the script goes through the same st
     field-case                         a report from the field at its real size, beside the estimate and the formula
     peers                              ckpt's policies beside torch's checkpoint, on the built-in models
     lora-1b, lora-8b                   a LoRA fine-tune with varying lengths, beside Transformers' own checkpointing
+    auto                               that fine-tune at one budget, under a limit on the allocator
     kernels                            layers with Triton kernels, and with Liger's where that is installed
     host                               host time on tiny models
 """
@@ -29,6 +30,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import auto
 from benchmarks.gpu_parts import Case, Cases, field_case, finetune, host_time, kernels, peer_shapes, suite
 
 PACKAGES = (
@@ -46,6 +48,7 @@ PARTS: dict[str, Callable[[torch.device], Cases]] = {
     "field-case": field_case.cases,
     "peers": peer_shapes.cases,
     **{f"lora-{size}": functools.partial(finetune.cases, size) for size in finetune.MODELS},
+    "auto": auto.cases,
     "kernels": kernels.cases,
     "host": host_time.cases,
 }

@@ -21,11 +21,11 @@ from torch import nn
 
 import ckpt
 from benchmarks import stock
-from benchmarks.host_jobs import JOBS, LAYERS, WARM_UP, Job
+from benchmarks.host_jobs import JOBS, LAYERS, LONGEST_STEP, WARM_UP, Job
 from ckpt.cli import shape_flags
 from ckpt.memory.cost import time_step
 
-BASELINE = "torch checkpoint"
+BASELINE, TIGHT = "torch checkpoint", "auto tight"
 
 
 def _remat_selective(model: nn.Module) -> None:
@@ -57,6 +57,8 @@ CONTENDERS: dict[str, stock.Setting] = {
     "none": lambda model: None,
     **OPTIONAL,
     **{policy: stock.under(policy) for policy in ("selective", "full", "uniform:2")},
+    "auto roomy": stock.under("auto:1GiB"),
+    TIGHT: lambda model: None,  # its budget depends on the job
     **{
         f"rerun {policy}": functools.partial(ckpt.apply, policy=policy, engine="rerun")
         for policy in ("selective", "full")
@@ -76,8 +78,16 @@ def prepare(job: str, contender: str, device: torch.device) -> Job:
     """A job under a contender, warmed up. Its next step has the number WARM_UP."""
     built = JOBS[job](device)
     CONTENDERS[contender](built.model)
+    if contender == TIGHT:
+        ckpt.apply(built.model, f"auto:{_tight_budget(built)}")
     built.warm_up()
     return built
+
+
+def _tight_budget(job: Job) -> int:
+    """Halfway between the peaks of `full` and of `selective`, on the longest batch."""
+    step = job.step(LONGEST_STEP)
+    return sum(ckpt.measure(ckpt.apply(job.model, policy), step).peak for policy in ("full", "selective")) // 2
 
 
 def compare(job: str, device: torch.device, rounds: int, contenders: Iterable[str] = CONTENDERS) -> Result:

@@ -25,6 +25,7 @@ from benchmarks import stock
 
 LAYERS, HIDDEN, HEADS, FFN, VOCABULARY = 8, 32, 4, 112, 64
 WARM_UP = 6  # steps before the first that is timed
+LONGEST_STEP = 41  # where lengths change
 _HOOKED_STEP = 3  # late enough to interrupt a steady state, and early enough to leave two more warm-up steps
 _SIZES = {
     "num_hidden_layers": LAYERS,

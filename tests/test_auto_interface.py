@@ -80,10 +80,11 @@ def test_status_has_the_budget_the_peak_and_the_shares():
     budget = budget_for(model, step, 1.7)
     (plain,), (full,) = (flops_of(ckpt.apply(model, policy), [step]) for policy in ("none", "full"))
     real = sum(flops_of(ckpt.apply(model, f"auto:{budget}"), [step] * 4)) / 4
+    counted = ckpt.status(model)
     peak = max(peaks_of(ckpt.apply(model, f"auto:{budget}"), [step] * 4))
     status = ckpt.status(model)
     assert peak <= status.peak <= status.budget == budget
-    assert status.recomputed / status.full_recomputes == pytest.approx((real - plain) / (full - plain), abs=0.1)
+    assert counted.recomputed / counted.full_recomputes == pytest.approx((real - plain) / (full - plain), abs=0.1)
     assert json.loads(status.to_json())["peak"] == status.peak
     assert f"recomputed {status.recomputed:.0%} of the layers' forward, where full" in str(status)
 
@@ -168,7 +169,7 @@ def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less(allocator):
 
 
 def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(allocator):
-    model = ckpt.apply(Net(depth=6), "auto")
+    model, allocator.total = ckpt.apply(Net(depth=6), "auto"), 4_500_000
     before = kept_after(model)
 
     def fail(*_):

@@ -38,6 +38,12 @@ def test_the_gpu_script_runs_on_a_cpu(tmp_path):
     kept = {name: row["activations_per_token"] for name, row in tuned.items()}
     assert max(kept["ckpt full"], kept["transformers"]) < kept["ckpt selective"] < kept["none"]
 
+    at_budget = parts["auto"]["fine-tune"]
+    assert len({row["last_loss"] for row in at_budget["rows"].values()}) == 1
+    auto, full = (at_budget["rows"][name] for name in ("auto", "full"))
+    assert max(peak for _, peak in full["peaks"]) < max(peak for _, peak in auto["peaks"]) <= at_budget["budget"]
+    assert auto["extra_flops"][0][1] < full["extra_flops"][0][1] / 2
+
     control = parts["kernels"]["torch"]["rows"]
     assert control["ckpt selective"]["gradient_errors"] == [0, 0]
     assert control["ckpt full"]["activations"] < control["none"]["activations"]

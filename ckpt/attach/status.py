@@ -34,7 +34,7 @@ class Status:
     policy: Policy
     layers: tuple[LayerStatus, ...]
     budget: int | None = None
-    peak: int | None = None  # the highest so far: the allocator's own on an accelerator, and estimated on a CPU
+    peak: int | None = None  # the highest so far: the allocator's on an accelerator, and an upper estimate on a CPU
     recomputed: float | None = None  # the share of the layers' forward work that was redone, estimated from sizes
     full_recomputes: float | None = None  # the share that `full` would have redone
 

@@ -177,10 +177,12 @@ class Controller:
         sizes = sizes_of(ending, run.gauge, bool(units.units_of(ending.module) or ending.inner_units), run.known_needs)
         run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
         work = sizes.fixed.work + sizes.scaled.work
-        # First for its own backward, where it does not help to drop what this layer has kept.
-        memory.make_room(run, work + self._gradients_by(forecast, index), counted=sizes.left)
+        # First for its own backward. That mostly needs what this layer has kept anyway, so its values go last.
+        fits = memory.make_room(run, work + self._gradients_by(forecast, index), counted=sizes.left)
         run.backward = work + memory.missing
         self._offer(run, layer, partitioner.ranking, ending)
+        if not fits:
+            run.pool.drop(math.inf)
 
         needs: list[float] = [run.head, run.outside.after + self._left_over]
         needs += [

@@ -52,13 +52,14 @@ class Memory:
     def room(self, run: Run) -> float:
         return self._usable * (self.budget or 0) - self.in_use(run)
 
-    def make_room(self, run: Run, need: float, counted: int = 0) -> None:
-        """Drop values until `need` fits, or none is left. `counted` is the part of it that is in use already."""
+    def make_room(self, run: Run, need: float, counted: int = 0) -> bool:
+        """Drop values until `need` fits, and tell whether it does. `counted` is the part that is in use already."""
         wanted = self.margin * need - counted
-        while run.pool.drop(wanted - self.room(run)):
+        while run.pool.drop(lacking := wanted - self.room(run)):
             pass
         if need < math.inf:
             self.foresee(run, need - counted)
+        return lacking <= 0
 
     def foresee(self, run: Run, need: float) -> None:
         if (peak := self.in_use(run) + need) > run.peak:

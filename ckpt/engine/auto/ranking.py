@@ -5,6 +5,7 @@ They are the ones that `selective` would save. Unlike there, each keeps its node
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Collection
 from typing import NamedTuple
@@ -58,15 +59,17 @@ def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
     work = {node: _work(node, made) for node, made in graph.products().items() if node.compute_intensive and made}
     candidates = {value for value in graph.values if value.name is not None or value.residual is not None}
     chosen = cheapest_to_save(graph, saved, candidates, work)
-    spared = {value: _work_behind(value, chosen, work) for value in chosen if value.node and value.name}
+    behind = {value: _nodes_behind(value, chosen) & work.keys() for value in chosen if value.node and value.name}
+    sharing = collections.Counter(node for nodes in behind.values() for node in nodes)  # attention has two results
     total = sum(work.values()) or 1.0
     full = sum(work.get(node, 0) for node in {value.node for value in graph.needed_for(saved)} if node) / total
-    scale = full / (sum(spared.values()) or 1.0)  # two values may spare the same node
+    scale = full / (sum(work[node] for node in sharing) or 1.0)
     worth: dict[ValueName, Worth | None] = {v.name: None for v in graph.values if v.name and v.node in work}
-    for value, amount in spared.items():
+    for value, nodes in behind.items():
         assert value.name is not None
-        density = amount / total * sum(v.nbytes for v in spared) / max(value.nbytes, 1)
-        worth[value.name] = Worth(round(math.log2(density)) if density else -64, amount * scale)
+        density = sum(work[node] for node in nodes) / total * sum(v.nbytes for v in behind) / max(value.nbytes, 1)
+        share = scale * sum(work[node] / sharing[node] for node in nodes)
+        worth[value.name] = Worth(round(math.log2(density)) if density else -64, share)
     return Ranking(worth, frozenset(name[1] for name, found in worth.items() if found), full)
 
 
@@ -82,11 +85,11 @@ def _work(node: Node, made: list[Value]) -> float:
     return math.sqrt(result.nbytes * math.prod(operands))
 
 
-def _work_behind(value: Value, chosen: Collection[Value], work: dict[Node, float]) -> float:
-    """What recomputing this one value takes, if the other chosen ones are there."""
+def _nodes_behind(value: Value, chosen: Collection[Value]) -> set[Node]:
+    """Those that run to recompute this one value, if the other chosen ones are there."""
     pending, nodes = [value.node], set()
     while pending:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)
             pending += [source.node for source in node.inputs if source not in chosen]
-    return sum(work.get(node, 0) for node in nodes)
+    return nodes

@@ -82,7 +82,7 @@ def _is_made(value: Value) -> bool:
 
 def _for_node(node: Node | None, made: list[Value], sources: list[Value], saved: set[Value]) -> int:
     """What its backward adds: it is given one gradient, and makes two, or one and a temporary."""
-    sizes = [*map(_NBYTES, made + sources)]
+    sizes = [value.nbytes for value in made + sources]
     if node is None or node.traits.verdict is not None or node.traits.softmax:
         return 3 * max(sizes)
     if node.traits.kind is Kind.MATMUL:  # no temporary, but a gradient may be copied into another layout
