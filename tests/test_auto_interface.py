@@ -85,6 +85,7 @@ def test_status_has_the_budget_the_peak_and_the_shares():
     status = ckpt.status(model)
     assert peak <= status.peak <= status.budget == budget
     assert counted.recomputed / counted.full_recomputes == pytest.approx((real - plain) / (full - plain), abs=0.1)
+    assert "(an upper estimate)" in str(status)
     assert json.loads(status.to_json())["peak"] == status.peak
     assert f"recomputed {status.recomputed:.0%} of the layers' forward, where full" in str(status)
 
@@ -164,7 +165,7 @@ def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less(allocator):
     loss = toy_step(96)(model)
     allocator.peak = 5_900_000  # a kernel with scratch of its own
     loss.backward()
-    assert ckpt.status(model).peak == allocator.peak
+    assert (ckpt.status(model).peak, ckpt.status(model).peak_is_measured) == (allocator.peak, True)
     assert kept_after(model, 1) < before - 300_000
 
 

@@ -29,17 +29,18 @@ class LayerStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """The last four fields are set under `auto`, from its first step on."""
+    """The last five fields are set under `auto`, from its first step on."""
 
     policy: Policy
     layers: tuple[LayerStatus, ...]
     budget: int | None = None
-    peak: int | None = None  # the highest so far: the allocator's on an accelerator, and an upper estimate on a CPU
+    peak: int | None = None  # the highest so far
+    peak_is_measured: bool = False  # by an accelerator's allocator; if not, it is an upper estimate
     recomputed: float | None = None  # the share of the layers' forward work that was redone, estimated from sizes
     full_recomputes: float | None = None  # the share that `full` would have redone
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {name: getattr(self, name) for name in ("budget", "peak", "recomputed", "full_recomputes")}
+        figures = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
         layers = [dataclasses.asdict(layer) for layer in self.layers]
         return {"policy": str(self.policy), **(figures if self.policy.kind == "auto" else {}), "layers": layers}
 
@@ -61,9 +62,10 @@ class Status:
     def _totals(self) -> list[str]:
         if self.budget is None:
             return []
+        source = "measured" if self.peak_is_measured else "an upper estimate"
         return [
-            f"budget {_size(self.budget)}, highest peak {_size(self.peak)}; "
-            f"recomputed {self.recomputed:.0%} of the layers' forward, where full recomputes {self.full_recomputes:.0%}"
+            f"budget {_size(self.budget)}, highest peak {_size(self.peak)} ({source})",
+            f"recomputed {self.recomputed:.0%} of the layers' forward, where full recomputes {self.full_recomputes:.0%}",
         ]
 
 

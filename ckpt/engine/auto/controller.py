@@ -62,10 +62,11 @@ class Controller:
     def __reduce__(self) -> tuple[Any, ...]:
         return Controller, (self.memory.limit,)
 
-    def figures(self) -> tuple[int | None, int, float, float]:
+    def figures(self) -> tuple[int | None, int, bool, float, float]:
         """For `Status`."""
-        work = self._work or 1
-        return self.memory.budget, self.memory.peak, self._recomputed / work, self._full_recomputes / work
+        memory, work = self.memory, self._work or 1
+        peak = memory.measured or memory.foreseen
+        return memory.budget, peak, bool(memory.measured), self._recomputed / work, self._full_recomputes / work
 
     def run(
         self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, broken: bool
@@ -79,7 +80,7 @@ class Controller:
                 layer.note(LastCall(Path.NONE, _FITS), "none", _FITS)
         else:
             reruns = state.needs_snapshot or layer.stack.engine == "rerun"
-            holds = run.is_foreseen and not reruns and layer.index not in run.forecast.communicating
+            holds = run.is_foreseen and run.has_room and not reruns and layer.index not in run.forecast.communicating
             run.could_keep_less |= holds
             partitioner = RankingPartitioner(state.ranking or ranking.UNRANKED, holds, state.stale, self._rankings)
             call = LayerCall(layer, module, forward, args, kwargs, broken, partitioner)
@@ -195,7 +196,7 @@ class Controller:
             needs.append(forecast.needs(index + 1, run.unit).work + beside)
         else:
             forecast.leanest = max(forecast.leanest, run.all_inputs + max(run.head, work))
-        memory.make_room(run, max(needs))
+        run.has_room = memory.make_room(run, max(needs))
         if not run.pool.heap and index + 1 not in layer.stack.states:
             run.shortfall = shortfall.at_leanest(memory, run, ending)
             run.shortfall.warn_if_over(run.shortfall.least)
@@ -212,11 +213,11 @@ class Controller:
         for value in ending.kept:
             if value.node is not None and value.name is not None:
                 rank, share = ranked.worth.get(value.name) or ranking.UNKNOWN
-                run.pool.add(value, rank, functools.partial(self._on_drop, layer, share * run.input_bytes))
+                run.pool.add(value, rank, functools.partial(_on_drop, weakref.ref(layer), share * run.input_bytes))
                 spared += share
         self._count_work(run, ranked.full, max(ranked.full - spared, 0))
 
-    def _on_drop(self, layer: Layer, work: float, nbytes: int) -> None:
+    def note_drop(self, layer: Layer, work: float, nbytes: int) -> None:
         self._recomputed += work
         path, why, kept, dropped = layer.state.last
         if kept is not None and dropped is not None and kept > nbytes:
@@ -255,4 +256,10 @@ class Controller:
                 run.forecast.note_batch(Observed(run.batch, unit, found))
             if not run.is_foreseen:
                 run.learn(found)
-                self.memory.peak = max(self.memory.peak, 0 if run.watermark else int(run.peak))
+                self.memory.foreseen = max(self.memory.foreseen, int(run.peak))
+
+
+def _on_drop(ref: weakref.ref[Layer], work: float, nbytes: int) -> None:
+    """The pool belongs to the device, so it must not keep a model's controller alive."""
+    if (layer := ref()) is not None and layer.stack.controller is not None:
+        layer.stack.controller.note_drop(layer, work, nbytes)

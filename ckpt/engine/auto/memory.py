@@ -19,7 +19,7 @@ class Memory:
     def __init__(self, limit: int | float | None) -> None:
         self.limit = limit
         self.budget: int | None = None
-        self.peak = 0  # the highest so far
+        self.measured = self.foreseen = 0  # the highest peaks so far
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the model, or at least its layers
         self.missing = 0  # the gradients that the next backward will allocate
         self.trainable = 0
@@ -64,14 +64,14 @@ class Memory:
     def foresee(self, run: Run, need: float) -> None:
         if (peak := self.in_use(run) + need) > run.peak:
             run.peak, run.need = peak, need
-            self.peak = self.peak if run.watermark else max(self.peak, int(peak))
+            self.foreseen = max(self.foreseen, int(peak))
 
     def after_backward(self, runs: list[Run]) -> int | None:
         """A watermark that has moved is this step's peak, which corrects the margin. One that has not tells nothing."""
         fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].watermark, runs[0].gauge.watermark()
         if now is None or before is None or now.peak == before.peak:
             return None
-        self.peak = max(self.peak, now.peak)
+        self.measured = max(self.measured, now.peak)
         if fullest.need > 0:
             self.margin = max(self.margin, _MARGIN * (1 + (now.peak - fullest.peak) / fullest.need))
         return now.peak

@@ -25,6 +25,7 @@ class Run:
     is_plain = False  # the remaining layers are not recorded
     is_anchored = is_done = False  # its graph holds it; its backward has come
     could_keep_less = False
+    has_room = True  # for what comes next, after the last layer's values were dropped as far as needed
     is_left = False  # a later run has begun, so what follows this one has been allocated
     shortfall: Shortfall | None = None  # if nothing was left to drop at its last layer
     unrecorded = 0.0  # what the layers that are not recorded keep
