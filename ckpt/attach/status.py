@@ -63,9 +63,10 @@ class Status:
         if self.budget is None:
             return []
         source = "measured" if self.peak_is_measured else "an upper estimate"
+        share, of_full = self.recomputed, self.full_recomputes
         return [
             f"budget {_size(self.budget)}, highest peak {_size(self.peak)} ({source})",
-            f"recomputed {self.recomputed:.0%} of the layers' forward, where full recomputes {self.full_recomputes:.0%}",
+            f"recomputed {share:.0%} of the layers' forward, where full recomputes {of_full:.0%}",
         ]
 
 

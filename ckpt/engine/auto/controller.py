@@ -14,14 +14,14 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor, nn
 
 from ckpt.compat import backends, frames, internals
 from ckpt.engine.auto import outside, ranking, shortfall
-from ckpt.engine.auto.forecast import Batch, Forecast, Observed
+from ckpt.engine.auto.forecast import Batch, Forecast, Needs, Observed
 from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.memory import Memory
 from ckpt.engine.auto.ranking import Ranking, RankingPartitioner
@@ -53,6 +53,7 @@ class Controller:
         self._work = self._recomputed = self._full_recomputes = 0.0  # in bytes of the layers' inputs
         self._forecasts: weakref.WeakKeyDictionary[Stack, Forecast] = weakref.WeakKeyDictionary()
         self._rankings: dict[int, Ranking] = {}
+        self._known_needs: dict[Hashable, tuple[Needs, Needs]] = {}
         self._last: Run | None = None
         self._count = 0  # of runs
         self._most_waiting = 0  # runs through one stack, as in DPO or a pipeline
@@ -73,7 +74,7 @@ class Controller:
     ) -> Any:
         run = self._run_of(layer, module, args, kwargs)
         run.index, first, state = layer.index, internals.nodes_created(), layer.state
-        run.is_plain = run.is_plain or self._goes_plain(run, layer)
+        run.is_plain = run.is_plain or (layer.index >= run.asks_at and self._goes_plain(run, layer))
         if run.is_plain:
             outputs = forward(*args, **kwargs)
             if state.why is not _FITS:
@@ -125,6 +126,7 @@ class Controller:
         forecast = self._forecasts.setdefault(layer.stack, Forecast())
         run = Run(layer.stack, forecast, batch, main)
         run.pool.enter(run)
+        run.began_with = memory.counted(run)
         self._most_waiting = max(self._most_waiting, sum(other.stack is run.stack for other in run.pool.waiting()))
         if run.pool.heap:  # of an earlier forward, or of another model
             unit = forecast.unit(batch)
@@ -146,8 +148,8 @@ class Controller:
         if not run.is_foreseen or forecast.communicating or (unit := run.unit or forecast.unit(run.batch)) is None:
             return False
         last, room = forecast.needs(len(states) - 1, unit), memory.room(run)
-        if room < last.work + last.saved * (len(states) - layer.index):  # the usual case, told quickly
-            return False
+        if (lacking := last.work + last.saved * (len(states) - layer.index) - room) > 0:  # the usual case, told quickly
+            return run.put_off(layer.index, lacking / (last.saved or 1))
         saved = [forecast.needs(index, unit).saved for index in range(len(states))]
         remaining = range(layer.index, len(states))
         kept = sum(saved[layer.index :])
@@ -159,8 +161,8 @@ class Controller:
         expected = self._most_waiting - sum(other.stack is run.stack for other in run.pool.waiting())
         spare = expected * (sum(saved) + run.head) + run.all_inputs + run.outside.after + last.work
         spare += 2 * sum(other.leanest for other in run.pool.forecasts if other is not forecast)
-        if memory.margin * (kept + later) + spare > room:
-            return False
+        if (lacking := memory.margin * (kept + later) + spare - room) > 0:
+            return run.put_off(layer.index, lacking / (memory.margin * max(saved) or 1))
         memory.foresee(run, kept + later)
         run.unrecorded, run.could_keep_less = kept, True
         for index in remaining:
@@ -175,7 +177,8 @@ class Controller:
             forecast.gradients[index] = trainable_bytes(ending.module)
         if ending.recording.peers or ending.inner_units:
             forecast.communicating.add(index)
-        sizes = sizes_of(ending, run.gauge, bool(units.units_of(ending.module) or ending.inner_units), run.known_needs)
+        is_sharded = bool(units.units_of(ending.module) or ending.inner_units)
+        sizes = sizes_of(ending, run.gauge, is_sharded, self._known_needs)
         run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
         work = sizes.fixed.work + sizes.scaled.work
         # First for its own backward. That mostly needs what this layer has kept anyway, so its values go last.

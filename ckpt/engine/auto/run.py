@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 import torch
 
-from ckpt.engine.auto.forecast import Batch, Forecast, Needs
+from ckpt.engine.auto.forecast import Batch, Forecast
 from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.outside import Outside
 from ckpt.engine.auto.pool import pool_for
@@ -23,11 +22,13 @@ class Run:
 
     unit: float | None = None  # see `Forecast`
     is_plain = False  # the remaining layers are not recorded
+    asks_at = 0.0  # the layer from which that may be possible
     is_anchored = is_done = False  # its graph holds it; its backward has come
     could_keep_less = False
     has_room = True  # for what comes next, after the last layer's values were dropped as far as needed
     is_left = False  # a later run has begun, so what follows this one has been allocated
     shortfall: Shortfall | None = None  # if nothing was left to drop at its last layer
+    began_with = 0  # what was certainly in use
     unrecorded = 0.0  # what the layers that are not recorded keep
     backward = 0.0  # what a layer's backward needs beyond what the forward leaves
     peak = need = 0.0  # as foreseen, and the part of it that was yet to be allocated
@@ -38,10 +39,14 @@ class Run:
         self.gauge, self.pool = gauge_for(main.device), pool_for(main.device)
         self.watermark = self.gauge.watermark()
         self.index = -1  # of the last layer that ran
-        self.known_needs: dict[Hashable, tuple[Needs, Needs]] = {}
         self.spans: list[range] = []  # the numbers of each layer's autograd nodes
         outside = forecast.outside(batch)
         self.is_foreseen, self.outside = outside is not None, outside or Outside()
+
+    def put_off(self, index: int, layers: float) -> bool:
+        """The rest of the stack does not fit unrecorded, and will not until this many more layers are behind."""
+        self.asks_at = index + layers
+        return False
 
     def learn(self, outside: Outside) -> None:
         """For a run that was not foreseen, once its backward has shown what lies outside its layers."""

@@ -33,16 +33,17 @@ class Shortfall(NamedTuple):
 def at_leanest(memory: Memory, run: Run, ending: Ending) -> Shortfall:
     """At the end of the stack's last layer."""
     head, backward = 2 * run.outside.largest, _start_of_backward(ending)
-    in_use = memory.counted(run)
-    inputs = min(sum(other.all_inputs for other in run.pool.waiting()), in_use)
-    states = in_use - inputs + memory.missing
+    in_use, waiting = memory.counted(run), run.pool.waiting() or [run]
+    inputs = min(sum(other.all_inputs for other in waiting), in_use)
+    lasting = min(other.began_with - other.input_bytes for other in waiting)
     largest_part = max(
-        (states, "weights, gradients and optimizer state", "Shard or quantize them"),
+        (lasting + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
         (inputs + backward, "the layers' inputs and one layer's backward", _SMALLER_BATCH),
         (head, "the head and the loss", f"{_SMALLER_BATCH}, or use ckpt.chunk_loss"),
     )
-    # In the first layer's backward, its own gradients may not be there yet.
-    at_end = states + max(backward - run.forecast.gradients.get(0, 0), 0)
+    # In the first layer's backward, only the later layers' gradients are there for certain.
+    later = min(sum(nbytes for index, nbytes in run.forecast.gradients.items() if index), memory.missing)
+    at_end = lasting + max(memory.missing, later + backward)
     return Shortfall(ending.layer, memory.budget or 0, max(in_use + max(backward, head), at_end), largest_part)
 
 

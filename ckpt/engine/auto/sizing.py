@@ -16,6 +16,7 @@ from ckpt.engine.graph.values import Node, Value
 _NBYTES = operator.attrgetter("nbytes")
 # A weight's gradient is made before it is added, and autocast casts both. A quantized weight is unpacked.
 _WEIGHT_COPIES, _UNPACKED = 2, 16
+_MOST_KNOWN = 256
 _GATHERED_LAYERS = 4  # FSDP holds this layer's weights, their gradients, and the next layer's in a flat buffer too
 
 
@@ -26,7 +27,7 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool, known: dict[Hashable, tuple[Needs, Needs]]) -> Sizes:
-    """The gauge is shown the storages that outlive the call. Like layers of one forward share `known`."""
+    """The gauge is shown the storages that outlive the call. Like calls share their needs through `known`."""
     recording, left = ending.recording, 0
     alive = [value.residual.held for value in ending.kept if value.residual.copied]
     for ref, slot in recording.storages.slots.items():
@@ -35,8 +36,10 @@ def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool, known: dict[Hashabl
             left += 0 if slot.argument else slot.value.nbytes
     gauge.show(alive)
     values = recording.graph.values
-    key = len(values), len(recording.saves), sum(map(_NBYTES, values)), is_sharded
+    key = len(values), len(recording.saves), len(ending.kept), sum(map(_NBYTES, values)), is_sharded
     if key not in known:
+        if len(known) >= _MOST_KNOWN:
+            known.clear()
         saved = {*ending.saved, *recording.dropped}
         known[key] = _for_weights(ending, saved, is_sharded), _for_activations(ending, saved)
     return Sizes(*known[key], left)
