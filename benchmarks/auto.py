@@ -1,10 +1,11 @@
 """One budget, and padded batches of log-normal lengths: `auto` beside a plan, `full` and Transformers' own switch.
 
-    python -m benchmarks.auto [--plot auto.png]
+    python -m benchmarks.auto [--hidden-size 128] [--plot auto.png]
 
 The job is the LoRA fine-tune of benchmarks/gpu_parts/finetune.py. The budget is 1.25 of `full`'s peak above the states
 on the longest batch, and the plan is made for that batch. The contenders take turns on each batch, so that a machine
-that slows down slows them all. `python -m benchmarks.gpu --part auto` runs it under a limit on CUDA's allocator.
+that slows down slows them all. Tokens a second leave out the first two steps, in which a policy learns.
+`python -m benchmarks.gpu --part auto` runs it under a limit on CUDA's allocator.
 """
 
 import argparse
@@ -29,12 +30,16 @@ from benchmarks.gpu_parts.finetune import BASELINE, Batch, Run, Workload
 from ckpt.memory.meter import Meter
 from ckpt.sizes import format_bytes
 
-ON_CPU = Workload(128, 384, 12, tied=True, heads=4, vocabulary=256, shortest=32, longest=512, steps=40)
 SHARE, MEDIAN, SIGMA = 1.25, 150 / 512, 0.6  # the median is a share of the longest length
+_WARM_UP = 2  # steps
 _RESERVE = 0.9  # the budget's share of the allocator's limit, which also holds unused blocks
 _CPU_ATTENTION = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
 }
+
+
+def on_cpu(hidden: int) -> Workload:
+    return Workload(hidden, 3 * hidden, 12, tied=True, heads=4, vocabulary=256, shortest=32, longest=512, steps=40)
 
 
 def lengths_of(workload: Workload) -> list[int]:
@@ -121,9 +126,10 @@ def compare(workload: Workload, device: torch.device) -> dict[str, Any]:
     for name, run in runs.items():
         done = [(batch, step) for batch, step in zip(batches, steps[name], strict=True) if step]
         peaks = [step["peak"] for _, step in done] if device.type == "cuda" else peaks_on_cpu(run, batches)
-        tokens = sum(int(batch["attention_mask"].sum()) for batch, _ in done)
+        timed = done[_WARM_UP:]
+        tokens = sum(int(batch["attention_mask"].sum()) for batch, _ in timed)
         rows[name] = {
-            "tokens_per_second": tokens / sum(step["seconds"] for _, step in done) if done else 0,
+            "tokens_per_second": tokens / sum(step["seconds"] for _, step in timed) if timed else 0,
             "out_of_memory": len(batches) - len(done),
             "last_loss": done[-1][1]["loss"] if done else None,
             "peaks": [(len(batch["labels"][0]), states + peak) for (batch, _), peak in zip(done, peaks, strict=True)],
@@ -144,9 +150,10 @@ def cases(device: torch.device) -> Cases:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plot", type=Path, help="draw the peak and the recompute against the length")
+    parser.add_argument("--hidden-size", type=int, default=512, help="a multiple of 8; at 128, host time dominates")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    result = compare(ON_CPU, torch.device("cpu"))
+    result = compare(on_cpu(args.hidden_size), torch.device("cpu"))
     print(f"Budget {format_bytes(result['budget'])}; measured on one thread of a CPU, torch {torch.__version__}.")
     for name, row in result["rows"].items():
         ratio = row["tokens_per_second"] / result["rows"][BASELINE]["tokens_per_second"]
