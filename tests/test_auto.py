@@ -275,3 +275,30 @@ def test_if_nothing_fits_it_is_as_lean_as_full_and_warns_once(tokens, head, caus
     (message,) = (str(warning.message) for warning in warned if warning.category is ckpt.RecomputeWarning)
     assert peaks[-1] <= full[-1]
     assert cause in message
+
+
+def test_a_head_that_grows_while_the_batch_does_not_is_learnt_in_one_step():
+    model, x = Net(depth=6), batch(128)
+    model.head = nn.Linear(toys.WIDTH, 1024)
+
+    def step_of(labelled):
+        return lambda model: model.head(model(x)[:, -labelled:]).log_softmax(-1).sum()
+
+    budget = budget_for(model, step_of(128), 1.1)
+    peaks = peaks_of(ckpt.apply(model, f"auto:{budget}"), [*map(step_of, (8, 8, 128, 128, 8, 128))])
+    assert max(peaks[3:]) <= budget < peaks[2]
+
+
+@pytest.mark.parametrize(("attention", "most"), [("eager", 0), ("sdpa", 0.5)])
+def test_unfused_attention_is_spared_while_there_is_room_and_status_counts_the_rest(attention, most):
+    """With dropout, SDPA is unfused on a CPU. Its scores are redone, and not their product with the values."""
+    run = Run("gpt2", layers=6, config={"attn_implementation": attention})
+    model, step = run.build(), run.step(run.batch(padding=3))
+    (plain,), (selective,), (full,) = (flops_of(ckpt.apply(model, p), [step]) for p in ("none", "selective", "full"))
+    budget = int(0.95 * ckpt.measure(ckpt.remove(model), step).peak)
+    flops = flops_of(ckpt.apply(model, f"auto:{budget}"), [step] * 4)
+    status = ckpt.status(model)
+    assert status.layers[0].path != "none"
+    assert flops[-1] - plain <= most * (selective - plain)
+    share = (sum(flops) / 4 - plain) / (full - plain)
+    assert status.recomputed / status.full_recomputes == pytest.approx(share, abs=0.05)

@@ -102,6 +102,16 @@ def test_a_copy_has_a_budget_of_its_own_and_nothing_outlives_the_model(no_collec
     assert (weight(), len(optimizers._global_optimizer_post_hooks)) == (None, hooks)
 
 
+def test_a_policy_that_was_replaced_takes_no_room(no_collector):
+    model, step = Net(depth=6), toy_step(96)
+    budget = 2 * ckpt.measure(model, step).peak
+    for _ in range(8):
+        ckpt.apply(model, f"auto:{budget}")
+        for _ in range(2):
+            step(model).backward()
+        assert toys.paths(model) == {"none"}
+
+
 def test_what_it_learns_is_bounded():
     model = ckpt.apply(Net(depth=2), "auto:600KiB")
     for step in range(200):
@@ -169,6 +179,16 @@ def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less(allocator):
     assert kept_after(model, 1) < before - 300_000
 
 
+def test_a_fixed_surprise_on_a_small_batch_costs_a_large_one_only_its_bytes(allocator):
+    model, allocator.total = ckpt.apply(Net(depth=6), "auto"), 40_000_000
+    for tokens, peak in ((2, 2_000_000), (96, 2_100_000)):  # as cuBLAS's workspace comes with the first backward
+        loss = toy_step(tokens)(model)
+        allocator.peak = peak
+        loss.backward()
+    toy_step(96)(model).backward()
+    assert toys.paths(model) == {"none"}
+
+
 def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(allocator):
     model, allocator.total = ckpt.apply(Net(depth=6), "auto"), 4_500_000
     before = kept_after(model)
@@ -180,6 +200,11 @@ def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(all
     with model.layers[4].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
         toy_step(96)(model)
     assert kept_after(model, 1) < before - 300_000
+    assert ckpt.status(model).budget == pytest.approx(0.9 * 0.9 * allocator.total, abs=1)
+    for _ in range(12):
+        with model.layers[4].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
+            toy_step(2)(model)
+    assert ckpt.status(model).budget == pytest.approx(0.6 * 0.9 * allocator.total, abs=1)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])

@@ -90,6 +90,8 @@ def remove(model: _Module) -> _Module:
 
 
 def _remove_policies(model: nn.Module) -> None:
+    for controller in filter(None, {layer.stack.controller for layer in forward.layers_in(model)}):
+        controller.leave()
     for module in model.modules():
         forward.detach(module)
         own_checkpointing.restore(module)

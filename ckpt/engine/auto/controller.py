@@ -1,7 +1,7 @@
 """Deciding, as each layer runs, how much it keeps.
 
 NOTE [Keep, then drop]
-A recorded layer keeps what `selective` would. At its end, values are dropped, its own or earlier ones, until what is in
+A recorded layer keeps its matmuls' results. At its end, values are dropped, its own or earlier ones, until what is in
 use leaves room for the largest thing still to come: the next layer, the head and the loss, or a layer's backward. So
 the choice rests on this batch's real sizes, and a forward that runs fuller than any before just drops more.
 
@@ -23,7 +23,7 @@ from ckpt.compat import backends, frames, internals
 from ckpt.engine.auto import outside, ranking, shortfall
 from ckpt.engine.auto.forecast import Batch, Forecast, Needs, Observed
 from ckpt.engine.auto.gauge import gauge_for
-from ckpt.engine.auto.memory import Memory
+from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.ranking import Ranking, RankingPartitioner
 from ckpt.engine.auto.run import Run
 from ckpt.engine.auto.sizing import sizes_of
@@ -63,11 +63,16 @@ class Controller:
     def __reduce__(self) -> tuple[Any, ...]:
         return Controller, (self.memory.limit,)
 
+    def leave(self) -> None:
+        """The policy is taken off, so other models need leave no room for this one."""
+        if self._last is not None:
+            self._last.pool.forecasts.difference_update(self._forecasts.values())
+
     def figures(self) -> tuple[int | None, int, bool, float, float]:
         """For `Status`."""
         memory, work = self.memory, self._work or 1
         peak = memory.measured or memory.foreseen
-        return memory.budget, peak, bool(memory.measured), self._recomputed / work, self._full_recomputes / work
+        return memory.usable, peak, bool(memory.measured), self._recomputed / work, self._full_recomputes / work
 
     def run(
         self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, broken: bool
@@ -161,8 +166,8 @@ class Controller:
         expected = self._most_waiting - sum(other.stack is run.stack for other in run.pool.waiting())
         spare = expected * (sum(saved) + run.head) + run.all_inputs + run.outside.after + last.work
         spare += 2 * sum(other.leanest for other in run.pool.forecasts if other is not forecast)
-        if (lacking := memory.margin * (kept + later) + spare - room) > 0:
-            return run.put_off(layer.index, lacking / (memory.margin * max(saved) or 1))
+        if (lacking := MARGIN * (kept + later) + spare - room) > 0:
+            return run.put_off(layer.index, lacking / (MARGIN * max(saved) or 1))
         memory.foresee(run, kept + later)
         run.unrecorded, run.could_keep_less = kept, True
         for index in remaining:
@@ -237,7 +242,7 @@ class Controller:
         backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]
         if backward != run.pool.surveyed:
             run.pool.surveyed, is_due = backward, self._count % _LOOKS_AGAIN_AFTER < len(runs)
-            if is_due or not all(other.forecast.has_seen(other.batch) for other in runs):
+            if is_due or not all(other.forecast.has_seen(other.batch) for other in runs) or _head_has_grown(runs):
                 self._survey(runs)
         if backward != self._measured and run.watermark is not None and runs:
             self._measured = backward
@@ -260,6 +265,14 @@ class Controller:
             if not run.is_foreseen:
                 run.learn(found)
                 self.memory.foreseen = max(self.memory.foreseen, int(run.peak))
+
+
+def _head_has_grown(runs: list[Run]) -> bool:
+    """With batches of one shape it may, if it runs only on the tokens that have a label."""
+    if not runs or runs[-1].is_plain:  # there was room to spare
+        return False
+    largest = outside.largest_after(frames.backward_roots(), runs[-1].spans[-1].stop)
+    return largest > MARGIN * runs[-1].outside.largest
 
 
 def _on_drop(ref: weakref.ref[Layer], work: float, nbytes: int) -> None:

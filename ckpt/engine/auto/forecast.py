@@ -76,8 +76,9 @@ class Forecast:
     def note_batch(self, observed: Observed) -> None:
         place = observed.batch.place
         before = self.observed.pop(place, None)
-        if before is not None and before.batch == observed.batch:  # the loss follows only one of a step's forwards
-            observed = observed._replace(outside=Outside(*map(max, before.outside, observed.outside)))
+        if before is not None:  # the loss follows only one of a step's forwards, and may take only some of its tokens
+            earlier = before.outside.scaled(observed.batch.growth_from(before.batch, squares=False))
+            observed = observed._replace(outside=Outside(*map(max, earlier, observed.outside)))
         self.observed[place] = observed
         if len(self.observed) > _MOST_BATCHES:
             del self.observed[next(iter(self.observed))]
@@ -93,9 +94,7 @@ class Forecast:
         nearest = min(same or alike, key=lambda seen: _distance(batch, seen.batch), default=None)
         if nearest is None:
             return None
-        growth = batch.growth_from(nearest.batch, squares=bool(nearest.outside.pairs))
-        before, after, largest = (math.ceil(nbytes * growth) for nbytes in nearest.outside[:3])
-        return nearest.outside._replace(before=before, after=after, largest=largest)
+        return nearest.outside.scaled(batch.growth_from(nearest.batch, squares=bool(nearest.outside.pairs)))
 
 
 def _distance(batch: Batch, seen: Batch) -> float:

@@ -11,8 +11,8 @@ from ckpt.engine.auto.gauge import Gauge
 from ckpt.engine.auto.run import Run
 from ckpt.engine.auto.states import Optimizers, States
 
-_MARGIN = 1.05  # on what is yet to be allocated, for kernels' own scratch
-_AFTER_FAILURE = 0.9  # of the budget, for each step that runs out of memory
+MARGIN = 1.05  # on what is yet to be allocated, for kernels' own scratch
+_AFTER_FAILURE, _LEAST_USABLE = 0.9, 0.6  # of the budget: after each step that runs out of memory, and after many
 
 
 class Memory:
@@ -23,7 +23,9 @@ class Memory:
         self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the model, or at least its layers
         self.missing = 0  # the gradients that the next backward will allocate
         self.trainable = 0
-        self.margin, self._usable = _MARGIN, 1.0
+        self._usable = 1.0
+        self._unseen = 0.0  # the most that a measured peak has passed the foreseen one by
+        self._largest_measured = 1  # the input of such a step, in bytes
         self._states: States | None = None
         self._optimizers: Optimizers | None = None
         self._resident = 0
@@ -50,11 +52,17 @@ class Memory:
         return run.gauge.in_use(self._resident + int(sum([other.unshown for other in run.pool.waiting()])))
 
     def room(self, run: Run) -> float:
-        return self._usable * (self.budget or 0) - self.in_use(run)
+        """What was not foreseen may grow with the batch, until a larger one has been measured."""
+        unseen = self._unseen * max(run.input_bytes / self._largest_measured, 1)
+        return self.usable - self.in_use(run) - unseen
+
+    @property
+    def usable(self) -> int:
+        return int(self._usable * (self.budget or 0))
 
     def make_room(self, run: Run, need: float, counted: int = 0) -> bool:
         """Drop values until `need` fits, and tell whether it does. `counted` is the part that is in use already."""
-        wanted = self.margin * need - counted
+        wanted = MARGIN * need - counted
         while run.pool.drop(lacking := wanted - self.room(run)):
             pass
         if need < math.inf:
@@ -67,17 +75,18 @@ class Memory:
             self.foreseen = max(self.foreseen, int(peak))
 
     def after_backward(self, runs: list[Run]) -> int | None:
-        """A watermark that has moved is this step's peak, which corrects the margin. One that has not tells nothing."""
+        """A watermark that has moved is this step's peak, which corrects later ones. One that has not tells nothing."""
         fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].watermark, runs[0].gauge.watermark()
         if now is None or before is None or now.peak == before.peak:
             return None
         self.measured = max(self.measured, now.peak)
-        if fullest.need > 0:
-            self.margin = max(self.margin, _MARGIN * (1 + (now.peak - fullest.peak) / fullest.need))
+        self._unseen = max(self._unseen, now.peak - fullest.peak)
+        self._largest_measured = max(self._largest_measured, fullest.input_bytes)
         return now.peak
 
     def note_failure(self, run: Run) -> None:
         """If it ran out of memory inside the budget, the allocator's unused blocks or another process took more."""
         before, now = run.watermark, run.gauge.watermark()
-        if now is not None and before is not None and now.failures > before.failures and run.could_keep_less:
-            self._usable *= _AFTER_FAILURE
+        has_failed = now is not None and before is not None and now.failures > before.failures
+        if has_failed and run.could_keep_less and run.has_room:
+            self._usable = max(self._usable * _AFTER_FAILURE, _LEAST_USABLE)

@@ -33,6 +33,10 @@ class Outside(NamedTuple):
     weight: int = 0  # the largest weight, or cast of one, that gets a gradient there
     pairs: int = 0  # how many results have a size for each pair of tokens, as a contrastive loss's do
 
+    def scaled(self, growth: float) -> Outside:
+        before, after, largest = (math.ceil(nbytes * growth) for nbytes in self[:3])
+        return self._replace(before=before, after=after, largest=largest)
+
 
 def declare(result: Tensor, first_node: int, nbytes: int) -> None:
     """The nodes from `first_node` up to this result never hold more than a few tensors of `nbytes` at once."""
@@ -72,11 +76,17 @@ def survey(
     return {index: Outside(**counts) for index, counts in found.items()}
 
 
-def _nodes_behind(roots: Iterable[Any]) -> list[tuple[int, Any]]:
+def largest_after(roots: Iterable[Any], first: int) -> int:
+    """A survey's `largest`, told quickly: only nodes from the number `first` on are looked at."""
+    results = _results(_nodes_behind(roots, first))
+    return max((nbytes for _, (nbytes, _), _, is_weight in results if not is_weight), default=0)
+
+
+def _nodes_behind(roots: Iterable[Any], first: int = 0) -> list[tuple[int, Any]]:
     """Without the leaves, and with sources first."""
     pending, seen = [*roots], {None}
     while pending:
-        if (node := pending.pop()) not in seen:
+        if (node := pending.pop()) not in seen and (not first or internals.number_of(node) >= first):
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
     numbered = ((internals.number_of(node), node) for node in seen if node is not None and node.next_functions)

@@ -1,6 +1,7 @@
 """Which of a layer's values `auto` holds while there is room, and how much recompute each one spares.
 
-They are the ones that `selective` would save. Unlike there, each keeps its node, so it can still be dropped later.
+They are the fewest bytes with which no matmul is redone: what `selective` would save, and the products inside unfused
+attention. Each keeps its node, so it can still be dropped later.
 """
 
 from __future__ import annotations
@@ -56,12 +57,13 @@ class RankingPartitioner(Partitioner):
 
 
 def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
-    work = {node: _work(node, made) for node, made in graph.products().items() if node.compute_intensive and made}
+    work = {node: _work(node, made) for node, made in graph.products().items() if made and _is_worth_sparing(node)}
+    scores = sum(work[node] for node in work if _is_unfused_attention(node))  # redone whatever is held
     candidates = {value for value in graph.values if value.name is not None or value.residual is not None}
     chosen = cheapest_to_save(graph, saved, candidates, work)
     behind = {value: _nodes_behind(value, chosen) & work.keys() for value in chosen if value.node and value.name}
     sharing = collections.Counter(node for nodes in behind.values() for node in nodes)  # attention has two results
-    total = sum(work.values()) or 1.0
+    total = sum(work.values()) + scores or 1.0
     full = sum(work.get(node, 0) for node in {value.node for value in graph.needed_for(saved)} if node) / total
     scale = full / (sum(work[node] for node in sharing) or 1.0)
     worth: dict[ValueName, Worth | None] = {v.name: None for v in graph.values if v.name and v.node in work}
@@ -70,7 +72,16 @@ def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
         density = sum(work[node] for node in nodes) / total * sum(v.nbytes for v in behind) / max(value.nbytes, 1)
         share = scale * sum(work[node] / sharing[node] for node in nodes)
         worth[value.name] = Worth(round(math.log2(density)) if density else -64, share)
-    return Ranking(worth, frozenset(name[1] for name, found in worth.items() if found), full)
+    return Ranking(worth, frozenset(name[1] for name, found in worth.items() if found), full + scores / total)
+
+
+def _is_worth_sparing(node: Node) -> bool:
+    """Not the scores inside one call of attention: that would take every tensor of their size that it saves."""
+    return node.compute_intensive or (node.traits.kind is Kind.MATMUL and not node.traits.attention_core)
+
+
+def _is_unfused_attention(node: Node) -> bool:
+    return node.traits.kind is Kind.MATMUL and node.traits.softmax
 
 
 def _work(node: Node, made: list[Value]) -> float:
@@ -79,10 +90,13 @@ def _work(node: Node, made: list[Value]) -> float:
     A matmul that makes mkn of them has operands of mk and kn elements and a result of mn, whose product is (mkn)².
     """
     result = max(made, key=lambda value: value.nbytes)
-    if node.traits.kind is Kind.ATTENTION and result.layout is not None and len(shape := result.layout[1]) > 2:
-        return 2 * result.nbytes * max(shape[-3:-1]) * math.sqrt(result.layout[0].itemsize)
+    shape, itemsize = (result.layout[1], result.layout[0].itemsize) if result.layout else ((), 1)
+    matmuls = 2 if node.traits.kind is Kind.ATTENTION else _is_unfused_attention(node)
+    if matmuls and len(shape) > 2:
+        return matmuls * result.nbytes * max(shape[-3:-1]) * math.sqrt(itemsize)
     operands = sorted(value.nbytes for value in node.inputs)[-2:]
-    return math.sqrt(result.nbytes * math.prod(operands))
+    batch = 1 if node.compute_intensive else math.prod(shape[:-2]) or 1  # with no weight, all three have this factor
+    return math.sqrt(result.nbytes * math.prod(operands) / batch)
 
 
 def _nodes_behind(value: Value, chosen: Collection[Value]) -> set[Node]:
