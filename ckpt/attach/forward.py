@@ -60,7 +60,7 @@ class Attachment:
         forward = self.previous or functools.partial(type(module).forward, module)  # Dynamo cannot trace __get__
         if self.layer is None:
             return forward(*args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling() and compiler.frame_compiler() is None:
             if nn_modules.CALL in vars(module):
                 if entry.is_recording(self.layer):
                     return forward(*args, **kwargs)

@@ -241,6 +241,8 @@ class Care:
         return outcome
 
     def _can_undo(self, info: CallInfo) -> bool:
+        if (hooks := internals.outer_saved_hooks()) is None or hooks[1] is not Saved.unpack:
+            return False  # the layer's own hooks, such as a checkpoint's inside it, have taken what the call saved
         rewinds = self.draw is None or not (randomness.is_capturing() or self._shares_generator())
         return self.owns_products and rewinds and info.can_run_twice and not info.differs_under_modes
 
