@@ -1,6 +1,6 @@
 """One budget, and padded batches of log-normal lengths: `auto` beside a plan, `full` and Transformers' own switch.
 
-    python -m benchmarks.auto [--hidden-size 128] [--plot auto.png]
+    python -m benchmarks.auto [--hidden-size 128] [--dropout 0] [--plot auto.png]
 
 The job is the LoRA fine-tune of benchmarks/gpu_parts/finetune.py. The budget is 1.25 of `full`'s peak above the states
 on the longest batch, and the plan is made for that batch. The contenders take turns on each batch, so that a machine
@@ -151,9 +151,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plot", type=Path, help="draw the peak and the recompute against the length")
     parser.add_argument("--hidden-size", type=int, default=512, help="a multiple of 8; at 128, host time dominates")
+    parser.add_argument("--dropout", type=float, default=0.05, help="LoRA's; a CPU draws it slowly")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    result = compare(on_cpu(args.hidden_size), torch.device("cpu"))
+    result = compare(dataclasses.replace(on_cpu(args.hidden_size), dropout=args.dropout), torch.device("cpu"))
     print(f"Budget {format_bytes(result['budget'])}; measured on one thread of a CPU, torch {torch.__version__}.")
     for name, row in result["rows"].items():
         ratio = row["tokens_per_second"] / result["rows"][BASELINE]["tokens_per_second"]

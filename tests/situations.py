@@ -452,6 +452,23 @@ class TorchCheckpointInside(Layer):
 
 
 @layer
+class ReturnsAViewThatWasWrittenOver(Layer):
+    """Autograd refuses any use of such a view, even a look at its `grad_fn`. The program makes none."""
+
+    def forward(self, x):
+        h = super().forward(x)
+        halves = h.chunk(2, -1)
+        halves[0].sin()  # saved, for a result that is not used
+        return halves[1], h.add_(1)
+
+    def program(model):
+        x = batch()
+        for each in model.layers:
+            x = each(x)[1]
+        loss_of(x).backward()
+
+
+@layer
 class ComplexNumbers(Layer):
     def act(self, h):
         z = torch.view_as_complex(h.unflatten(-1, (-1, 2)))

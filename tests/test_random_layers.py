@@ -245,6 +245,13 @@ def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
+    @hypothesis.example(  # it returns a Function's view of a tensor that is then written to
+        layers=[[("raw write", 1, 1), ("add_", 2, 1)]],
+        policy="selective",
+        engine="auto",
+        kept=None,
+        schedule=[(6, 0.5, "none")] * STEPS_TRAINED,
+    )
     @hypothesis.given(
         layers=st.lists(recipes, min_size=1, max_size=3),
         policy=st.sampled_from(["selective", "selective:linear", "full", "uniform:2", "uniform:3", "block:1"]),

@@ -27,6 +27,11 @@ def test_the_same_as_with_no_checkpointing(name, policy, engine):
     toys.assert_same_training(*SITUATIONS[name], policy, engine=engine)
 
 
+@pytest.mark.parametrize("name", ["ReturnsAViewThatWasWrittenOver", "TorchCheckpointInside"])
+def test_the_same_under_auto(name):
+    toys.assert_same_training(*SITUATIONS[name], "auto:1GiB")
+
+
 class _Reached(Exception):
     pass
 

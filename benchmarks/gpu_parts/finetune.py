@@ -38,6 +38,7 @@ class Workload:
     shortest: int = 256
     longest: int = 4096
     steps: int = 24
+    dropout: float = 0.05  # LoRA's
 
 
 # The shapes of Llama 3.2 1B and of Llama 3 8B.
@@ -75,7 +76,7 @@ def build(workload: Workload, device: torch.device) -> nn.Module:
     torch.manual_seed(0)
     with device:  # 8 billion random numbers would take minutes on the host
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear", lora_dropout=0.05)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear", lora_dropout=workload.dropout)
     return peft.get_peft_model(model, adapter).train()
 
 

@@ -305,6 +305,14 @@ def results_of_node(node: Any) -> list[tuple[Sequence[int], torch.dtype]]:
     return [(result.shape, result.dtype) for result in plain if result.shape]
 
 
+def grad_fn_of(tensor: torch.Tensor) -> Any:
+    """None too for a view that autograd has given up, such as a chunk of a tensor that was then written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def node_number(tensor: torch.Tensor) -> int:
     """That of the tensor that this is a view of. -1 for a leaf."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn

@@ -157,7 +157,7 @@ class Sharding:
         self._end_forward()
         with internals.no_torch_function():
             for tensor in tensors_in(outputs):
-                if tensor.grad_fn is not None and self.root.weights:
+                if internals.grad_fn_of(tensor) and self.root.weights:
                     tensor.register_hook(self._before_model_backward)
 
     def _end_forward(self) -> None:

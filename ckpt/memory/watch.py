@@ -74,7 +74,7 @@ class Watch:
             with internals.no_torch_function():
                 main = _main(args, kwargs)
                 self.input = weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None
-                if main is not None and main.grad_fn is not None and (self._output and self._output()) is not main:
+                if main is not None and internals.grad_fn_of(main) and (self._output and self._output()) is not main:
                     main.register_hook(functools.partial(self._passed, Mark("done", index)))
                 if index == 0:
                     # The batch is the first dimension, or the second as in Megatron.
@@ -87,7 +87,7 @@ class Watch:
             self.mark(Mark("exit", index))
             with internals.no_torch_function():
                 main = _main(outputs, {})
-                if main is not None and main.grad_fn is not None:
+                if main is not None and internals.grad_fn_of(main):
                     main.register_hook(functools.partial(self._passed, Mark("backward", index)))
                     self._output, self._width = weakref.ref(main), main.size(-1) if main.dim() else 0
                 self._results.update(_held_by([outputs]))
@@ -132,7 +132,7 @@ def _held_by(items: Any, depth: int = 0) -> Iterator[torch.UntypedStorage]:
     """Of the tensors with a history in containers and in objects' attributes."""
     for item in items:
         if isinstance(item, Tensor):
-            if item.grad_fn is not None and is_plain(item):
+            if internals.grad_fn_of(item) and is_plain(item):
                 yield item.untyped_storage()
         elif depth < _OBJECT_DEPTH and not callable(item):
             inner = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())

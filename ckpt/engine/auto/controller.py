@@ -140,7 +140,7 @@ class Controller:
 
     def _anchor(self, run: Run, outputs: Any) -> None:
         with internals.no_torch_function():
-            node = next((tensor.grad_fn for tensor in tensors_in(outputs) if tensor.grad_fn is not None), None)
+            node = next(filter(None, map(internals.grad_fn_of, tensors_in(outputs))), None)
         if node is not None:
             node.register_prehook(functools.partial(self._in_backward, run))
             run.is_anchored = True

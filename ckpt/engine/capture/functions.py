@@ -157,7 +157,7 @@ class Functions:
 
     def identify(self, tensor: Tensor) -> None:
         """If this is a Function's result, and is met for the first time, give it its value."""
-        if not self.ended or (function := internals.function_of(node := tensor.grad_fn)) is None:
+        if not self.ended or (function := internals.function_of(node := internals.grad_fn_of(tensor))) is None:
             return
         with internals.no_torch_function(), Unwatched():
             ended = self.ended.get(internals.number_of(node))
@@ -261,7 +261,7 @@ class Functions:
     def _finish(self, running: _Running) -> None:
         recording, storages = self.recording, self.storages
         if running.function is None and running.returned is not None:  # all it did was to return an argument
-            running.function = internals.function_of(running.returned.grad_fn)
+            running.function = internals.function_of(internals.grad_fn_of(running.returned))
             if running.function is not None and functions.is_transparent(running.function):
                 return
             for tensor in _plain_in(running.returned):

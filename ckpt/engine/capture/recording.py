@@ -155,5 +155,5 @@ class Recording:
         """A saved result holds its autograd node, which holds its handle: a cycle that no collector sees."""
         for handle in handles:
             handle.slot = None
-            if (tensor := handle.tensor) is not None and not tensor.is_leaf:
+            if (tensor := handle.tensor) is not None and internals.grad_fn_of(tensor) is not None:
                 handle.tensor = tensor.detach()
