@@ -11,6 +11,7 @@ import transformers as hf
 from torch import nn
 
 import ckpt
+from ckpt.engine import outcome
 from ckpt.sizes import format_bytes
 from tests import budgets, toys
 from tests.budgets import Run, peaks_of
@@ -54,6 +55,25 @@ def test_a_plan_on_a_batch_with_no_padding_holds_with_padding_and_late_changes(p
     steps = [run.step(run.batch(tokens=256 - cut, padding=padding)) for cut, padding in ((0, 0), (0, 1), (8, 90))]
     late = [budgets.after(change, steps[1]) for change in (budgets.change_scalars, budgets.add_logging)]
     assert max(peaks_of(model, [*steps, steps[0], *late], accumulate=True)) <= plan.budget
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "mixtral"])
+def test_a_name_in_a_plan_means_the_same_tensor_in_the_real_run(family, monkeypatch):
+    """Names count a module's operators, so one more cast in the simulation would shift all the later ones."""
+    experts = {"num_local_experts": 2, "experts_implementation": "eager"} if family == "mixtral" else {}
+    run, report, found = Run(family, layers=2, precision="autocast", config=experts), outcome.report, {}
+
+    def note(layer, recorder, ending):
+        saved = (value for value in recorder.recording.graph.values if value.saved and value.name)
+        found.setdefault(layer.index, {value.name: value.nbytes for value in saved})
+        report(layer, recorder, ending)
+
+    monkeypatch.setattr(outcome, "report", note)
+    model, step = run.build(), run.step(run.batch(padding=3))
+    ckpt.estimate(ckpt.apply(model, "selective"), step, target="cpu")
+    simulated = found.pop(0)
+    step(ckpt.apply(model, "selective")).backward()
+    assert simulated == found[0] != {}
 
 
 def test_a_first_batch_of_one_row_leaves_later_ones_keeping_no_more():

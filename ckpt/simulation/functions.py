@@ -31,6 +31,7 @@ class Functions(torch.overrides.TorchFunctionMode):
         self.replaced: dict[Any, Callable[..., Any]] = {
             F.scaled_dot_product_attention: self._attend,
             F.multi_head_attention_forward: self._look_inside(F.multi_head_attention_forward),
+            F.one_hot: _one_hot,
             Tensor.to: _to,
             Tensor.cuda: _stay,
             Tensor.pin_memory: _stay,
@@ -78,6 +79,12 @@ class Functions(torch.overrides.TorchFunctionMode):
                 return copy(*args, **kwargs)
 
         return call
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """As torch does for a plain tensor. For a subclass it compares and casts, which would shift later casts' names."""
+    classes = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+    return torch.zeros(*tensor.shape, classes, dtype=torch.long, device=_CPU).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
 def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
