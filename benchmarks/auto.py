@@ -38,10 +38,6 @@ _CPU_ATTENTION = {
 }
 
 
-def on_cpu(hidden: int) -> Workload:
-    return Workload(hidden, 3 * hidden, 12, tied=True, heads=4, vocabulary=256, shortest=32, longest=512, steps=40)
-
-
 def lengths_of(workload: Workload) -> list[int]:
     """The longest comes once at least, after two thirds of the others."""
     draw, median = random.Random(0), MEDIAN * workload.longest
@@ -154,7 +150,9 @@ def main() -> int:
     parser.add_argument("--dropout", type=float, default=0.05, help="LoRA's; a CPU draws it slowly")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    result = compare(dataclasses.replace(on_cpu(args.hidden_size), dropout=args.dropout), torch.device("cpu"))
+    sizes = {"heads": 4, "vocabulary": 256, "shortest": 32, "longest": 512, "steps": 40}
+    workload = Workload(args.hidden_size, 3 * args.hidden_size, 12, tied=True, dropout=args.dropout, **sizes)
+    result = compare(workload, torch.device("cpu"))
     print(f"Budget {format_bytes(result['budget'])}; measured on one thread of a CPU, torch {torch.__version__}.")
     for name, row in result["rows"].items():
         ratio = row["tokens_per_second"] / result["rows"][BASELINE]["tokens_per_second"]

@@ -306,7 +306,7 @@ def results_of_node(node: Any) -> list[tuple[Sequence[int], torch.dtype]]:
 
 
 def grad_fn_of(tensor: torch.Tensor) -> Any:
-    """None too for a view that autograd has given up, such as a chunk of a tensor that was then written to."""
+    """Or None where reading it raises, as it does for a chunk of a tensor that was then changed in place."""
     try:
         return tensor.grad_fn
     except RuntimeError:

@@ -79,7 +79,7 @@ class Controller:
     ) -> Any:
         run = self._run_of(layer, module, args, kwargs)
         run.index, first, state = layer.index, internals.nodes_created(), layer.state
-        run.is_plain = run.is_plain or (layer.index >= run.asks_at and self._goes_plain(run, layer))
+        run.is_plain = run.is_plain or (layer.index >= run.plain_from and self._goes_plain(run, layer))
         if run.is_plain:
             outputs = forward(*args, **kwargs)
             if state.why is not _FITS:
@@ -154,7 +154,8 @@ class Controller:
             return False
         last, room = forecast.needs(len(states) - 1, unit), memory.room(run)
         if (lacking := last.work + last.saved * (len(states) - layer.index) - room) > 0:  # the usual case, told quickly
-            return run.put_off(layer.index, lacking / (last.saved or 1))
+            run.plain_from = layer.index + lacking / (last.saved or 1)
+            return False
         saved = [forecast.needs(index, unit).saved for index in range(len(states))]
         remaining = range(layer.index, len(states))
         kept = sum(saved[layer.index :])
@@ -167,7 +168,8 @@ class Controller:
         spare = expected * (sum(saved) + run.head) + run.all_inputs + run.outside.after + last.work
         spare += 2 * sum(other.leanest for other in run.pool.forecasts if other is not forecast)
         if (lacking := MARGIN * (kept + later) + spare - room) > 0:
-            return run.put_off(layer.index, lacking / (MARGIN * max(saved) or 1))
+            run.plain_from = layer.index + lacking / (MARGIN * max(saved) or 1)
+            return False
         memory.foresee(run, kept + later)
         run.unrecorded, run.could_keep_less = kept, True
         for index in remaining:
@@ -268,7 +270,7 @@ class Controller:
 
 
 def _head_has_grown(runs: list[Run]) -> bool:
-    """With batches of one shape it may, if it runs only on the tokens that have a label."""
+    """A head that runs only on the labelled tokens can grow while the batch's shape stays the same."""
     if not runs or runs[-1].is_plain:  # there was room to spare
         return False
     largest = outside.largest_after(frames.backward_roots(), runs[-1].spans[-1].stop)

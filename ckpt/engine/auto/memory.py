@@ -25,7 +25,7 @@ class Memory:
         self.trainable = 0
         self._usable = 1.0
         self._unseen = 0.0  # the most that a measured peak has passed the foreseen one by
-        self._largest_measured = 1  # the input of such a step, in bytes
+        self._largest_measured = 1  # the largest input of any step whose peak was measured, in bytes
         self._states: States | None = None
         self._optimizers: Optimizers | None = None
         self._resident = 0

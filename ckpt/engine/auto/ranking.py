@@ -58,7 +58,7 @@ class RankingPartitioner(Partitioner):
 
 def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
     work = {node: _work(node, made) for node, made in graph.products().items() if made and _is_worth_sparing(node)}
-    scores = sum(work[node] for node in work if _is_unfused_attention(node))  # redone whatever is held
+    scores = sum(work[node] for node in work if _is_unfused_sdpa(node))  # query times key, which is always redone
     candidates = {value for value in graph.values if value.name is not None or value.residual is not None}
     chosen = cheapest_to_save(graph, saved, candidates, work)
     behind = {value: _nodes_behind(value, chosen) & work.keys() for value in chosen if value.node and value.name}
@@ -76,11 +76,12 @@ def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
 
 
 def _is_worth_sparing(node: Node) -> bool:
-    """Not the scores inside one call of attention: that would take every tensor of their size that it saves."""
+    """Any matmul but query times key inside an unfused SDPA call. Sparing that takes up to three score matrices."""
     return node.compute_intensive or (node.traits.kind is Kind.MATMUL and not node.traits.attention_core)
 
 
-def _is_unfused_attention(node: Node) -> bool:
+def _is_unfused_sdpa(node: Node) -> bool:
+    """One torch call that has both matmuls and a softmax."""
     return node.traits.kind is Kind.MATMUL and node.traits.softmax
 
 
@@ -91,8 +92,9 @@ def _work(node: Node, made: list[Value]) -> float:
     """
     result = max(made, key=lambda value: value.nbytes)
     shape, itemsize = (result.layout[1], result.layout[0].itemsize) if result.layout else ((), 1)
-    matmuls = 2 if node.traits.kind is Kind.ATTENTION else _is_unfused_attention(node)
-    if matmuls and len(shape) > 2:
+    is_fused = node.traits.kind is Kind.ATTENTION
+    if (is_fused or _is_unfused_sdpa(node)) and len(shape) > 2:
+        matmuls = 2 if is_fused else 1  # unfused, holding the result spares only the second
         return matmuls * result.nbytes * max(shape[-3:-1]) * math.sqrt(itemsize)
     operands = sorted(value.nbytes for value in node.inputs)[-2:]
     batch = 1 if node.compute_intensive else math.prod(shape[:-2]) or 1  # with no weight, all three have this factor

@@ -22,7 +22,7 @@ class Run:
 
     unit: float | None = None  # see `Forecast`
     is_plain = False  # the remaining layers are not recorded
-    asks_at = 0.0  # the layer from which that may be possible
+    plain_from = 0.0  # no earlier layer can be the first of those, so none need ask
     is_anchored = is_done = False  # its graph holds it; its backward has come
     could_keep_less = False
     has_room = True  # for what comes next, after the last layer's values were dropped as far as needed
@@ -42,11 +42,6 @@ class Run:
         self.spans: list[range] = []  # the numbers of each layer's autograd nodes
         outside = forecast.outside(batch)
         self.is_foreseen, self.outside = outside is not None, outside or Outside()
-
-    def put_off(self, index: int, layers: float) -> bool:
-        """The rest of the stack does not fit unrecorded, and will not until this many more layers are behind."""
-        self.asks_at = index + layers
-        return False
 
     def learn(self, outside: Outside) -> None:
         """For a run that was not foreseen, once its backward has shown what lies outside its layers."""
