@@ -7,7 +7,8 @@ import torch
 import transformers as hf
 
 import ckpt
-from ckpt.memory.estimate import job_for, report_on
+from ckpt.memory.estimate import job_for
+from ckpt.memory.summary import report_on
 from ckpt.memory.tracer import Tracer
 from tests import toys
 

@@ -9,21 +9,20 @@ from ckpt.cli import changes
 from ckpt.cli.megatron_launch import replicas
 from ckpt.cli.workload import Workload
 from ckpt.memory.report import Estimate
-from ckpt.memory.trace import Trace
+from ckpt.memory.summary import Summary
 from ckpt.policy import Policy
-from ckpt.simulation.reserved import reserved_for
 from ckpt.sizes import format_bytes
 
 EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
 _FULL = Policy("full")
 
 
-def line(work: Workload, reports: Sequence[Estimate], traces: Mapping[Policy, Trace]) -> str:
+def line(work: Workload, reports: Sequence[Estimate], traced: Mapping[Policy, Summary]) -> str:
     limit = reports[0].limit
     if limit is None:
         lowest = min(reports, key=lambda report: (report.peak, report.extra_time))
         return f"{work.target.name} has no set memory. The lowest peak is under: {_to_paste(lowest.policy, work)}"
-    text = _quickest(work, reports, limit) or _change(work, traces, limit)
+    text = _quickest(work, reports, limit) or _change(work, traced, limit)
     if work.unmodelled:
         return f"Whether it fits is unknown, for what is not modelled. Leaving that out: {text[0].lower()}{text[1:]}"
     return text
@@ -40,14 +39,14 @@ def _quickest(work: Workload, reports: Sequence[Estimate], limit: int) -> str | 
     return f"The quickest that fits{setting}: {_to_paste(best.policy, work)}"
 
 
-def _change(work: Workload, traces: Mapping[Policy, Trace], limit: int) -> str:
-    found = changes.find(work, limit, _FULL, traces.get(_FULL))
+def _change(work: Workload, traced: Mapping[Policy, Summary], limit: int) -> str:
+    found = changes.find(work, limit, _FULL, traced.get(_FULL))
     if found is None:
         return "None fits, and no change of flags that was tried makes it. Use a larger --target or a smaller model."
-    setting = f", with {EXPANDABLE}" * (work.target.is_cuda and reserved_for(found.trace.log.blocks) > limit)
+    setting = f", with {EXPANDABLE}" * ((found.summary.figures.reserved or 0) > limit)
     flags = f"{found.flags} --recompute {found.policy}".strip()
     args = found.work.args
-    if found.work.run is None and (ranks := replicas(args)) and found.settings:
+    if found.work.run is None and (ranks := replicas(args)) and found.flags:
         splits = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.context_parallel_size
         setting += f", on {ranks * math.prod(filter(None, splits))} GPUs"
     setting += ", in place of the recompute flags" * (Policy.from_args(args) not in ("none", found.policy))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ckpt.cli.megatron_launch import replicas
 from ckpt.cli.workload import Workload, failures_in_one_line
-from ckpt.memory.trace import Trace
+from ckpt.memory.summary import Summary
 from ckpt.memory.tracer import Tracer
 from ckpt.policy import Policy
 
@@ -22,17 +22,20 @@ _WORTH_IT = 0.995  # a change is taken if it brings the peak below this share
 _STATES_ALONE, _STATES_SHARDED = 0.85, 0.4
 _NF4_BYTES = 0.7  # for each weight, with the scales and the embeddings
 _RANK, _ONE_NODE = 16, 8
+_OPTIONS = "offload", "tile"  # of the policy
+
+Settings = dict[str, Any]  # flags by their names in Python, and the policy's options
 
 
 class Changed(NamedTuple):
-    settings: dict[str, Any]  # by the flags' names in Python
+    settings: Settings
     policy: Policy
     work: Workload
-    trace: Trace  # of the rank that needs most
+    summary: Summary  # of the rank that needs most
 
     @property
     def peak(self) -> int:
-        return self.trace.timeline.peak
+        return self.summary.timeline.peak
 
     @property
     def flags(self) -> str:
@@ -41,41 +44,58 @@ class Changed(NamedTuple):
                 return "--bf16" if value == "bfloat16" else "--fp16"
             return f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
 
-        return " ".join(spell(name, value) for name, value in self.settings.items())
+        return " ".join(spell(name, value) for name, value in self.settings.items() if name not in _OPTIONS)
 
 
-def find(work: Workload, limit: int, policy: Policy, trace: Trace | None = None) -> Changed | None:
-    """Starts from `policy`, whose trace may be at hand. None if no changes were found that fit."""
-    now = Changed({}, policy, work, trace or _fullest(work, policy))
-    tried: list[dict[str, Any]] = []
+def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = None) -> Changed | None:
+    """Starts from `policy`, whose summary may be at hand. None if no changes were found that fit."""
+    start = now = Changed({}, policy, work, summary or _fullest(work, policy))
+    tried: list[Settings] = []
+    taken: list[tuple[Settings, int]] = []  # each with the bytes that it saved
     while now.peak > limit:
         change = next((change for change in _candidates(now, limit) if change not in tried), None)
         if change is None or len(tried) == _MOST_TRACES:
             return None
         tried.append(change)
-        settings = {name: value for name, value in change.items() if name != "policy"}
-        try:
-            with failures_in_one_line():
-                other, policy = now.work.changed(settings), change.get("policy", now.policy)
-                then = Changed(now.settings | settings, policy, other, _fullest(other, policy))
-        except ValueError:  # this model cannot take it
-            continue
-        if then.peak < _WORTH_IT * now.peak or then.peak <= limit:
+        then = _with(start, now, now.settings | change)
+        if then is not None and (then.peak < _WORTH_IT * now.peak or then.peak <= limit):
+            taken.append((change, now.peak - then.peak))
             now = then
+    for step in reversed(taken[:-1]):  # the last change may have left room to take back an earlier one
+        if step[1] <= limit - now.peak:
+            rest = [other for other in taken if other is not step]
+            then = _with(start, now, {name: value for change, _ in rest for name, value in change.items()})
+            if then is not None and then.peak <= limit:
+                now, taken = then, rest
     return now
 
 
-def _fullest(work: Workload, policy: Policy) -> Trace:
-    traces = (
-        Tracer(job, abridges=True).trace(policy, needs_host=False) for job in work.jobs(work.args.micro_batch_size or 1)
-    )
-    return max(traces, key=lambda trace: trace.timeline.peak)
+def _with(start: Changed, now: Changed, settings: Settings) -> Changed | None:
+    """`start` with these settings, or None if the model cannot take them. The model of `now` is reused if it can be."""
+    options: Settings = {name: True for name in _OPTIONS if name in settings}
+    wanted = {name: getattr(start.work.args, name, None) for name in now.settings} | settings
+    changed = {name: value for name, value in wanted.items() if now.settings.get(name, ...) != value}
+    try:
+        with failures_in_one_line():
+            work = now.work.changed({name: value for name, value in changed.items() if name not in _OPTIONS})
+            policy = dataclasses.replace(start.policy, **options)
+            return Changed(settings, policy, work, _fullest(work, policy))
+    except ValueError:
+        return None
 
 
-def _candidates(now: Changed, limit: int) -> Iterator[dict[str, Any]]:
-    work, timeline, held = now.work, now.trace.timeline, now.trace.states
+def _fullest(work: Workload, policy: Policy) -> Summary:
+    jobs = work.jobs(work.args.micro_batch_size or 1)
+    traces = ((job, Tracer(job, abridges=True).trace(policy)) for job in jobs)
+    return Summary.of(*max(traces, key=lambda pair: pair[1].timeline.peak))
+
+
+def _candidates(now: Changed, limit: int) -> Iterator[Settings]:
+    work, timeline, held = now.work, now.summary.timeline, now.summary.figures
     states = held.parameters + held.gradients + held.optimizer
-    if work.run and not (
+    if work.lacks_bfloat16:  # and so has no fused attention
+        yield {"autocast": "float16"} if work.run and work.run.autocast else {"dtype": "float16"}
+    elif work.run and not (
         work.run.hub.stated_dtype or work.run.hub.quantization or work.args.dtype or work.run.autocast
     ):
         yield {"dtype": "bfloat16" if (work.target.capability or 8) >= 8 else "float16"}
@@ -92,7 +112,7 @@ def _candidates(now: Changed, limit: int) -> Iterator[dict[str, Any]]:
     yield from _for_states(now, states, limit)
 
 
-def _for_states(now: Changed, states: int, limit: int) -> Iterator[dict[str, Any]]:
+def _for_states(now: Changed, states: int, limit: int) -> Iterator[Settings]:
     work, args = now.work, now.work.args
     times = _power_of_two(states / (_STATES_SHARDED * limit))
     if work.zero is not None:
@@ -115,29 +135,30 @@ def _for_states(now: Changed, states: int, limit: int) -> Iterator[dict[str, Any
             yield {"tensor_model_parallel_size": wider, **with_replicas(wider // split)}
         yield from ({"pipeline_model_parallel_size": stages * more, **with_replicas(more)} for more in (times, 2))
     else:
-        weights, adapters = now.trace.states.parameters, {} if args.lora_rank else {"lora_rank": _RANK}
+        weights, adapters = now.summary.figures.parameters, {} if args.lora_rank else {"lora_rank": _RANK}
         if adapters and weights < _STATES_ALONE * limit:
             yield adapters
         is_whole = not (work.run.quantized or work.run.hub.quantization)
         if is_whole and _NF4_BYTES * weights / work.run.hub.dtype.itemsize < _STATES_ALONE * limit:
             yield {"load_in_4bit": True, **adapters}
-        timeline = now.trace.timeline
+        timeline = now.summary.timeline
         if states / times + timeline.activations + timeline.most_in_a_layer > _STATES_ALONE * limit:  # spares a trace
-            yield {"fsdp": times, "policy": dataclasses.replace(now.policy, offload=True)}
+            yield {"fsdp": times, "offload": True}
         yield {"fsdp": times}
 
 
-def _for_activations(now: Changed, states: int, limit: int) -> Iterator[dict[str, Any]]:
-    work, policy, timeline = now.work, now.policy, now.trace.timeline
+def _for_activations(now: Changed, states: int, limit: int) -> Iterator[Settings]:
+    work, policy, timeline = now.work, now.policy, now.summary.timeline
     if work.run and not work.args.chunk_loss and timeline.place_of_peak == "the head and the loss":
         yield {"chunk_loss": True}
     if (batch := work.args.micro_batch_size or 1) > 1:
         yield {"micro_batch_size": max(min(batch * (limit - states) // max(now.peak - states, 1), batch - 1), 1)}
     if work.run is not None:  # Megatron has neither
-        yield {"policy": dataclasses.replace(policy, offload=True)}
-        if now.trace.is_long:
-            yield {"policy": dataclasses.replace(policy, tile=True)}
-            yield {"policy": dataclasses.replace(policy, tile=True, offload=True), "chunk_loss": True}
+        yield from [{"offload": True}] * (not policy.offload)
+        if now.summary.setup.is_long:
+            yield from [{"tile": True}] * (not policy.tile)
+            if not (policy.tile and policy.offload and work.args.chunk_loss):  # each alone may only move the peak
+                yield {"tile": True, "offload": True, "chunk_loss": True}
 
 
 def _power_of_two(least: float) -> int:

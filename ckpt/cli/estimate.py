@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+import functools
+import itertools
 from typing import TYPE_CHECKING
 
 from ckpt.cli import estimate_table, plot, timeline_plot, workload_flags
@@ -16,7 +17,6 @@ from ckpt.policy import Policy
 from ckpt.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from ckpt.memory.trace import Trace
     from ckpt.memory.tracer import Tracer
 
 SUMMARY = "predict each policy's memory for a model and a card, with no GPU, and say why it is what it is"
@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) -> int:
     """torch is imported only now, once the flags are known to be good."""
-    from ckpt.cli import answer, workload
-    from ckpt.memory.estimate import report_on
+    from ckpt.cli import answer, forks, workload
+    from ckpt.memory.summary import Summary
     from ckpt.memory.tracer import Tracer
 
     work, batch = workload.Workload(args), args.micro_batch_size or 1
@@ -60,9 +60,19 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
     if flagged != "none" and flagged not in policies:
         policies.append(flagged)
 
+    def summarize(tracer: Tracer, policy: Policy) -> Summary:
+        return Summary.of(tracer.job, tracer.trace(policy))
+
+    runs = list(itertools.product(tracers, dict.fromkeys([Policy(), *policies])))
     with workload.failures_in_one_line():
-        traced = {policy: _worst(tracers, policy) for policy in dict.fromkeys(policies)}
-        reports = [report_on(*pair) for pair in traced.values()]
+        # A CPU's kernels are tried for real, on all its threads.
+        may_fork = args.owns_process and work.target.is_cuda
+        summaries = dict(
+            zip(runs, forks.run_all([functools.partial(summarize, *run) for run in runs], may_fork), strict=True)
+        )
+    fullest = {policy: max(tracers, key=lambda tracer: summaries[tracer, policy].timeline.peak) for policy in policies}
+    traced = {policy: summaries[tracer, policy] for policy, tracer in fullest.items()}
+    reports = [traced[policy].report(summaries[tracer, Policy()]) for policy, tracer in fullest.items()]
     if args.recompute is None and flagged == "selective":
         reports = [_with_megatrons_meaning(report) if report.policy == flagged else report for report in reports]
     title = f"{work.describe(batch)}; predicted for {work.target.name}"
@@ -70,7 +80,7 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
         estimate_table.show(title, reports, args.kept)
         print(flush=True)
     with workload.failures_in_one_line():
-        last_line = answer.line(work, reports, {policy: trace for policy, (_, trace) in traced.items()})
+        last_line = answer.line(work, reports, traced)
     if args.json:
         context = {
             "model": work.describe(batch),
@@ -84,11 +94,6 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
     if args.plot is not None:
         timeline_plot.draw(title, reports, args.plot)
     return 0
-
-
-def _worst(tracers: Sequence[Tracer], policy: Policy) -> tuple[Tracer, Trace]:
-    traces = [(tracer, tracer.plain if policy == "none" else tracer.trace(policy)) for tracer in tracers]
-    return max(traces, key=lambda pair: pair[1].timeline.peak)
 
 
 def _one_of_each(tracer: Tracer) -> list[Policy]:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib
 import logging
 import os
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +28,8 @@ class HubRun:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         for library in ("transformers", "bitsandbytes"):
             logging.getLogger(library).setLevel(logging.ERROR)
+        if args.owns_process:
+            _import_transformers_lean()
         self.args, self.target, self.autocast = args, target, _autocast_dtype(args, target)
         dtype = args.dtype or (torch.float32 if self.autocast else None)
         hub = self.hub = HubModel(
@@ -77,6 +83,18 @@ class HubRun:
             dropout = f" with dropout {args.lora_dropout}" if args.lora_dropout else ""
             parts.append(f"LoRA of rank {args.lora_rank} on {','.join(workload_flags.lora_targets(args))}{dropout}")
         return parts
+
+
+def _import_transformers_lean() -> None:
+    """Transformers would import these for its detection losses and for generation, which takes up to a second."""
+    unused: dict[str, Any] = {name: None for name in ("scipy", "sklearn") if name not in sys.modules}
+    sys.modules.update(unused)  # None makes a package look absent
+    try:
+        with contextlib.suppress(ImportError):  # building the model says what is missing
+            importlib.import_module("transformers.modeling_utils")
+    finally:
+        for name in unused:
+            del sys.modules[name]
 
 
 def _autocast_dtype(args: argparse.Namespace, target: Target) -> torch.dtype | None:

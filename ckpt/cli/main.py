@@ -20,7 +20,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+    """Only a command that `owns_process` may fork it: a caller's threads and locks would not survive that."""
     parser = _Parser(prog="ckpt", description="Activation checkpointing for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             arguments[1:], unmodelled, notes = pasted.sort_flags(chosen, arguments[1:])
             chosen.set_defaults(unmodelled=unmodelled, notes=notes)
-        args = parser.parse_args(arguments)
+        args = parser.parse_args(arguments, argparse.Namespace(owns_process=owns_process))
         return int(args.run(args))
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_process() -> NoReturn:
     """The collector's passes over torch's and Transformers' modules would take a fifth of an estimate's time."""
-    gc.set_threshold(1_000_000)
-    status = main()
+    gc.set_threshold(2_000_000)
+    status = main(owns_process=True)
     gc.freeze()
     sys.exit(status)

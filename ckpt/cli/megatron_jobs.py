@@ -61,6 +61,7 @@ def jobs(args: argparse.Namespace, batch: int, target: Target, given_notes: Sequ
                 in_flight=in_flight,
                 tensor_parallel=launch.tensor_parallel,
                 assumptions=(*notes, *_stage_note(args, index, launch.stages, in_flight)),
+                is_megatron=True,
             )
         )
     return found

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from ckpt.cli import changes, estimate_table, timeline_plot, workload
 from ckpt.cli.console import print_paragraph, printable
 from ckpt.errors import BudgetError
-from ckpt.memory.estimate import report_on
 from ckpt.memory.report import reports_as_json
+from ckpt.memory.summary import report_on
 from ckpt.models import limits
 from ckpt.planning.planner import Options, Planner, Traced
 from ckpt.plans import LayerPlan, Plan

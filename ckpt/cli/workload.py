@@ -51,7 +51,7 @@ class Workload:
     def jobs(self, batch: int) -> list[Job]:
         """One for each rank that may need the most memory."""
         args, notes, target = self.args, list(self.notes), self.target
-        if (self.run.compute_dtype if self.run else args.dtype) is torch.bfloat16 and (target.capability or 8) < 8:
+        if self.lacks_bfloat16:
             notes.append(f"{target.name} only emulates bfloat16, and has no fused attention for it. Try --fp16.")
         if self.run is None:
             jobs = megatron_jobs.jobs(args, batch, target, notes)
@@ -63,6 +63,12 @@ class Workload:
             step = self.run.step(batch, self.seq)
             jobs = [Job(self.run.hub.model, step, target, self.optimizer, fsdp=args.fsdp, **options)]
         return [dataclasses.replace(job, zero=self.zero, unmodelled=tuple(self.unmodelled)) for job in jobs]
+
+    @property
+    def lacks_bfloat16(self) -> bool:
+        """Whether the run computes in it on a card that only emulates it."""
+        dtype = self.run.compute_dtype if self.run else self.args.dtype
+        return dtype is torch.bfloat16 and (self.target.capability or 8) < 8
 
     def _accumulates(self, batch: int) -> bool:
         steps, whole = self.deepspeed.get("gradient_accumulation_steps"), self.args.global_batch_size or 0

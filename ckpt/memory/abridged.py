@@ -60,10 +60,10 @@ def gaps_in(stacks: Sequence[Sequence[nn.Module]], kinds: Sequence[int], policy:
     gaps = []
     for (_, _, keeps_input), members in itertools.groupby(range(len(places)), treatment):
         run = list(members)
-        # The engine drops values earlier in the last layers that keep little. The first differs by its input, and
-        # under FSDP by having none to gather ahead for, which shows in when the second's gradient is freed.
-        tail = period * (EARLY_INPUTS if keeps_input else 1)
-        sample = run[0] + period * (1 + sharded) + -places[run[0]][1] % period
+        # The engine drops values earlier in the last layers that keep little. The first differs by its input.
+        # That shows in the second too where a backward works ahead, to gather weights or to reload from the host.
+        tail = period * (EARLY_INPUTS if keeps_input else 1 + policy.offload)  # the last layer offloads nothing
+        sample = run[0] + period * (1 + (sharded or policy.offload)) + -places[run[0]][1] % period
         if (count := (run[-1] + 1 - tail - sample) // period - 2) > 0:
             gaps.append(Gap(sample, period, count))
     return gaps

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from torch import nn
 
-from ckpt.memory import findings, kept
 from ckpt.memory.measure import main_device
 from ckpt.memory.optimizers import MakeOptimizer, optimizer_maker
-from ckpt.memory.remedies import Setup
 from ckpt.memory.report import Estimate
-from ckpt.memory.trace import Trace
+from ckpt.memory.summary import report_on
 from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.trial import Step, require_step
 from ckpt.memory.zero_settings import Config, Zero, zero_from
 from ckpt.policy import Policy
-from ckpt.simulation.reserved import reserved_for
 from ckpt.simulation.targets import Description, find_target
 
 
@@ -78,44 +74,3 @@ def zero_for(model: nn.Module, stage: int | None, ranks: int | None, config: Con
         getattr(settings, "text_config", None), "hidden_size", None
     )
     return zero_from(stage, ranks, config, hidden)
-
-
-def report_on(tracer: Tracer, trace: Trace) -> Estimate:
-    job, target, timeline = tracer.job, tracer.job.target, trace.timeline
-    plain = tracer.plain if trace.attached.layers else trace
-    top = int(trace.allocated[trace.start :].argmax())
-    reserved = max(reserved_for(trace.log.blocks), timeline.peak) if target.is_cuda else None
-    extra_time, extra_flops = trace.extra_over(plain)
-    report = Estimate(
-        policy=trace.attached.policy,
-        peak=timeline.peak,
-        activations=timeline.activations,
-        parameters=trace.states.parameters,
-        gradients=trace.states.gradients,
-        optimizer=trace.states.optimizer,
-        device=target.name,
-        layers=trace.attached.layers,
-        reserved=reserved,
-        host=trace.attached.host,
-        buffers=trace.states.buffers,
-        process=None if reserved is None else reserved + target.context,
-        limit=target.usable,
-        peak_in=timeline.place_of_peak,
-        at_peak={name: int(series[top]) for name, series in trace.by_category.items() if series[top]},
-        extra_flops=extra_flops,
-        extra_time=extra_time,
-        kept=kept.listing(trace),
-        assumptions=trace.assumptions,
-        timeline=kept.timeline(trace),
-        unmodelled=tuple(dict.fromkeys([*job.unmodelled, *(job.zero.unmodelled if job.zero else ())])),
-    )
-    return dataclasses.replace(report, findings=findings.find(evidence_for(report, tracer, trace)))
-
-
-def evidence_for(report: Estimate, tracer: Tracer, trace: Trace) -> findings.Evidence:
-    plain = (tracer.plain if trace.attached.layers else trace).timeline
-    baseline = findings.Baseline(plain.activations, plain.peak)
-    setup = Setup(trace.one_sequence, tracer.job.is_sharded, trace.is_long)
-    return findings.Evidence(
-        report, trace.timeline, baseline, trace.attached.notices, trace.logits, trace.cache, report.limit, setup
-    )

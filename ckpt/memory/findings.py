@@ -100,7 +100,7 @@ def _logits_dominate(evidence: Evidence) -> str | None:
     return (
         f"The logits, {' x '.join(map(str, shape))}, are {size(shape.numel() * dtype.itemsize)}. With their copies and "
         f"gradients the head and the loss take {size(evidence.head_bytes)}, more than all the layers keep, and bring "
-        f"memory to {size(top)}. No policy reaches them. {remedies.CHUNK_THE_LOSS}"
+        f"memory to {size(top)}. No policy reaches them. {remedies.for_logits(evidence.setup)}"
     )
 
 
@@ -153,7 +153,7 @@ def remedy(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool
 
     rest = report.peak - states
     if evidence.logits_dominate and place == "the head and the loss":
-        for_rest = remedies.CHUNK_THE_LOSS
+        for_rest = remedies.for_logits(evidence.setup)
     elif "one-group" in evidence.notices:
         for_rest = "Use full."
     elif _cache_held(evidence):
@@ -179,7 +179,7 @@ def _for_long_context(evidence: Evidence, planned_with: tuple[bool, bool] | None
     offloads, tiles = planned_with or (policy.offload, policy.tile)
     kept = timeline.head[0].allocated - timeline.phases[0].allocated if timeline.head else 0
     in_layer, least = timeline.most_in_a_layer, _WORTH_NAMING * (report.peak - evidence.states)
-    if policy.kind == "none" and planned_with is None:
+    if (policy.kind == "none" and planned_with is None) or evidence.setup.is_megatron:
         return
     how = "Plan with {0}=True (--{0}), which like +{0}" if isinstance(policy, Plan) else "Add +{0} to the policy, which"
     nests = isinstance(policy, Plan) and any(layer.drops_input for layer in policy.layers)

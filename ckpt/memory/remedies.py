@@ -6,10 +6,6 @@ from typing import NamedTuple
 
 from ckpt.memory.report import Report
 
-CHUNK_THE_LOSS = (
-    "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss. Megatron has "
-    "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te."
-)
 _MOSTLY_FROZEN = 0.5  # gradients below this share of the weights' bytes
 
 
@@ -19,6 +15,13 @@ class Setup(NamedTuple):
     one_sequence: bool  # the micro-batch cannot be smaller
     sharded: bool
     is_long: bool  # the batch has enough tokens to be cut into tiles
+    is_megatron: bool = False
+
+
+def for_logits(setup: Setup) -> str:
+    if setup.is_megatron:
+        return "Fuse the loss, with --cross-entropy-loss-fusion --cross-entropy-fusion-impl te."
+    return "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
 
 
 def for_states(report: Report, setup: Setup) -> str:

@@ -32,6 +32,15 @@ class States(NamedTuple):
     stored: Sequence[Block]  # what else the step before left allocated, such as an output that it put on the model
 
 
+class Work(NamedTuple):
+    seconds: float
+    flops: int
+
+    def extra_over(self, plain: Work) -> tuple[float, float]:
+        """In time and in FLOPs, as shares."""
+        return self.seconds / plain.seconds - 1, self.flops / plain.flops - 1 if plain.flops else 0.0
+
+
 class Trace:
     def __init__(
         self,
@@ -66,11 +75,7 @@ class Trace:
         first_kept = int(allocated[first[-1][1]] - allocated[first[0][1]])
         self.first_surplus = max(first_kept - replaced - self.timeline.activations, 0)
         self.seconds = sum(log.seconds[self.start : self.end])
-        self.flops = sum(log.flops[self.start : self.end])
-
-    def extra_over(self, plain: Trace) -> tuple[float, float]:
-        """In time and in FLOPs, as shares."""
-        return self.seconds / plain.seconds - 1, self.flops / plain.flops - 1 if plain.flops else 0.0
+        self.work = Work(self.seconds, sum(log.flops[self.start : self.end]))
 
     @functools.cached_property
     def kept(self) -> dict[int, list[Block]]:

@@ -63,6 +63,7 @@ class Job:
     assumptions: tuple[str, ...] = field(default=())
     zero: Zero | None = None
     unmodelled: tuple[str, ...] = ()  # what the real run has and this job lacks, and could change whether it fits
+    is_megatron: bool = False  # so remedies are to be given in its flags
 
     def __post_init__(self) -> None:
         require_step(self.model, self.step)
@@ -133,10 +134,10 @@ class Tracer:
             with internals.only_function_modes():
                 yield loss, kernels
 
-    def trace(self, policy: Policy | None, needs_host: bool = True) -> Trace:
-        """A steady step, after a first forward from which the engine learns. Skipped layers offload nothing."""
+    def trace(self, policy: Policy | None) -> Trace:
+        """A steady step, after a first forward from which the engine learns."""
         kinds, sharded = self._likeness, self.job.is_sharded
-        if kinds and policy is not None and not (policy.offload and needs_host):
+        if kinds and policy is not None:
             gaps = abridged.gaps_in(self.stacks, kinds, policy, sharded)
             # Beside `NotAlike`, the model may raise for want of what the skipped layers would have left.
             with contextlib.suppress(*[Exception] * bool(gaps)):
@@ -201,6 +202,7 @@ class _Run:
         self.optimizer = self._make_optimizer()
         self.reasons: dict[Any, str] = {}
         self.inputs: list[Any] = []
+        self.hosts, self.on_host = forward.hosts_in(job.model), dict[int, int]()  # the bytes there as each layer began
         self.workspace = self.log.allocate(job.target.workspace, "cuBLAS")
         self.workspace.role = "workspaces"
         self.older = len(self.log.blocks)  # how many blocks were there before the first step
@@ -210,6 +212,7 @@ class _Run:
         self.kernels.reads = self.read_outside if self.gaps and mark.event == "exit" else None
         if mark.event == "enter":  # now, since an input that the layer does not save is gone after the forward
             self.inputs.append(_block_in(self.watch.input and self.watch.input()))
+            self.on_host[mark.layer] = sum(host.in_use for host in self.hosts)
         if self.sharding is not None:
             self.sharding.on(mark)
 
@@ -280,7 +283,8 @@ class _Run:
         names, reports = self.watch.names, {report.name: report for report in attached.layers}
         for index, like in (pair for gap in self.gaps for pair in gap.skipped() if names[pair[1]] in reports):
             reports[names[index]] = dataclasses.replace(reports[names[like]], name=names[index])
-        return attached._replace(layers=tuple(reports.values()))
+        offloaded = sum(gap.count * (self.on_host[gap.twin] - self.on_host[gap.sample]) for gap in self.gaps)
+        return attached._replace(layers=tuple(reports.values()), host=attached.host + offloaded)
 
     @contextlib.contextmanager
     def leaving_inputs_alone(self) -> Iterator[None]:

@@ -13,8 +13,9 @@ from torch import nn
 from ckpt.engine.graph import storage
 from ckpt.errors import BudgetError
 from ckpt.memory import findings
-from ckpt.memory.estimate import evidence_for, job_for, report_on, zero_for
+from ckpt.memory.estimate import job_for, zero_for
 from ckpt.memory.optimizers import MakeOptimizer
+from ckpt.memory.summary import Summary
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.trial import Step
@@ -184,7 +185,7 @@ class Planner:
 
     def _describe(self, plan: Plan, traces: Sequence[Trace], peaks: Sequence[int]) -> Traced:
         """From a trace and a peak for each case."""
-        extra_time, extra_flops = traces[0].extra_over(self.tracer.plain)
+        extra_time, extra_flops = traces[0].work.extra_over(self.tracer.plain.work)
         target, top = self.tracer.job.target.name, peaks.index(max(peaks))
         plan = dataclasses.replace(plan, target=target, peak=peaks[top], extra_time=extra_time, extra_flops=extra_flops)
         plan = dataclasses.replace(plan, host=max(trace.attached.host for trace in traces))
@@ -197,8 +198,9 @@ class Planner:
 
     def _refusal(self, budget: int) -> BudgetError:
         lowest, (case, trace) = self.leanest.plan.peak, self.leanest.fullest
-        report = report_on(case, trace)
-        remedy = findings.remedy(evidence_for(report, case, trace), budget, self.options[:2])
+        summary = Summary.of(case.job, trace)
+        report, evidence = summary.figures, summary.evidence(case.plain if trace.attached.layers else trace)
+        remedy = findings.remedy(evidence, budget, self.options[:2])
         if not self.moves.plain.order and trace.timeline.floor <= budget:
             remedy = "No stack of layers was found to recompute: point at one with layers=."
         if self._host_budget < sum(self.moves.plain.input_bytes.values()):
