@@ -52,7 +52,11 @@ def both(model, policy, accumulate=False, fsdp=1, **inputs):
         toys.long(16, "block:9", {}),
         toys.long(19, "uniform:2", {"fsdp": 2, "accumulate": True}),
         toys.long(28, "uniform:3", {}),
+        (10, "full+offload", {}),
         toys.long(10, "full+tile", {}),
+        toys.long(7, "selective+offload", {}),
+        toys.long(22, "uniform:2+offload", {"fsdp": 2}),
+        toys.long(11, "full+tile+offload", {}),
     ],
 )
 def test_skipping_like_layers_changes_no_figure(layers, policy, options):

@@ -1,13 +1,19 @@
 """The commands end with a line to act on, and say so when they cannot tell."""
 
+import gc
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import ckpt
+from ckpt.cli import forks
+from ckpt.memory.optimizers import optimizer_maker
 from ckpt.plans import LayerPlan
 from tests import toys
 from tests.commands import assert_refused, config_file, estimate, output_of, run
@@ -123,7 +129,44 @@ def test_help_and_refused_flags_import_no_torch():
         "--help", "estimate --help", "plan --help", "bench --help", "bench --policy fulll", "estimate --seq-length x",
         "estimate --policy fulll", "estimate --nonsense", "plan --budget lots", "estimate --model absent.json",
         "estimate --model x --load-in-4bit", "estimate --num-layers 2 --target h1000",
+        "estimate --model x --optimizer adamm", f"estimate {MEGATRON} --tensor-model-parallel-size 3",
     ]  # fmt: skip
     code = f"import sys, tests.commands as c; print([c.run(line)[0] for line in {commands}], 'torch' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert printed == f"{[0] * 4 + [2] * 8} False\n"
+    assert printed == f"{[0] * 4 + [2] * 10} False\n"
+
+
+def test_every_optimizer_of_torch_can_be_named():
+    classes = {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)} - {"Optimizer", "LBFGS"}
+    assert {optimizer_maker(name).__name__ for name in classes} == classes
+
+
+def test_a_remedy_has_no_change_that_it_can_do_without(tmp_path):
+    """A chunked loss is tried first and saves a little, but the smaller batch that follows is enough alone."""
+    command = f"--model {config_file(tmp_path, **MODEL)} --seq-length 2048 --micro-batch-size 2 --optimizer none"
+    whole, half = (estimate(f"{command} --micro-batch-size {n} --policy full")["full"]["peak"] >> 20 for n in (2, 1))
+    chunked = estimate(f"{command} --chunk-loss --policy full")["full"]["peak"] >> 20
+    assert half + 1 < chunked < whole
+    answer = output_of(f"estimate {command} --policy full --target {card(chunked - 1)}")["answer"]
+    assert answer.endswith(": --micro-batch-size 1 --recompute full")
+
+
+def test_the_process_traces_in_forks_and_prints_what_one_process_would():
+    command = f"estimate {MEGATRON} --num-layers 2 --pipeline-model-parallel-size 2 --policy full --json"
+    forked = subprocess.run([sys.executable, "-m", "ckpt", *command.split()], capture_output=True, text=True)
+    assert (forked.returncode, forked.stdout, forked.stderr) == run(command)
+
+
+@pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="it forks only with two cores")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+def test_a_task_that_a_fork_does_not_finish_runs_in_the_parent():
+    parent = os.getpid()
+
+    def killed_in_a_fork():
+        return parent if os.getpid() == parent else os.kill(os.getpid(), signal.SIGKILL)
+
+    first, second, third = forks.run_all([os.getpid, killed_in_a_fork, os.getpid], may_fork=True)
+    assert second == parent and len({first, third, parent}) == 3
+    with pytest.raises(ZeroDivisionError):
+        forks.run_all([os.getpid, lambda: 1 / 0], may_fork=True)
+    gc.unfreeze()

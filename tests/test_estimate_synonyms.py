@@ -7,12 +7,15 @@ import pytest
 from tests.commands import config_file, estimate, output_of
 
 SHAPE = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --vocab-size 128 --bf16"
+TRAINER = "python train.py --max_length 96 --model_name_or_path"
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config_file(tmp_path, num_hidden_layers=2)
+    (tmp_path / "half").mkdir()
+    config_file(tmp_path / "half", num_hidden_layers=2, dtype="bfloat16")
     settings = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 8}
     (tmp_path / "ds.json").write_text(json.dumps(settings | {"zero_optimization": {"stage": 2}}))
     return tmp_path
@@ -45,6 +48,21 @@ def of_script(folder, text):
             "--accumulate",
         ),
         (f"export NVTE_FLASH_ATTN=0 NVTE_FUSED_ATTN=0\npython pretrain_gpt.py {SHAPE}", f"{SHAPE} --attention unfused"),
+        (f"NVTE_FLASH_ATTN=0 NVTE_FUSED_ATTN=0 python pretrain_gpt.py {SHAPE}", f"{SHAPE} --attention unfused"),
+        (f"srun --export=NVTE_FLASH_ATTN=0,NVTE_FUSED_ATTN=0 pretrain_gpt.py {SHAPE}", f"{SHAPE} --attention unfused"),
+        (f"python pretrain_gpt.py {SHAPE}\nexport NVTE_FLASH_ATTN=0 NVTE_FUSED_ATTN=0", SHAPE),
+        (
+            f"set -- 3\nfor B do :; done\npython pretrain_gpt.py {SHAPE} --micro-batch-size $B",
+            f"{SHAPE} --micro-batch-size 3",
+        ),
+        (f"{TRAINER} config.json --bf16 True --fp16 False", "--model config.json --seq-length 96 --autocast"),
+        (f"{TRAINER} half/config.json --bf16", "--model config.json --seq-length 96 --bf16 --autocast"),
+        (f"{TRAINER} half/config.json --fp16 --dtype float32", "--model config.json --seq-length 96 --autocast fp16"),
+        (f"{TRAINER} config.json --torch_dtype bfloat16", "--model config.json --seq-length 96 --bf16"),
+        (
+            f"{TRAINER} config.json --bf16 --zero_stage 2 --data_parallel_size 2",
+            "--model config.json --seq-length 96 --bf16 --zero-stage 2 --data-parallel-size 2",
+        ),
     ],
 )
 def test_a_script_means_these_flags(script, flags, folder):

@@ -27,7 +27,7 @@ DESCRIBING = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) | _RECO
     "--image-size", "--micro-batch-size", "--bf16", "--fp16", "--fp32", "--autocast", "--attention", "--optimizer",
     "--accumulate", "--fsdp", "--zero-stage", "--chunk-loss", "--load-in-4bit", "--load-in-8bit", "--lora-rank",
     "--lora-r", "--lora-modules", "--lora-targets", "--lora-target-modules", "--lora-dropout", "--images",
-    "--bnb-4bit-use-double-quant", "--use-bnb-nested-quant", "--deepspeed", "--deepspeed-config",
+    "--bnb-4bit-use-double-quant", "--use-bnb-nested-quant", "--deepspeed", "--deepspeed-config", "--stored-dtype",
 }  # fmt: skip
 _OWN_OPTIONS = ("--output", "--plot", "--json", "--target", "--trust-remote-code", "--budget", "--policy", "--kept")
 # Ways to say one thing: any of them on the command line replaces all of them in a file.
@@ -110,7 +110,7 @@ class _Sorter:
 
     def sort(self, flags: Flags) -> FileFlags:
         result, own = FileFlags(), []
-        for name, flag in in_our_words(flags, _RECOMPUTE).items():
+        for name, flag in in_our_words(flags, _RECOMPUTE, self.typed).items():
             action = self.actions.get(name) if name in DESCRIBING else None
             self._loose(name, flag, action, result)
             if action is not None:

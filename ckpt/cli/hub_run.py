@@ -31,7 +31,8 @@ class HubRun:
         if args.owns_process:
             _import_transformers_lean()
         self.args, self.target, self.autocast = args, target, _autocast_dtype(args, target)
-        dtype = args.dtype or (torch.float32 if self.autocast else None)
+        dtype = args.dtype and getattr(torch, args.dtype)
+        dtype = dtype or (torch.float32 if self.autocast and not args.stored_dtype else None)
         hub = self.hub = HubModel(
             args.model, dtype, args.num_layers, args.attention == "unfused", args.trust_remote_code
         )
@@ -47,7 +48,9 @@ class HubRun:
         if args.chunk_loss:
             ckpt.chunk_loss(hub.model)
         self.notes, self.unmodelled = hub.assumptions + self.inputs.assumptions, hub.unmodelled + self.inputs.unmodelled
-        if args.dtype and args.dtype.itemsize == 2 and not self.autocast and hub.stated_dtype in (None, torch.float32):
+        if args.stored_dtype and not args.dtype and hub.dtype.itemsize == 2:
+            self.notes.append("The weights have the config's dtype. If the script loads them in float32, add --fp32.")
+        if args.dtype and hub.dtype.itemsize == 2 and not self.autocast and hub.stated_dtype in (None, torch.float32):
             self.notes.append(
                 "The weights are in 16 bits. Trainer's --bf16 or --fp16 on float32 weights is --autocast."
             )
@@ -100,4 +103,4 @@ def _import_transformers_lean() -> None:
 def _autocast_dtype(args: argparse.Namespace, target: Target) -> torch.dtype | None:
     if args.autocast != "auto":
         return None if args.autocast is None else getattr(torch, args.autocast)
-    return torch.float16 if args.dtype is torch.float16 or (target.capability or 8) < 8 else torch.bfloat16
+    return torch.float16 if args.dtype == "float16" or (target.capability or 8) < 8 else torch.bfloat16

@@ -137,6 +137,10 @@ _LEFT_OUT = {
     "fp4-param-gather": _SWITCH,
 }
 
+# Of Megatron's optimizers, how many moments a matrix in a layer has, and how many any other weight.
+MOMENTS = {"adam": (2, 2), "sgd": (1, 1), "lion": (1, 1), "muon": (1, 2), "dist_muon": (1, 2)}
+UNMODELLED_OPTIMIZERS = ("soap", "adaptive_muon")
+
 
 def define(parser: argparse.ArgumentParser) -> None:
     for title, flags in _GROUPS.items():

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ckpt.cli.megatron_flags import MOMENTS, UNMODELLED_OPTIMIZERS
 from ckpt.cli.megatron_launch import launch_from, leave_out, replicas
 from ckpt.memory.optimizers import optimizer_maker
 from ckpt.memory.tracer import Job
@@ -20,9 +21,6 @@ from ckpt.simulation.targets import Target
 from ckpt.sizes import format_bytes
 
 _ASSUMED_REPLICAS = 8
-# Of Megatron's optimizers, how many moments a matrix in a layer has, and how many any other weight.
-_MOMENTS = {"adam": (2, 2), "sgd": (1, 1), "lion": (1, 1), "muon": (1, 2), "dist_muon": (1, 2)}
-_UNMODELLED_OPTIMIZERS = ("soap", "adaptive_muon")
 _BYTES = {None: 4, "fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 # Transformer Engine has a workspace for each stream, and a buffer for each collective that it overlaps.
 _GROUPED_GEMM_STREAMS, _OVERLAP_STREAMS, _OVERLAP_BUFFERS = 4, 3, 12
@@ -106,12 +104,12 @@ def _with_workspaces(target: Target, launch: Launch, index: int) -> Target:
 def _state_layout(args: argparse.Namespace, launch: Launch, notes: list[str]) -> StateLayout | None:
     """None for an optimizer of torch's."""
     name = args.optimizer or "adam"
-    if name in _UNMODELLED_OPTIMIZERS:
+    if name in UNMODELLED_OPTIMIZERS:
         leave_out(args, f"--optimizer {name}")
         name = "adam"
-    if name not in _MOMENTS:
+    if name not in MOMENTS:
         if args.use_distributed_optimizer:
-            raise ValueError(f"--use-distributed-optimizer shards Megatron's {', '.join(_MOMENTS)}. Use --fsdp N.")
+            raise ValueError(f"--use-distributed-optimizer shards Megatron's {', '.join(MOMENTS)}. Use --fsdp N.")
         return None
     aware = args.use_precision_aware_optimizer
     if launch.dtype is torch.float16:
@@ -120,7 +118,7 @@ def _state_layout(args: argparse.Namespace, launch: Launch, notes: list[str]) ->
         gradient = launch.dtype if args.grad_reduce_in_bf16 or args.main_grads_dtype == "bf16" else torch.float32
     master = 0 if launch.dtype is torch.float32 else 4
     in_step = 4 * (gradient is not torch.float32)
-    matrix_moments, moments = (4 * count for count in _MOMENTS[name])
+    matrix_moments, moments = (4 * count for count in MOMENTS[name])
     if aware:
         # Beside a bfloat16 weight, the float32 one is stored as its other 16 bits. Scaled states are widened to step.
         master = min(master, 2 if launch.dtype is torch.bfloat16 else 4, _BYTES[args.main_params_dtype])

@@ -1,4 +1,4 @@
-"""From Megatron's flags to the run that they describe, by Megatron's own rules and defaults."""
+"""From Megatron's flags to the run that they describe, by Megatron's own rules and defaults. It imports no torch."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ import ast
 import re
 from typing import Any
 
-import torch
-
 from ckpt.cli import megatron_flags
 from ckpt.models import limits, pipeline
 from ckpt.models.launch import Experts, Fp8, Latent, Launch
@@ -16,7 +14,7 @@ from ckpt.simulation.targets import Target
 
 # The tokenizers whose type says how many tokens they have.
 _VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "Llama3Tokenizer": 128256}
-_ROUTER_DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
+_ROUTER_DTYPES = {"fp32": "float32", "fp64": "float64"}
 _LONGEST_PATTERN = 4 * limits.LAYERS
 
 
@@ -41,7 +39,7 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
     if args.num_query_groups and not args.group_query_attention:
         notes.append("--num-query-groups is taken at its word. Megatron ignores it without --group-query-attention.")
     limits.require_within("--mtp-num-layers", args.mtp_num_layers or 0, limits.PREDICTIONS)
-    dtype = args.dtype or torch.float32
+    dtype = args.dtype or "float32"
     positions = "rope" if args.use_rotary_position_embeddings else args.position_embedding_type or "learned_absolute"
     learned = positions == "learned_absolute" and not args.no_position_embedding
     tensor_parallel, context_parallel = args.tensor_model_parallel_size or 1, args.context_parallel_size or 1
@@ -79,7 +77,7 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
         predictions=args.mtp_num_layers or 0,
         hidden_dropout=0.1 if args.hidden_dropout is None else args.hidden_dropout,
         attention_dropout=0.1 if args.attention_dropout is None else args.attention_dropout,
-        dtype=dtype,
+        precision=dtype,
         fp8=_fp8(args, target),
         transformer_engine=args.transformer_impl != "local",
         attention=attention,
@@ -175,7 +173,7 @@ def _experts(args: argparse.Namespace, ffn: int, notes: list[str]) -> Experts | 
         grouped=args.moe_grouped_gemm,
         gathers=args.moe_token_dispatcher_type in (None, "allgather"),
         fused_permute=args.moe_permute_fusion,
-        router_dtype=_ROUTER_DTYPES.get(args.moe_router_dtype),
+        router_precision=_ROUTER_DTYPES.get(args.moe_router_dtype),
         load=load,
         parallel=args.expert_model_parallel_size or 1,
         tensor_parallel=args.expert_tensor_parallel_size or args.tensor_model_parallel_size or 1,
@@ -234,13 +232,13 @@ def _fp8(args: argparse.Namespace, target: Target) -> Fp8 | None:
     copies = 1 if recipe in ("delayed", "tensorwise") and (target.capability or 9) >= 10 else 2
     if recipe == "custom" or args.transformer_impl == "local":
         leave_out(args, "--fp8-format with a custom recipe or local layers")
-    if args.fp8_param_gather and (copies == 1 or args.dtype in (None, torch.float32)):
+    if args.fp8_param_gather and (copies == 1 or args.dtype in (None, "float32")):
         leave_out(args, "--fp8-param-gather")
     # With --fp8-param-gather the two copies replace the weight's two bytes.
     return Fp8(0 if args.fp8_param_gather else copies, copies_context=recipe == "delayed")
 
 
-def _attention(args: argparse.Namespace, dtype: torch.dtype, target: Target, notes: list[str]) -> str:
+def _attention(args: argparse.Namespace, dtype: str, target: Target, notes: list[str]) -> str:
     """Transformer Engine, the default, fuses wherever the card has a kernel. It prefers cuDNN's from Hopper on."""
     chosen = {"flash": "flash", "fused": "cudnn"}.get(args.attention_backend)
     kernel = chosen or ("flash" if 8 <= (target.capability or 0) < 9 else "cudnn")
@@ -252,7 +250,7 @@ def _attention(args: argparse.Namespace, dtype: torch.dtype, target: Target, not
         return "unfused"
     if target.capability is None:
         return kernel if args.attention_dropout == 0 else "unfused"
-    if dtype is torch.float32 or target.capability < 8:
+    if dtype == "float32" or target.capability < 8:
         notes.append("Attention is unfused: Megatron's fused kernels need 16 bits and compute capability 8.0.")
         return "unfused"
     return kernel

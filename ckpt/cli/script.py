@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckpt.cli.harmless import takes_value
-from ckpt.cli.shell.commands import Command
+from ckpt.cli.shell.commands import FUSED_ATTENTION, Command
 from ckpt.cli.shell.files import script_text
 from ckpt.cli.shell.interpreter import Interpreter
 from ckpt.cli.shell.state import words_of
@@ -21,7 +21,6 @@ _RANKS = {"--nproc-per-node": "--nproc-per-node", "--nnodes": "--nnodes"}
 _RANKS |= {"--num-gpus": "--nproc-per-node", "--num-nodes": "--nnodes"}  # deepspeed's
 _RANKS["--num-processes"] = "--data-parallel-size"  # accelerate's
 _NOT_A_GPT = re.compile(r"pretrain_(t5|bert|mamba|hybrid|retro|vlm|ict|vision)\w*\.py")
-_FUSED_ATTENTION = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"  # Transformer Engine's switches
 # With these, `accelerate launch` decides the precision and the sharding.
 _LAUNCHER_SETS_MEMORY = re.compile(r"fsdp|deepspeed|zero|megatron|offload|mixed-precision|fp8|^--config-file$")
 _SLURM_NODES = re.compile(r"^#SBATCH\b.{0,200}?\s(?:--nodes[= ]|-N ?)(\d+)(?!\S)", re.MULTILINE)
@@ -139,7 +138,7 @@ class _Reader:
         flags |= self._flags([*call.arguments, *more])
         if program := _NOT_A_GPT.search(call.command.words[len(call.launcher)]):
             flags[program[0]] = Flag(((),))  # to be listed as not modelled
-        if "--hidden-size" in flags and all(self.state.get(name) == "0" for name in _FUSED_ATTENTION):
+        if "--hidden-size" in flags and all(call.command.environment.get(name) == "0" for name in FUSED_ATTENTION):
             flags.setdefault("--attention-backend", Flag((("unfused",),)))
         return flags
 

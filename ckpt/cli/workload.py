@@ -28,7 +28,6 @@ class Workload:
     def __init__(self, args: argparse.Namespace, run: HubRun | None = None) -> None:
         """`run` is the model, if it has been built."""
         self.args, self.target = args, find_target(args.target)
-        args.dtype = getattr(torch, args.dtype) if isinstance(args.dtype, str) else args.dtype
         self.optimizer = None if args.model is None else optimizer_maker(args.optimizer or "adamw")
         self.deepspeed = read_config(args.deepspeed if args.model else None)
         if args.micro_batch_size is None and type(size := self.deepspeed.get("train_micro_batch_size_per_gpu")) is int:
@@ -67,8 +66,8 @@ class Workload:
     @property
     def lacks_bfloat16(self) -> bool:
         """Whether the run computes in it on a card that only emulates it."""
-        dtype = self.run.compute_dtype if self.run else self.args.dtype
-        return dtype is torch.bfloat16 and (self.target.capability or 8) < 8
+        uses_it = self.run.compute_dtype is torch.bfloat16 if self.run else self.args.dtype == "bfloat16"
+        return uses_it and (self.target.capability or 8) < 8
 
     def _accumulates(self, batch: int) -> bool:
         steps, whole = self.deepspeed.get("gradient_accumulation_steps"), self.args.global_batch_size or 0
@@ -106,11 +105,10 @@ class Workload:
         if self.run is not None:
             parts = self.run.describe(batch, self.seq)
         else:
-            dtype = str(args.dtype or torch.float32).removeprefix("torch.")
             parts = [
                 f"GPT of {args.num_layers} layers, hidden {args.hidden_size}",
                 f"batch {batch} x {self.seq}",
-                dtype,
+                args.dtype or "float32",
             ]
         splits = {
             "TP": args.tensor_model_parallel_size,

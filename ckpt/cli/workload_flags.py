@@ -6,7 +6,9 @@ import argparse
 import re
 
 from ckpt.cli import megatron_flags
+from ckpt.cli.megatron_launch import launch_from
 from ckpt.cli.shape_flags import positive, probability
+from ckpt.memory.optimizer_names import usual_name
 from ckpt.models import hub_config, limits
 from ckpt.simulation.targets import find_target
 
@@ -49,6 +51,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     precision = parser.add_mutually_exclusive_group()
     for flag, dtype in (*_HALVES.items(), ("fp32", "float32")):
         precision.add_argument(f"--{flag}", dest="dtype", action="store_const", const=dtype, help=f"{dtype} weights")
+    add("--stored-dtype", action="store_true", help=argparse.SUPPRESS)  # the config's, even under autocast
     add(
         "--attention",
         type=str.lower,
@@ -87,7 +90,10 @@ def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
 
 def check(args: argparse.Namespace) -> None:
     """Refuses what can be refused before a model is built."""
-    find_target(args.target)
+    target = find_target(args.target)
+    megatrons = () if args.model else (*megatron_flags.MOMENTS, *megatron_flags.UNMODELLED_OPTIMIZERS)
+    if args.optimizer is not None and args.optimizer not in megatrons:
+        args.optimizer = usual_name(args.optimizer)
     limits.require_within("--fsdp", args.fsdp, limits.RANKS)
     limits.require_within("--num-layers", args.num_layers or 1, limits.LAYERS)
     limits.require_within("--lora-rank", args.lora_rank or 1, _HIGHEST_RANK)
@@ -102,6 +108,7 @@ def check(args: argparse.Namespace) -> None:
                 "Name a model with --model, or give its shape with --num-layers, --hidden-size, --num-attention-heads "
                 "and --seq-length."
             )
+        launch_from(args, args.micro_batch_size or 1, target, [])
         return
     if flags := [flag for flag in megatron_flags.given(args) if flag in _MEGATRON_ALONE]:
         raise ValueError(f"{flags[0]} describes a Megatron run, and cannot go with --model. Give one of the two.")

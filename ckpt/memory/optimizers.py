@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from ckpt.engine.graph.storage import tensors_in
-from ckpt.errors import suggest
+from ckpt.memory.optimizer_names import OF_TORCH, usual_name
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
-_EIGHT_BITS = re.compile(r"(paged[-_]?)?adamw([-_]bnb)?[-_]?8bit")  # paged states are on the device while they fit
-_AS_IN_TRAINER = {"adamw_torch": "adamw", "adamw_torch_fused": "fused-adamw"}
 
 
 def optimizer_maker(optimizer: MakeOptimizer | str | None) -> MakeOptimizer | None:
@@ -25,20 +22,13 @@ def optimizer_maker(optimizer: MakeOptimizer | str | None) -> MakeOptimizer | No
             "optimizer= takes a name, or a function that makes an optimizer, so that yours is left alone: "
             "optimizer=lambda parameters: torch.optim.AdamW(parameters)."
         )
-    classes: dict[str, MakeOptimizer] = {
-        name.lower(): kind
-        for name, kind in vars(torch.optim).items()
-        if isinstance(kind, type) and name not in ("Optimizer", "LBFGS")  # LBFGS needs a closure
-    }
-    classes |= {f"fused-{name}": functools.partial(classes[name], fused=True) for name in ("adam", "adamw", "sgd")}  # type: ignore[call-arg]
-    name = optimizer.strip().lower()
-    if _EIGHT_BITS.fullmatch(name):
-        return _adamw_8bit()
-    name = _AS_IN_TRAINER.get(name, name)
-    if name != "none" and name not in classes:
-        known = [*classes, "adamw8bit"]
-        raise ValueError(f"Unknown optimizer {optimizer!r}.{suggest(name, known)} Use one of {', '.join(known)}.")
-    return classes.get(name)
+    name = usual_name(optimizer)
+    if name in ("none", "adamw8bit"):
+        return None if name == "none" else _adamw_8bit()
+    kind: MakeOptimizer = next(
+        getattr(torch.optim, one) for one in OF_TORCH if one.lower() == name.removeprefix("fused-")
+    )
+    return functools.partial(kind, fused=True) if name.startswith("fused-") else kind  # type: ignore[call-arg]
 
 
 def _adamw_8bit() -> MakeOptimizer:

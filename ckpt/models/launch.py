@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-
-import torch
+from typing import TYPE_CHECKING
 
 from ckpt.models import limits
+
+if TYPE_CHECKING:
+    import torch
 
 GATED = ("swiglu", "quick-geglu")
 
@@ -23,7 +25,7 @@ class Experts:
     grouped: bool = False  # one grouped GEMM runs all of a rank's experts
     gathers: bool = True  # every rank gets every token, where an all-to-all would send it only its own
     fused_permute: bool = False
-    router_dtype: torch.dtype | None = None
+    router_precision: str | None = None
     load: float = 1.0  # the rows that an expert gets, over its even share
     parallel: int = 1
     tensor_parallel: int = 1
@@ -84,7 +86,7 @@ class Launch:
     predictions: int = 0  # the extra layers of multi-token prediction
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1
-    dtype: torch.dtype = torch.float32
+    precision: str = "float32"
     fp8: Fp8 | None = None
     transformer_engine: bool = True
     attention: str = "cudnn"  # or flash, or unfused
@@ -156,6 +158,12 @@ class Launch:
                 (*tensor, experts.shared_ffn, "the shared expert's width {}"),
             ]
         return splits
+
+    @property
+    def dtype(self) -> torch.dtype:
+        import torch  # only now, so that a command refuses a wrong shape at once
+
+        return getattr(torch, self.precision)  # type: ignore[no-any-return]
 
     @property
     def gated(self) -> bool:

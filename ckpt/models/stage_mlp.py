@@ -83,7 +83,8 @@ class Mixture(nn.Module):
     def _route(self, tokens: Tensor) -> Tensor:
         layout = self.layout
         rows = layout.local * layout.rows(len(tokens))
-        scores = self.router(tokens).float().softmax(-1).to(layout.router_dtype or tokens.dtype)
+        dtype = getattr(torch, layout.router_precision) if layout.router_precision else tokens.dtype
+        scores = self.router(tokens).float().softmax(-1).to(dtype)
         probabilities = scores.flatten().index_select(0, _zeros(rows)).view(layout.local, -1, 1)
         index = _zeros(rows if layout.gathers else rows // layout.tensor_parallel)
         sent = tokens.index_select(0, index)

@@ -28,12 +28,16 @@ _SUCCEED = frozenset(
 )
 _ENVIRONMENTS = re.compile(r"(activate|rc|profile|conda|setvars|set_env|mamba)(\.sh)?$|^/etc/")
 
+FUSED_ATTENTION = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"  # Transformer Engine's switches
+_SETS_SWITCH = re.compile(rf"\b({'|'.join(FUSED_ATTENTION)})=(\w*)")
+
 
 class Command(NamedTuple):
     words: tuple[str, ...]
     node: Node
     doubt: Unknown | None  # why the script may not run it
     after_exit: str  # the line on which the script has already stopped, if it has
+    environment: dict[str, str]  # those of `FUSED_ATTENTION` that are set as it starts
 
 
 class Commands:
@@ -240,7 +244,10 @@ class Commands:
                     with self.state.temporarily({ARGUMENTS: tuple(arguments)}):
                         self.state.subshell(functools.partial(self._nested, text, node))
             return
-        self.recorded.append(Command(tuple(words), node, self.state.doubt, self._exit))
+        environment = {name: value for name in FUSED_ATTENTION if isinstance(value := self.state.get(name), str)}
+        # As `env`, `docker -e` and `srun --export` take them.
+        environment.update(pair for word in words for pair in _SETS_SWITCH.findall(word))
+        self.recorded.append(Command(tuple(words), node, self.state.doubt, self._exit, environment))
         self.print_unknown(node)
         self.state.end_with(Unknown(f"whether {node.excerpt} succeeds on {node.line}"))
 

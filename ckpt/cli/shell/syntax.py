@@ -38,6 +38,9 @@ _MISREAD = re.compile(
 # In ${GLOBAL:-$((MICRO * 8))} it sees a command, unless the arithmetic is quoted.
 _DEFAULT_SUM = re.compile(r'(\$\{\w++:?[-=+])(\$\(\([^\n"]{0,200}?\)\))\}')
 
+# It wants a semicolon in `for x do`.
+_BARE_FOR = re.compile(r"\b(for[ \t]++\w++)(?=[ \t]++do\b)")
+
 
 class Source:
     def __init__(self, data: bytes, place: str) -> None:
@@ -110,7 +113,8 @@ class Node:
 def parse(text: str, place: str = "line {}") -> Node:
     if text.count("|") - 2 * text.count("||") > _MOST_PIPES:
         raise ScriptError(f"has more than {_MOST_PIPES} pipes")
-    data = (_DEFAULT_SUM.sub(r'\1"\2"}', _MISREAD.sub(_plainer, text)) + "\n").encode(errors="replace")
+    text = _BARE_FOR.sub(r"\1;", _DEFAULT_SUM.sub(r'\1"\2"}', _MISREAD.sub(_plainer, text)))
+    data = (text + "\n").encode(errors="replace")
     for _ in range(_MOST_PASSES):
         root = _parse_once(Source(data, place))
         if not (ends := sorted(_missed_line_ends(root))):
