@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.commands import config_file, estimate, output_of
+from tests.commands import assert_refused, config_file, estimate, output_of
 
 SHAPE = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --vocab-size 128 --bf16"
 TRAINER = "python train.py --max_length 96 --model_name_or_path"
@@ -80,6 +80,40 @@ def test_a_script_means_these_flags(script, flags, folder):
 )
 def test_another_kind_of_run_is_unknown(script, folder):
     assert of_script(folder, script)["fits"] == "unknown"
+
+
+def under_deepspeed(folder, settings):
+    (folder / "ds.json").write_text(
+        json.dumps({"zero_optimization": {"stage": 2, "reduce_bucket_size": 99}} | settings)
+    )
+    return "--model config.json --seq-length 96 --data-parallel-size 2 --deepspeed ds.json"
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags"),
+    [
+        ({"train_batch_size": 8}, "--micro-batch-size 4"),
+        ({"train_batch_size": 8, "gradient_accumulation_steps": 2}, "--micro-batch-size 2 --accumulate"),
+        ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}, "--micro-batch-size 2 --accumulate"),
+        ({"bf16": {"enabled": True}, "fp16": {"enabled": "auto"}, "train_batch_size": "auto"}, "--bf16"),
+        ({"optimizer": {"type": "AdamW"}, "train_batch_size": 2}, "--optimizer fused-adamw"),
+    ],
+)
+def test_deepspeeds_config_means_these_flags(settings, flags, folder):
+    found = report(under_deepspeed(folder, settings))
+    plain, expected = (report(f"{under_deepspeed(folder, {})} {more}") for more in ("", flags))
+    assert found["at_peak"] == expected["at_peak"] and found["extra_time"] == expected["extra_time"]
+    assert (found["peak"], found["extra_time"]) != (plain["peak"], plain["extra_time"])
+
+
+@pytest.mark.parametrize("settings", [{"optimizer": {"type": "Lamb"}}, {"torch_autocast": {"enabled": True}}])
+def test_the_rest_of_deepspeeds_config_is_unknown(settings, folder):
+    assert report(under_deepspeed(folder, settings))["fits"] == "unknown"
+
+
+@pytest.mark.parametrize("settings", [{"train_micro_batch_size_per_gpu": "4"}, {"bf16": True}, {"optimizer": "Adam"}])
+def test_a_value_that_deepspeed_would_refuse_is_refused(settings, folder):
+    assert_refused(f"DeepSpeed's {next(iter(settings))} must be", f"estimate {under_deepspeed(folder, settings)}")
 
 
 def test_ddp_holds_the_gradients_twice():

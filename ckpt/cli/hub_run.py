@@ -50,7 +50,8 @@ class HubRun:
         self.notes, self.unmodelled = hub.assumptions + self.inputs.assumptions, hub.unmodelled + self.inputs.unmodelled
         if args.stored_dtype and not args.dtype and hub.dtype.itemsize == 2:
             self.notes.append("The weights have the config's dtype. If the script loads them in float32, add --fp32.")
-        if args.dtype and hub.dtype.itemsize == 2 and not self.autocast and hub.stated_dtype in (None, torch.float32):
+        is_narrowed = args.dtype and hub.dtype.itemsize == 2 and hub.stated_dtype in (None, torch.float32)
+        if is_narrowed and not (self.autocast or under_zero):
             self.notes.append(
                 "The weights are in 16 bits. Trainer's --bf16 or --fp16 on float32 weights is --autocast."
             )

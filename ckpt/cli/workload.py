@@ -16,7 +16,7 @@ from ckpt.cli.megatron_launch import replicas
 from ckpt.memory.estimate import zero_for
 from ckpt.memory.optimizers import optimizer_maker
 from ckpt.memory.tracer import Job
-from ckpt.memory.zero_settings import Zero, read_config
+from ckpt.memory.zero_settings import Zero, read_config, section
 from ckpt.models import limits
 from ckpt.simulation.targets import find_target
 
@@ -30,10 +30,9 @@ class Workload:
         self.args, self.target = args, find_target(args.target)
         self.optimizer = None if args.model is None else optimizer_maker(args.optimizer or "adamw")
         self.deepspeed = read_config(args.deepspeed if args.model else None)
-        if args.micro_batch_size is None and type(size := self.deepspeed.get("train_micro_batch_size_per_gpu")) is int:
-            args.micro_batch_size = max(size, 1)
-            limits.require_traceable(1, 1, size, args.seq_length or 1)
-        stage = self.deepspeed.get("zero_optimization", {}).get("stage") if args.zero_stage is None else args.zero_stage
+        stage = (
+            section(self.deepspeed, "zero_optimization").get("stage") if args.zero_stage is None else args.zero_stage
+        )
         self.zero_stage = stage or None
         if self.zero_stage and args.fsdp > 1:
             raise ValueError("ZeRO and --fsdp are two ways to shard. Give ZeRO's ranks with --data-parallel-size.")
@@ -70,8 +69,7 @@ class Workload:
         return uses_it and (self.target.capability or 8) < 8
 
     def _accumulates(self, batch: int) -> bool:
-        steps, whole = self.deepspeed.get("gradient_accumulation_steps"), self.args.global_batch_size or 0
-        return self.args.accumulate or (type(steps) is int and steps > 1) or whole > batch * (replicas(self.args) or 1)
+        return self.args.accumulate or (self.args.global_batch_size or 0) > batch * (replicas(self.args) or 1)
 
     @property
     def unmodelled(self) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from ckpt.cli import megatron_flags
+from ckpt.cli import deepspeed_flags, megatron_flags
 from ckpt.cli.megatron_launch import launch_from
 from ckpt.cli.shape_flags import positive, probability
 from ckpt.memory.optimizer_names import usual_name
@@ -91,6 +91,8 @@ def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace) -> None:
     """Refuses what can be refused before a model is built."""
     target = find_target(args.target)
+    if args.model and args.deepspeed:
+        deepspeed_flags.fill_in(args)
     megatrons = () if args.model else (*megatron_flags.MOMENTS, *megatron_flags.UNMODELLED_OPTIMIZERS)
     if args.optimizer is not None and args.optimizer not in megatrons:
         args.optimizer = usual_name(args.optimizer)

@@ -18,6 +18,7 @@ _NOT_MODELLED = (
     "zero_quantized_nontrainable_weights", "zero_quantized_gradients", "zenflow", "reflow", "mics_shard_size",
     "zero_hpz_partition_size", "use_all_reduce_for_fetch_params", "module_granularity_threshold",
 )  # fmt: skip
+_LESS_PRECISE = (("bf16", "bf16_master_weights_and_grads"), ("fp16", "fp16_master_weights_and_grads"))
 _OFF: tuple[Any, ...] = (None, False, -1, "none", {})
 
 
@@ -47,7 +48,7 @@ def zero_from(stage: object, ranks: object, config: Config | None, hidden: int |
             raise ValueError("ranks= counts ZeRO's ranks. Add zero_stage=, or for FSDP2 use fsdp=.")
         return None
     whole = read_config(config)
-    given = {key.removeprefix("stage3_"): value for key, value in whole.get("zero_optimization", {}).items()}
+    given = {key.removeprefix("stage3_"): value for key, value in section(whole, "zero_optimization").items()}
     stage = given.get("stage") if stage is None else stage
     if type(stage) is not int or stage not in (1, 2, 3):
         raise ValueError(f"ZeRO's stage is 1, 2 or 3, not {stage!r}. For a run with no sharding, leave ZeRO out.")
@@ -57,8 +58,10 @@ def zero_from(stage: object, ranks: object, config: Config | None, hidden: int |
     unmodelled = [name for name in _NOT_MODELLED if _is_on(name, given.get(name))]
     unmodelled += [name for name in ("contiguous_gradients", "reduce_scatter") if given.get(name) is False]
     unmodelled += [name for name in ("data_types", "communication_data_type") if whole.get(name)]
+    unmodelled += ["torch_autocast"] * is_enabled(whole, "torch_autocast")
+    unmodelled += [name for part, name in _LESS_PRECISE if section(whole, part).get(name)]
     phrases = tuple(f"DeepSpeed's {name}" for name in unmodelled)
-    return Zero(stage, ranks, **sizes, overlap_comm=given.get("overlap_comm") is True, unmodelled=phrases)
+    return Zero(stage, ranks, **sizes, overlap_comm=_is_true("overlap_comm", given), unmodelled=phrases)
 
 
 def read_config(config: Config | None) -> Mapping[str, Any]:
@@ -73,9 +76,28 @@ def read_config(config: Config | None) -> Mapping[str, Any]:
             raise ValueError(f"DeepSpeed's config {config} cannot be read: {error.strerror}. Check the path.") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"DeepSpeed's config {config} is not valid JSON ({error}). Mend the file.") from None
-    if not isinstance(fields, Mapping) or not isinstance(fields.get("zero_optimization", {}), Mapping):
+    if not isinstance(fields, Mapping):
         raise ValueError('DeepSpeed\'s config must be an object, such as {"zero_optimization": {"stage": 3}}.')
     return fields
+
+
+def section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    part = config.get(name) or {}
+    if not isinstance(part, Mapping):
+        raise ValueError(f"DeepSpeed's {name} must be an object, in braces, not {part!r}. Mend the file.")
+    return part
+
+
+def is_enabled(config: Mapping[str, Any], name: str) -> bool:
+    return _is_true("enabled", section(config, name))
+
+
+def _is_true(name: str, part: Mapping[str, Any]) -> bool:
+    """Where it is "auto", Trainer's flags decide."""
+    value = part.get(name)
+    if value not in (True, False, None, "auto"):
+        raise ValueError(f"DeepSpeed's {name} must be true or false, not {value!r}. Mend the file.")
+    return value not in (None, False, "auto")
 
 
 def _is_on(name: str, value: Any) -> bool:
