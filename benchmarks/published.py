@@ -1,6 +1,6 @@
 """Predicted peaks beside those that others measured on GPUs and published. It needs no GPU and no network.
 
-python -m benchmarks.published [dense] [experts] [torchtune]
+python -m benchmarks.published [dense] [experts] [unknown] [torchtune]
 """
 
 import argparse
@@ -14,7 +14,11 @@ from ckpt.cli.workload import Workload
 from ckpt.memory.tracer import Tracer
 
 GIB = 2**30
-MEGATRON = {"dense": published_megatron.DENSE, "experts": published_megatron.EXPERTS}
+MEGATRON = {
+    "dense": published_megatron.DENSE,
+    "experts": published_megatron.EXPERTS,
+    "unknown": published_megatron.UNKNOWN,
+}
 
 
 def predict(flags: list[str]) -> int:
@@ -28,7 +32,7 @@ def predict(flags: list[str]) -> int:
 def rows(table: str) -> Iterator[tuple[str, float, int]]:
     """Each run's name, its measured peak and its predicted one."""
     if table in MEGATRON:
-        return ((f"`{run.folder}`", run.peak, predict(run.command)) for run in MEGATRON[table])
+        return ((run.title, run.peak, predict(run.command)) for run in MEGATRON[table])
     published_torchtune.require_torchtune()
     return ((run.name, run.peak * GIB, published_torchtune.predict(run)) for run in published_torchtune.RUNS)
 

@@ -12,17 +12,22 @@ class Run(NamedTuple):
     commits: str  # of the config, and of the golden values
     peak: int
     flags: str
+    left_out: str = ""  # what the run has beside these, for which `ckpt estimate` answers "unknown"
+
+    @property
+    def title(self) -> str:
+        return f"{self.left_out}: `{self.folder}`".removeprefix(": ")
 
     @property
     def command(self) -> list[str]:
-        words = f"{ALL} {self.flags}".split()
+        words = f"{ALL} {self.flags}".split() + ["--bf16"] * ("--fp16" not in self.flags)
         stages = int(words[words.index(PP) + 1]) if PP in words else 1
         return [*words, "--pipeline-stage", str(stages - 1)]
 
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 CP, EP = "--context-parallel-size", "--expert-model-parallel-size"
-ALL = "--target h100 --nproc-per-node 8 --nnodes 1 --bf16"
+ALL = "--target h100 --nproc-per-node 8 --nnodes 1"
 SMALL = (
     "--num-layers 12 --hidden-size 512 --num-attention-heads 8 --micro-batch-size 4 --global-batch-size 32 "
     "--seq-length 1024 --no-gradient-accumulation-fusion"
@@ -35,16 +40,24 @@ LARGE = (
 UNFUSED = "--attention-backend unfused"
 EXACT = "--deterministic-mode"
 EIGHT = f"{SMALL} --num-experts 8 --moe-grouped-gemm --disable-bias-linear --use-distributed-optimizer"
+LATENT = (
+    f"{TP} 2 {PP} 2 {EP} 4 --expert-tensor-parallel-size 1 {UNFUSED} --use-distributed-optimizer "
+    "--sequence-parallel --disable-bias-linear --no-rope-fusion --seq-length 4096 --ffn-hidden-size 4096 "
+    "--num-attention-heads 32 --kv-channels 128 --position-embedding-type rope "
+    "--make-vocab-size-divisible-by 3232 --normalization RMSNorm --swiglu --untie-embeddings-and-output-weights "
+    "--multi-latent-attention --attention-dropout 0 --hidden-dropout 0 --qk-layernorm --num-experts 32 "
+    "--moe-ffn-hidden-size 1024 --moe-shared-expert-intermediate-size 1024 --moe-router-topk 4 "
+    "--moe-token-dispatcher-type alltoall --moe-grouped-gemm --moe-router-dtype fp32 --moe-permute-fusion "
+    "--q-lora-rank 1536 --kv-lora-rank 512"
+)
 DEEPSEEK = (
-    f"{TP} 2 {PP} 2 {EP} 4 --expert-tensor-parallel-size 1 --num-virtual-stages-per-pipeline-rank 4 {UNFUSED} "
-    "--use-distributed-optimizer --sequence-parallel --disable-bias-linear --micro-batch-size 4 "
-    "--global-batch-size 32 --no-rope-fusion --cross-entropy-loss-fusion --seq-length 4096 --num-layers 16 "
-    "--hidden-size 1024 --ffn-hidden-size 4096 --num-attention-heads 32 --kv-channels 128 "
-    "--position-embedding-type rope --make-vocab-size-divisible-by 3232 --normalization RMSNorm --swiglu "
-    "--untie-embeddings-and-output-weights --multi-latent-attention --mtp-num-layers 1 --attention-dropout 0 "
-    "--hidden-dropout 0 --qk-layernorm --num-experts 32 --moe-layer-freq ([0]*1+[1]*15) --moe-ffn-hidden-size 1024 "
-    "--moe-shared-expert-intermediate-size 1024 --moe-router-topk 4 --moe-token-dispatcher-type alltoall "
-    "--moe-grouped-gemm --moe-router-dtype fp32 --moe-permute-fusion --q-lora-rank 1536 --kv-lora-rank 512"
+    f"{LATENT} --num-virtual-stages-per-pipeline-rank 4 --micro-batch-size 4 --global-batch-size 32 --num-layers 16 "
+    "--hidden-size 1024 --cross-entropy-loss-fusion --mtp-num-layers 1 --moe-layer-freq ([0]*1+[1]*15)"
+)
+OFFLOADED = (
+    f"{LATENT} --micro-batch-size 1 --global-batch-size 8 --num-layers 15 --hidden-size 1024 "
+    "--moe-layer-freq ([0]*3+[1]*12) --recompute-granularity selective "
+    "--recompute-modules layernorm mla_up_proj mlp moe_act"
 )
 
 DENSE = [
@@ -104,6 +117,54 @@ DENSE = [
         "--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer "
         "--normalization RMSNorm --tp-comm-overlap",
     ),
+    Run(
+        "gpt3_mcore_te_tp2_pp1_resume_torch_dist_cp2_nondeterministic", "6eecca6 1296a81", 1_233_807_360,
+        f"{SMALL} {TP} 2 {CP} 2 --sequence-parallel --hidden-dropout 0 --attention-dropout 0 "
+        "--attention-backend flash",
+    ),
+    Run(
+        "gpt3_mcore_te_tp1_pp4_vp1_dist_optimizer_overlap_grad_reduce_param_gather_overlap_optimizer",
+        "5739fce 000a717", 3_942_493_696,
+        f"{SMALL} {UNFUSED} {EXACT} {PP} 4 --num-layers-per-virtual-pipeline-stage 1 --use-distributed-optimizer",
+    ),
+    Run(
+        "gpt3_mcore_te_tp1_pp2_resume_torch_dist_rope_embeddings_interleaved_no_fusion",
+        "2ec81e5 08165ab", 2_599_286_784,
+        f"{SMALL} {PP} 2 --position-embedding-type rope --no-rope-fusion",
+    ),
+    Run(
+        "gpt3_mcore_te_tp4_pp1_resume_torch_dist_qk_layernorm_test_mode", "028bc74 08165ab", 1_177_314_304,
+        f"{SMALL} {EXACT} {TP} 4 --qk-layernorm",
+    ),
+    Run(
+        "gpt3_mcore_te_tp1_pp4_vp2_account_for_embedding_loss_in_pipeline_split", "70ff08a 08165ab", 2_841_169_408,
+        f"{SMALL} {UNFUSED} {EXACT} {PP} 4 --num-layers 6 --num-virtual-stages-per-pipeline-rank 2 "
+        "--untie-embeddings-and-output-weights --account-for-embedding-in-pipeline-split "
+        "--account-for-loss-in-pipeline-split",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_pp1_resume_torch_dist_multi_dist_optimizer_instances", "1e55cd4 08165ab", 1_684_322_304,
+        f"{SMALL} {EXACT} {TP} 2 --use-distributed-optimizer --num-distributed-optimizer-instances 2",
+    ),
+    Run(
+        "gpt3_mcore_tp4_pp1_resume_torch_dist", "5739fce 0eebdba", 1_598_662_656,
+        f"{SMALL} {EXACT} {TP} 4 --fp16 --transformer-impl local --apply-query-key-layer-scaling",
+    ),
+    Run(
+        "gpt3_weekly_dgx_h100_mcore_tp4_cp2_native_fp8_tp_sp_cp_tp_overlap", "72a2714 020c805", 428_612_096,
+        f"{SMALL} {EXACT} {TP} 4 {CP} 2 --sequence-parallel --micro-batch-size 2 --global-batch-size 128 "
+        "--fp8-format hybrid --fp8-param-gather --use-distributed-optimizer",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_pp2_resume_torch_dist_defer_embedding_wgrad_compute", "5739fce 08165ab", 1_895_836_160,
+        f"{SMALL} {EXACT} {TP} 2 {PP} 2 --gradient-accumulation-fusion --defer-embedding-wgrad-compute "
+        "--wgrad-deferral-limit 2",
+    ),
+    Run(
+        "gpt3_mcore_te_tp1_pp4_vp1_tunable_overlap", "1e55cd4 2554901", 4_622_615_552,
+        f"{SMALL} {UNFUSED} {EXACT} {PP} 4 --num-layers-per-virtual-pipeline-stage 1 --global-batch-size 40 "
+        "--microbatch-group-size-per-virtual-pipeline-stage 5",
+    ),
 ]  # fmt: skip
 EXPERTS = [
     Run(
@@ -145,5 +206,84 @@ EXPERTS = [
         "gpt3_mcore_tp2_cp2_pp2_ep2_te_4experts2parallel", "1e55cd4 089daca", 1_114_966_528,
         f"{SMALL} {EXACT} {TP} 2 {PP} 2 {CP} 2 {EP} 2 --sequence-parallel --num-experts 4 --moe-router-topk 1 "
         "--attention-backend flash --disable-bias-linear",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_pp1_resume_torch_dist_te_8experts2parallel_multi_dist_optimizer_instances",
+        "16d8552 08165ab", 2_520_246_272,
+        f"{SMALL} {EXACT} {TP} 2 {EP} 2 --sequence-parallel --num-experts 8 --moe-router-topk 1 "
+        "--disable-bias-linear --use-distributed-optimizer --num-distributed-optimizer-instances 2",
+    ),
+    Run(
+        "gpt3_mcore_cp2_pp2_ep2_te_4experts2parallel_nondeterministic", "2ec81e5 256f606", 2_050_646_016,
+        f"{SMALL} {PP} 2 {CP} 2 {EP} 2 --hidden-dropout 0 --attention-dropout 0 --num-experts 4 --moe-router-topk 1 "
+        "--attention-backend flash --disable-bias-linear",
+    ),
+    Run(
+        "gpt3_mcore_te_tp1_pp2_resume_torch_dist_reshard_2x1x4_te_8experts2parallel_dist_optimizer",
+        "09b21d5 09eb91e", 2_834_290_176,
+        f"{SMALL} {PP} 2 {EP} 2 --num-experts 8 --moe-router-topk 1 --disable-bias-linear "
+        "--use-distributed-optimizer",
+    ),
+    Run(
+        "gpt3_moe_mcore_te_ep8_resume_torch_dist_dist_muon_param_layout", "017ae20 5fa44cd", 3_278_233_088,
+        f"{EIGHT} {EP} 8 --moe-router-dtype fp32 --moe-ffn-hidden-size 1024 --optimizer muon",
+    ),
+]  # fmt: skip
+UNKNOWN = [
+    Run(
+        "gpt3_mcore_te_tp2_zp_z3_resume_fsdp_dtensor", "3fe5d15 08165ab", 1_469_652_992,
+        f"{SMALL} {EXACT} {TP} 2 --use-distributed-optimizer", "Megatron's FSDP",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_zp_z3_resume_torch_dist_te_8experts2parallel_top2router", "000a717 13edb58", 2_370_209_280,
+        f"{EIGHT} {EXACT} {TP} 2 {EP} 2 --sequence-parallel", "Megatron's FSDP",
+    ),
+    Run(
+        "gpt3_moe_mcore_te_ep8_resume_torch_dist_dist_muon", "03034e6 08165ab", 3_526_288_384,
+        f"{EIGHT} {EXACT} {EP} 8 --moe-router-dtype fp32 --moe-ffn-hidden-size 1024 --optimizer muon",
+        "Muon's states placed by layer",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_pp1_gdn", "323c5bd 54afe06", 2_467_083_264,
+        f"{SMALL} {UNFUSED} {EXACT} {TP} 2 --sequence-parallel --num-layers 6 --untie-embeddings-and-output-weights "
+        "--group-query-attention --num-query-groups 2 --swiglu --position-embedding-type rope --no-rope-fusion "
+        "--disable-bias-linear --num-experts 32 --moe-ffn-hidden-size 64 --moe-shared-expert-intermediate-size 64 "
+        "--moe-shared-expert-gate --moe-router-topk 8 --moe-router-dtype fp32", "Gated delta layers",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_pp1_te_a2a_ovlp_8experts_etp1_ep4", "1e55cd4 0fba364", 4_066_991_616,
+        f"{SMALL} {UNFUSED} {EXACT} {TP} 2 {EP} 4 --expert-tensor-parallel-size 1 --sequence-parallel "
+        "--num-experts 8 --moe-grouped-gemm --disable-bias-linear --moe-token-dispatcher-type alltoall",
+        "Overlapped all-to-all",
+    ),
+    Run(
+        "gpt3_mcore_te_tp1_pp1_te_4experts_groupedGEMM_op_fuser", "093caf1 07d74b0", 2_949_393_920,
+        f"{SMALL} {EXACT} --num-layers 4 --swiglu --num-experts 4 --moe-router-topk 1 --moe-grouped-gemm "
+        "--disable-bias-linear", "The operator fuser",
+    ),
+    Run(
+        "gpt3_moe_mcore_te_tp4_ep2_etp2_pp2_scoped_cudagraph", "00611e6 00611e6", 1_196_239_360,
+        f"{EIGHT} {EXACT} {TP} 4 {PP} 2 {EP} 2 --expert-tensor-parallel-size 2 --sequence-parallel "
+        "--hidden-dropout 0 --attention-dropout 0 --num-layers 13 --micro-batch-size 2 --mtp-num-layers 1 "
+        "--position-embedding-type rope --untie-embeddings-and-output-weights "
+        "--pipeline-model-parallel-layout Et|(tt|)*6mL --moe-token-dispatcher-type alltoall --moe-router-dtype fp32 "
+        "--moe-ffn-hidden-size 1024 --moe-shared-expert-intermediate-size 512 --moe-layer-freq ([0]*4+[1]*9) "
+        "--moe-permute-fusion --fp8-format hybrid --fp8-recipe blockwise --recompute-granularity selective "
+        "--recompute-modules moe_act", "CUDA graphs, and end layers outside FP8",
+    ),
+    Run(
+        "gpt3_mcore_te_tp2_pp2_ep4_etp1_resume_torch_dist_attn_cudagraph", "533b1b7 0ae7aa6", 41_201_033_216,
+        f"{LATENT} --micro-batch-size 4 --global-batch-size 32 --num-layers 16 --hidden-size 512 "
+        "--moe-layer-freq ([0]*1+[1]*15) --num-virtual-stages-per-pipeline-rank 4 --cross-entropy-loss-fusion "
+        "--fp8-format hybrid --fp8-recipe tensorwise", "CUDA graphs",
+    ),
+    Run(
+        "gpt3_moe_mcore_te_tp2_pp2_ep4_etp1_fine_grained_offloading", "0f3b928 07637e7", 8_255_527_424,
+        f"{OFFLOADED} --pipeline-model-parallel-layout Et*3|(tt|)*6mL --mtp-num-layers 1",
+        "Offloading, and overlapped all-to-all",
+    ),
+    Run(
+        "gpt3_moe_mcore_te_tp2_pp2_ep4_etp1_no_mtp_no_a2a_ovlp_fine_grained_offloading", "13376d1 0c901a8",
+        7_202_046_464, f"{OFFLOADED} --pipeline-model-parallel-layout Et*3|(tt|)*6L", "Offloading",
     ),
 ]  # fmt: skip

@@ -40,8 +40,8 @@ def whole_count(report):
 @pytest.mark.parametrize(
     "run",
     [
-        pytest.param(run, id=run.folder, marks=[pytest.mark.long] * (index % 3 > 0))
-        for runs in published.MEGATRON.values()
+        pytest.param(run, id=run.folder, marks=[pytest.mark.long] * (index % 5 > 0))
+        for runs in (published_megatron.DENSE, published_megatron.EXPERTS)
         for index, run in enumerate(runs)
     ],
 )
@@ -128,6 +128,11 @@ MIXTURE = "--num-experts 8 --moe-ffn-hidden-size 512"
         (f"{MIXTURE} --swiglu --moe-router-topk 3", 16 + 3 * (2 + 3 * 4)),
         (f"{MIXTURE} --swiglu {EP} 4 --moe-token-dispatcher-type alltoall", 16 + 2 * (2 + 3 * 4)),
         (f"{MIXTURE} --swiglu --moe-shared-expert-intermediate-size 256", 16 + 2 * (2 + 3 * 4) + 3 * 2),
+        (
+            f"{MIXTURE} --swiglu {TP} 2 --sequence-parallel --moe-shared-expert-intermediate-size 256 "
+            "--moe-shared-expert-overlap",
+            16 / 2 + 2 * (2 + 3 * 4 / 2) + 3 * 2 / 2 + 2,
+        ),
         (f"{MIXTURE} --swiglu {TP} 2 --sequence-parallel", 16 / 2 + 2 * (2 + 3 * 4 / 2)),
         (f"{MIXTURE} --swiglu {TP} 2 --sequence-parallel --expert-tensor-parallel-size 1", (16 + 2 * 14) / 2),
         (f"{MIXTURE} --swiglu --moe-expert-capacity-factor 1.5 --moe-pad-expert-input-to-capacity", 16 + 3 * 14),
@@ -146,6 +151,32 @@ def test_what_a_layer_keeps(flags, expected):
 @pytest.mark.parametrize(("policy", "expected"), [("full", 2), ("selective:moe_act", 44 - 8), ("selective:moe", 16)])
 def test_policies_recompute_a_layer_with_experts(policy, expected):
     assert kept(f"{MIXTURE} --swiglu {EP} 2", policy) == about(expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "policy", "dropped"),
+    [
+        ("", "selective:layernorm", 0),
+        (MIXTURE, "selective:layernorm", 2),  # the norm before the router
+        ("--transformer-impl local", "selective:layernorm", 2 + 2),
+        ("", "selective", 8),  # the activation's result
+    ],
+)
+def test_no_policy_drops_a_norm_that_transformer_engine_computes_inside_a_linear_layer(flags, policy, dropped):
+    assert kept(flags) - kept(flags, policy) == pytest.approx(dropped, abs=0.1)
+
+
+def test_a_deferred_gradient_of_the_head_holds_that_of_the_logits_for_each_earlier_micro_batch():
+    flags = f"{PLAIN} {PP} 2 --pipeline-stage 1 --global-batch-size {4 * B} --defer-embedding-wgrad-compute"
+    without = plain(f"{flags} --no-defer-embedding-wgrad-compute")["peak"]
+    held = [plain(f"{flags} --wgrad-deferral-limit {limit}")["peak"] - without for limit in (2, 0)]
+    assert held == [count * 2 * S * B * (V + H) for count in (2, 3)]
+
+
+def test_a_larger_group_of_micro_batches_lengthens_the_warm_up():
+    flags = f"{PLAIN} {PP} 2 --num-layers-per-virtual-pipeline-stage 1 --pipeline-stage 0"
+    report = plain(f"{flags} --microbatch-group-size-per-virtual-pipeline-stage 5")
+    assert f"holds {2 + 5 + 1} forwards" in report["assumptions"][-1]
 
 
 def test_only_the_layers_that_the_frequency_names_have_experts():
@@ -182,6 +213,7 @@ def test_what_is_not_modelled_is_listed_and_a_switch_can_be_turned_off():
     flags = f"{MIXTURE} --moe-token-dispatcher-type flex --optimizer soap --fp4-recipe nvfp4 --no-moe-grouped-gemm"
     output = output_of(f"estimate {PLAIN} {flags} --position-embedding-type relative --policy none")
     assert output["unmodelled"] == ["--fp4-recipe", "the flex dispatcher's own buffers", "--optimizer soap"]
+    assert plain(f"{PLAIN} {MIXTURE} {EP} 2 --fsdp 4")["fits"] == "unknown"
     assert kept("--swiglu --no-swiglu") == about(32)
 
 

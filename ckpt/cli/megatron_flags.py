@@ -65,20 +65,21 @@ _GROUPS = {
         "moe-router-dtype": _words("fp32", "fp64"),
         "moe-expert-capacity-factor": {"type": _factor, "metavar": "X"},
         **_each(_SWITCH, "moe-grouped-gemm moe-permute-fusion moe-shared-expert-gate moe-pad-expert-input-to-capacity"),
+        "moe-shared-expert-overlap": _SWITCH,
     },
     "Megatron's parallelism": {
         **_each(
             _NUMBER,
             "tensor-model-parallel-size context-parallel-size pipeline-model-parallel-size "
             "num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank "
-            "num-distributed-optimizer-instances",
+            "num-distributed-optimizer-instances microbatch-group-size-per-virtual-pipeline-stage",
         ),
-        **_each(_COUNT, "decoder-first-pipeline-num-layers decoder-last-pipeline-num-layers"),
+        **_each(_COUNT, "decoder-first-pipeline-num-layers decoder-last-pipeline-num-layers wgrad-deferral-limit"),
         **_each(_TEXT, "pipeline-model-parallel-layout pp-partition-method"),
         **_each(
             _SWITCH,
             "sequence-parallel use-distributed-optimizer account-for-embedding-in-pipeline-split "
-            "account-for-loss-in-pipeline-split tp-comm-overlap",
+            "account-for-loss-in-pipeline-split tp-comm-overlap defer-embedding-wgrad-compute",
         ),
         "cp-comm-type": {**_words("p2p", "a2a", "allgather", "all_gather", "a2a+p2p"), "nargs": "+"},
         "pipeline-stage": {**_COUNT, "help": "report on this stage, from 0; default: the one that needs most"},
@@ -100,7 +101,7 @@ _GROUPS = {
         ),
     },
 }  # fmt: skip
-_ALIASES = {"padded-vocab-size": ("--pad-vocab-size-to",)}
+_ALIASES = {"padded-vocab-size": ("--pad-vocab-size-to",), "no-deterministic-mode": ("--disable-deterministic-mode",)}
 # These mean nothing to a model named with --model, so they may go with it.
 _BESIDE_ANY_MODEL = {
     "data-parallel-size": {**_NUMBER, "help": "the ranks that the distributed optimizer shards over"},
@@ -126,9 +127,9 @@ _PASSED_OVER = {
         _SWITCH,
         "moe-router-pre-softmax moe-router-enable-expert-bias moe-router-force-load-balancing moe-router-fusion "
         "moe-per-layer-logging no-bias-gelu-fusion no-bias-dropout-fusion no-persist-layer-norm rotary-interleaved "
-        "ddp-average-in-collective use-tp-pp-dp-mapping moe-shared-expert-overlap moe-router-padding-for-fp8 "
+        "ddp-average-in-collective use-tp-pp-dp-mapping moe-router-padding-for-fp8 "
         "moe-router-padding-for-quantization no-overlap-p2p-communication overlap-param-gather-with-optimizer-step "
-        "no-align-grad-reduce no-align-param-gather reset-attention-mask",
+        "no-align-grad-reduce no-align-param-gather reset-attention-mask test-mode te-rng-tracker",
     ),
 }
 # These are not modelled, and so close to one that is that they would be taken for slips of the pen.
@@ -149,7 +150,8 @@ def define(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{name}", *_ALIASES.get(name, ()), **options)
             if options is _SWITCH:
                 opposite = name.removeprefix("no-") if name.startswith("no-") else f"no-{name}"
-                group.add_argument(f"--{opposite}", dest=_dest(name), action="store_false", help=argparse.SUPPRESS)
+                names = f"--{opposite}", *_ALIASES.get(opposite, ())
+                group.add_argument(*names, dest=_dest(name), action="store_false", help=argparse.SUPPRESS)
     group = parser.add_argument_group("Megatron's data and launcher")
     for name, options in _BESIDE_ANY_MODEL.items():
         group.add_argument(f"--{name}", **options)

@@ -39,6 +39,8 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
     if args.num_query_groups and not args.group_query_attention:
         notes.append("--num-query-groups is taken at its word. Megatron ignores it without --group-query-attention.")
     limits.require_within("--mtp-num-layers", args.mtp_num_layers or 0, limits.PREDICTIONS)
+    group = args.microbatch_group_size_per_virtual_pipeline_stage
+    limits.require_within("--microbatch-group-size-per-virtual-pipeline-stage", group or 0, limits.LAYERS)
     dtype = args.dtype or "float32"
     positions = "rope" if args.use_rotary_position_embeddings else args.position_embedding_type or "learned_absolute"
     learned = positions == "learned_absolute" and not args.no_position_embedding
@@ -53,6 +55,12 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
         leave_out(args, "ALiBi's bias under unfused attention")
     if attention == "unfused" and context_parallel > 1:
         leave_out(args, "context parallelism under unfused attention")
+    if args.fsdp > 1 and (args.expert_model_parallel_size or 1) > 1:
+        leave_out(args, "--fsdp with expert parallelism")
+    if args.defer_embedding_wgrad_compute and not (args.wgrad_deferral_limit or args.global_batch_size):
+        leave_out(args, "--defer-embedding-wgrad-compute with no --wgrad-deferral-limit or --global-batch-size")
+    if args.defer_embedding_wgrad_compute and args.mtp_num_layers:
+        leave_out(args, "--defer-embedding-wgrad-compute with multi-token prediction")
     return Launch(
         layers=args.num_layers,
         hidden=args.hidden_size,
@@ -80,6 +88,7 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
         precision=dtype,
         fp8=_fp8(args, target),
         transformer_engine=args.transformer_impl != "local",
+        fused_norms=args.transformer_impl != "local" and target.capability is not None,
         attention=attention,
         float32_softmax=_has_float32_softmax(args, seq),
         fused_gate=not args.no_bias_swiglu_fusion,
@@ -94,6 +103,8 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
         context_parallel=context_parallel,
         exchanges_heads=context_parallel > 1 and any("a2a" in kind for kind in args.cp_comm_type or ()),
         micro_batches=args.global_batch_size and max(args.global_batch_size // (batch * (replicas(args) or 1)), 1),
+        micro_batch_group=group,
+        deferred_logits=(args.wgrad_deferral_limit or 0) if args.defer_embedding_wgrad_compute else None,
     )
 
 
@@ -170,6 +181,7 @@ def _experts(args: argparse.Namespace, ffn: int, notes: list[str]) -> Experts | 
         top_k=top_k,
         shared_ffn=args.moe_shared_expert_intermediate_size or 0,
         shared_gate=args.moe_shared_expert_gate,
+        shared_overlap=args.moe_shared_expert_overlap,
         grouped=args.moe_grouped_gemm,
         gathers=args.moe_token_dispatcher_type in (None, "allgather"),
         fused_permute=args.moe_permute_fusion,

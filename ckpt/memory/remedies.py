@@ -20,7 +20,10 @@ class Setup(NamedTuple):
 
 def for_logits(setup: Setup) -> str:
     if setup.is_megatron:
-        return "Fuse the loss, with --cross-entropy-loss-fusion --cross-entropy-fusion-impl te."
+        return (
+            "Fuse the loss, with --cross-entropy-loss-fusion --cross-entropy-fusion-impl te, or split the logits over "
+            "more tensor-parallel ranks."
+        )
     return "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
 
 

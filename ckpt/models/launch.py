@@ -22,6 +22,7 @@ class Experts:
     top_k: int = 2
     shared_ffn: int = 0
     shared_gate: bool = False
+    shared_overlap: bool = False  # Megatron then gathers the shared expert's input itself, so all of that is saved
     grouped: bool = False  # one grouped GEMM runs all of a rank's experts
     gathers: bool = True  # every rank gets every token, where an all-to-all would send it only its own
     fused_permute: bool = False
@@ -89,6 +90,7 @@ class Launch:
     precision: str = "float32"
     fp8: Fp8 | None = None
     transformer_engine: bool = True
+    fused_norms: bool = False  # a norm that feeds only one linear layer is part of it
     attention: str = "cudnn"  # or flash, or unfused
     float32_softmax: bool = False
     fused_gate: bool = True
@@ -103,6 +105,8 @@ class Launch:
     context_parallel: int = 1
     exchanges_heads: bool = False  # context parallelism by all-to-all
     micro_batches: int | None = None  # in a step; by default enough to fill the pipeline
+    micro_batch_group: int | None = None  # that go through one chunk before the next; by default one for each stage
+    deferred_logits: int | None = None  # micro-batches whose head waits for its weight's gradient; 0 is all of them
 
     def __post_init__(self) -> None:
         limits.require_within("--num-attention-heads", self.heads, limits.HEADS)

@@ -82,10 +82,11 @@ def held(launch: Launch, stage: int) -> list[int]:
     """The chunks of the forwards that a stage holds at its fullest under 1F1B, interleaved if it has several chunks."""
     depths, stages = launch.depths[stage], launch.stages
     chunks, after = len(depths), stages - 1 - stage
-    warm_up = after if chunks == 1 else 2 * after + (chunks - 1) * stages
-    # The schedule takes as many micro-batches as there are stages through one chunk, and then through the next.
-    micro_batches = min(launch.micro_batches or 4 * stages, 4 * stages)
-    groups = [min(stages, micro_batches - start) for start in range(0, micro_batches, stages)]
+    # The schedule takes a group of micro-batches through one chunk, and then through the next.
+    group = (chunks > 1 and launch.micro_batch_group) or stages
+    warm_up = after if chunks == 1 else 2 * after + (chunks - 1) * group
+    micro_batches = min(launch.micro_batches or 4 * group, 4 * group)
+    groups = [min(group, micro_batches - start) for start in range(0, micro_batches, group)]
     forwards = [chunk for size in groups for chunk in range(chunks) for _ in range(size)]
     counts, best = [0] * chunks, (False, -1, [0])
     for number, chunk in enumerate(forwards):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ckpt.models import pipeline
 from ckpt.models.launch import Launch
 from ckpt.models.stage_attention import Attention, LatentAttention
-from ckpt.models.stage_linear import ColumnLinear, Linear, OutputLinear, norm, scatter
+from ckpt.models.stage_linear import ColumnLinear, IdentityNorm, Linear, OutputLinear, norm, scatter
 from ckpt.models.stage_mlp import MLP, Mixture
 from ckpt.models.transformer import dropout
 
@@ -43,10 +43,13 @@ class TransformerLayer(nn.Module):
     def __init__(self, launch: Launch, routed: bool) -> None:
         super().__init__()
         self.dropout = launch.hidden_dropout
-        self.input_layernorm = norm(launch, launch.hidden)
+        experts = launch.experts if routed else None
+        self.input_layernorm = (
+            IdentityNorm() if launch.fused_norms and not launch.latent else norm(launch, launch.hidden)
+        )
         self.self_attention = LatentAttention(launch, launch.latent) if launch.latent else Attention(launch)
-        self.pre_mlp_layernorm = norm(launch, launch.hidden)
-        self.mlp = Mixture(launch, launch.experts) if launch.experts and routed else MLP(launch, launch.ffn)
+        self.pre_mlp_layernorm = IdentityNorm() if launch.fused_norms and not experts else norm(launch, launch.hidden)
+        self.mlp = Mixture(launch, experts) if experts else MLP(launch, launch.ffn, launch.fused_norms)
 
     def forward(self, x: Tensor, angles: Tensor | None) -> Tensor:
         x = x + dropout(self.self_attention(self.input_layernorm(x), angles), self.dropout, self.training)
@@ -140,7 +143,14 @@ def _lasting_buffers(stage: Stage) -> dict[str, int]:
     # Where a gradient goes straight into `main_grad`, autograd is given a dummy: one for each shape.
     shapes = {linear.weight.shape[-2:] for linear in linears if linear.accumulates}
     in_fp8 = sum(linear.weight.numel() for linear in linears if linear.in_fp8)
+    # Each earlier micro-batch that defers the head's weight gradient leaves its input, and the logits' gradient.
+    deferred = 0
+    if stage.last and launch.deferred_logits is not None:
+        earlier = launch.micro_batches - 1 if launch.micro_batches else launch.deferred_logits
+        each = launch.vocabulary // launch.tensor_parallel + launch.hidden // launch.sequence_ranks
+        deferred = min(launch.deferred_logits or earlier, earlier) * tokens * each
     return {
+        "deferred_logits": deferred * itemsize,
         "shared_buffer": max(shared) * itemsize,
         "dummy_gradients": sum(shape.numel() for shape in shapes) * itemsize,
         "fp8_weights": in_fp8 * launch.fp8.weight_copies if launch.fp8 else 0,

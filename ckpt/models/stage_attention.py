@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckpt.models.launch import Latent, Launch
-from ckpt.models.stage_linear import ColumnLinear, Linear, RowLinear, gather, norm
+from ckpt.models.stage_linear import ColumnLinear, Linear, NormedLinear, RowLinear, gather, norm
 from ckpt.models.transformer import dropout
 
 
@@ -82,7 +82,8 @@ class Attention(_Core):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         width = (launch.heads + 2 * launch.groups) * launch.head_size
-        self.linear_qkv = ColumnLinear(launch, launch.hidden, width, launch.bias or launch.qkv_bias)
+        first = NormedLinear if launch.fused_norms else ColumnLinear
+        self.linear_qkv = first(launch, launch.hidden, width, launch.bias or launch.qkv_bias)
         if launch.qk_norm:
             self.q_layernorm, self.k_layernorm = norm(launch, launch.head_size), norm(launch, launch.head_size)
         self._add_projection(launch.head_size)

@@ -30,24 +30,55 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, kept: Tensor, weight: Tensor, bias: Tensor | None, linear: Linear) -> Tensor:
         ctx.save_for_backward(kept, weight)
         ctx.linear = linear
-        x = gather(x, linear.ranks)
-        if weight.dim() == 2:
-            return F.linear(x, weight, bias)
-        return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias, x, weight.mT)
+        return _multiply(gather(x, linear.ranks), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (kept, weight), linear = ctx.saved_tensors, ctx.linear
-        x = gather(kept, linear.ranks).to(grad.dtype)
-        for_x = scatter(grad @ weight, linear.ranks)
-        if weight.dim() == 2:
-            x, grad = x.flatten(0, -2), grad.flatten(0, -2)
-        for_bias = grad.sum(-2, keepdim=weight.dim() > 2) if ctx.needs_input_grad[3] else None
-        if not (linear.accumulates and hasattr(linear.weight, "main_grad")):
-            return for_x, None, grad.mT @ x, for_bias, None
-        room = linear.weight.main_grad.view(grad.dtype)[..., : weight.shape[-1]]
-        (torch.mm if weight.dim() == 2 else torch.bmm)(grad.mT, x, out=room)
-        return for_x, None, None, for_bias, None
+        for_x, for_weight, for_bias = _gradients(ctx.linear, grad, *ctx.saved_tensors)
+        return for_x, None, for_weight, for_bias, None
+
+
+class _NormAndProduct(torch.autograd.Function):
+    """Transformer Engine's `LayerNormLinear`. The norm's result is made inside, so no policy can drop it alone."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor | None, linear: Linear
+    ) -> Tensor:
+        normed = torch.empty_like(x)  # a kernel that is no torch operator fills it
+        statistics = x.new_empty(*x.shape[:-1], 1 if shift is None else 2, dtype=torch.float32)
+        ctx.save_for_backward(normed.to(torch.float8_e4m3fn) if linear.saves_fp8 else normed, weight, x, statistics)
+        ctx.linear = linear
+        return _multiply(gather(normed, linear.ranks), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        kept, weight, x, _ = ctx.saved_tensors
+        for_normed, for_weight, for_bias = _gradients(ctx.linear, grad, kept, weight)
+        for_norm = (x.new_empty(x.shape[-1]) if is_needed else None for is_needed in ctx.needs_input_grad[1:3])
+        return for_normed.mul_(x), *for_norm, for_weight, for_bias, None
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.dim() == 2:
+        return F.linear(x, weight, bias)
+    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias, x, weight.mT)
+
+
+def _gradients(
+    linear: Linear, grad: Tensor, kept: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Of the input, the weight and the bias."""
+    x = gather(kept, linear.ranks).to(grad.dtype)
+    for_x = scatter(grad @ weight, linear.ranks)
+    if weight.dim() == 2:
+        x, grad = x.flatten(0, -2), grad.flatten(0, -2)
+    for_bias = None if linear.bias is None else grad.sum(-2, keepdim=weight.dim() > 2)
+    if not (linear.accumulates and hasattr(linear.weight, "main_grad")):
+        return for_x, grad.mT @ x, for_bias
+    room = linear.weight.main_grad.view(grad.dtype)[..., : weight.shape[-1]]
+    (torch.mm if weight.dim() == 2 else torch.bmm)(grad.mT, x, out=room)
+    return for_x, None, for_bias
 
 
 class Linear(nn.Linear):
@@ -73,6 +104,21 @@ class Linear(nn.Linear):
 class ColumnLinear(Linear):
     def __init__(self, launch: Launch, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(launch, inputs, -(-outputs // launch.tensor_parallel), bias, launch.sequence_ranks)
+
+
+class NormedLinear(ColumnLinear):
+    def __init__(self, launch: Launch, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(launch, inputs, outputs, bias)
+        self.layer_norm_weight = nn.Parameter(torch.empty(inputs))
+        self.layer_norm_bias = None if launch.rms_norm else nn.Parameter(torch.empty(inputs))
+
+    def forward(self, input: Tensor) -> Tensor:
+        weights = self.layer_norm_weight, self.layer_norm_bias, self.weight, self.bias
+        return _NormAndProduct.apply(input, *weights, self)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class IdentityNorm(nn.Identity):
+    """It stands where a `NormedLinear` follows, so `selective:layernorm` is accepted there and saves nothing."""
 
 
 class RowLinear(Linear):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckpt.models.launch import Experts, Launch
-from ckpt.models.stage_linear import ColumnLinear, Linear, RowLinear, gather, scatter
+from ckpt.models.stage_linear import ColumnLinear, Linear, NormedLinear, RowLinear, gather, scatter
 
 
 class _FusedGate(torch.autograd.Function):
@@ -39,10 +39,11 @@ def _activate(launch: Launch, x: Tensor, probabilities: Tensor | None = None) ->
 
 
 class MLP(nn.Module):
-    def __init__(self, launch: Launch, width: int) -> None:
+    def __init__(self, launch: Launch, width: int, normed: bool = False) -> None:
         super().__init__()
         self.launch = launch
-        self.linear_fc1 = ColumnLinear(launch, launch.hidden, width * (1 + launch.gated), launch.bias)
+        first = NormedLinear if normed else ColumnLinear
+        self.linear_fc1 = first(launch, launch.hidden, width * (1 + launch.gated), launch.bias)
         self.linear_fc2 = RowLinear(launch, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,10 +72,13 @@ class Mixture(nn.Module):
         self.router = nn.Linear(launch.hidden, experts.count, launch.bias)
         self.experts = LocalExperts(launch, experts)
         self.shared_experts = MLP(launch, experts.shared_ffn) if experts.shared_ffn else None
+        self.shared_ranks = launch.sequence_ranks if experts.shared_overlap else 1
+        if self.shared_experts is not None and experts.shared_overlap:
+            self.shared_experts.linear_fc1.ranks = 1
         self.shared_gate = nn.Linear(launch.hidden, 1, bias=False) if experts.shared_gate else None
 
     def forward(self, x: Tensor) -> Tensor:
-        shared = None if self.shared_experts is None else self.shared_experts(x)
+        shared = None if self.shared_experts is None else self.shared_experts(gather(x, self.shared_ranks))
         if shared is not None and self.shared_gate is not None:
             shared = shared * self.shared_gate(x).sigmoid()
         routed = self._route(x.flatten(0, 1)).view(x.shape)
