@@ -83,7 +83,11 @@ def _place_of(value: ValueName) -> str:
     """As q_proj, or q_proj.lora_A."""
     module, operator = value[:2]
     steps = [step for step in module.split(".") if step not in _UNSPOKEN_STEPS and not step.isdecimal()]
-    return "attention" if operator == "attention" else ".".join(steps[-1 - ("lora_" in module) :]) or "the layer itself"
+    return (
+        "attention"
+        if operator == "attention"
+        else ".".join(steps[-1 - ("lora_" in module) :]) or "the layer's own forward"
+    )
 
 
 def _joined(names: list[str]) -> str:

@@ -170,3 +170,19 @@ def test_a_task_that_a_fork_does_not_finish_runs_in_the_parent():
     with pytest.raises(ZeroDivisionError):
         forks.run_all([os.getpid, lambda: 1 / 0], may_fork=True)
     gc.unfreeze()
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [("--zero-stage 2 --data-parallel-size 2", "Shard the states"), ("--lora-rank 1 --load-in-8bit", "already")],
+)
+def test_the_advice_on_states_suits_the_weights(tmp_path, flags, advice):
+    pytest.importorskip("bitsandbytes")
+    file = config_file(tmp_path, hidden_size=4096, intermediate_size=16384, num_hidden_layers=4, dtype="bfloat16")
+    output = output_of(f"estimate --model {file} --seq-length 8 --policy full {flags} --target {card(900)}")
+    assert advice in output["reports"][0]["findings"][0]["message"]
+    assert "8bit" not in flags or output["answer"].endswith("of --load-in-8bit: --load-in-4bit --recompute full")
+
+
+def test_a_budget_with_no_unit_is_refused_at_once():
+    assert_refused("as in 24GiB", f"plan {MEGATRON} --budget 24")

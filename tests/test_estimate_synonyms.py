@@ -7,7 +7,7 @@ import pytest
 from tests.commands import assert_refused, config_file, estimate, output_of
 
 SHAPE = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --vocab-size 128 --bf16"
-TRAINER = "python train.py --max_length 96 --model_name_or_path"
+TRAINER = "python train.py --max_length 96 --per_device_train_batch_size 1 --optim adamw_torch --model_name_or_path"
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def of_script(folder, text):
         (
             "python train.py --model_name_or_path config.json --per_device_train_batch_size 8 --max_length 96 "
             "--gradient_accumulation_steps 4 --gradient_checkpointing True --lora_rank 0 --learning_rate 1e-5",
-            "--model config.json --micro-batch-size 8 --seq-length 96 --accumulate",
+            "--model config.json --micro-batch-size 8 --seq-length 96 --accumulate --optimizer fused-adamw",
         ),
         (
             "python train.py --model config.json --seq-length 96 --global-batch-size 8",
@@ -58,6 +58,7 @@ def of_script(folder, text):
         (f"{TRAINER} config.json --bf16 True --fp16 False", "--model config.json --seq-length 96 --autocast"),
         (f"{TRAINER} half/config.json --bf16", "--model config.json --seq-length 96 --bf16 --autocast"),
         (f"{TRAINER} half/config.json --fp16 --dtype float32", "--model config.json --seq-length 96 --autocast fp16"),
+        (f"{TRAINER} half/config.json --fp16", "--model config.json --seq-length 96 --autocast fp16"),
         (f"{TRAINER} config.json --torch_dtype bfloat16", "--model config.json --seq-length 96 --bf16"),
         (
             f"{TRAINER} config.json --bf16 --zero_stage 2 --data_parallel_size 2",

@@ -71,7 +71,7 @@ def test_a_value_is_the_one_that_bash_computes(read, text):
         "nsys profile --output trace --trace cuda python -m package.train {} --data-path data.py",
         "srun --exclusive --output log ./trainer {}",
         "torchrun --standalone $SCRIPT {}",
-        "swift sft {}",
+        "swift sft --train_type full {}",
         "python tools/preprocess_data.py --vocab-size 9\npython main.py {}\npython eval.py --micro-batch-size 64",
         "pip install --upgrade x; cp train.py a --backup; echo python train.py --num-layers 9; python main.py {}",
         "SIZE=$(python size.py --num-layers 9)\npython pretrain_gpt.py {}",
@@ -192,8 +192,8 @@ def test_the_command_line_wins(read, flags, typed):
 
 def test_flags_that_could_affect_memory_are_listed_and_others_are_not(read):
     matter = (
-        "--load-in-low-bit --init-model-with-meta-device --model-name-or-path --optimizer-cpu-offload --ema-decay "
-        "--per-device-train-batch-size --use-checkpoint --adapter-rank --finetune-layers "
+        "--load-in-low-bit --init-model-with-meta-device --model-size --optimizer-cpu-offload --ema-decay "
+        "--train-batch-size --use-checkpoint --adapter-rank --finetune-layers "
         "--split-attention --ds-config-file --vision-tower-path --save-activations --extra-vocab-size"
     )
     harmless = (

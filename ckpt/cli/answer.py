@@ -36,6 +36,8 @@ def _quickest(work: Workload, reports: Sequence[Estimate], limit: int) -> str | 
     setting = f", with {EXPANDABLE}" * ((best.reserved or 0) > limit)
     if best.policy == "none":
         return f"It fits with no recompute{setting}: --recompute none"
+    if best.policy == "selective" and work.run is None:
+        setting += " (ckpt's selective; Megatron's own drops less)"
     return f"The quickest that fits{setting}: {_to_paste(best.policy, work)}"
 
 
@@ -50,6 +52,7 @@ def _change(work: Workload, traced: Mapping[Policy, Summary], limit: int) -> str
         splits = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.context_parallel_size
         setting += f", on {ranks * math.prod(filter(None, splits))} GPUs"
     setting += ", in place of the recompute flags" * (Policy.from_args(args) not in ("none", found.policy))
+    setting += ", in place of --load-in-8bit" * ("load_in_8bit" in found.settings)
     return f"None of these fits. This would, at a peak of {format_bytes(found.peak)}{setting}: {flags}"
 
 

@@ -44,7 +44,7 @@ class Changed(NamedTuple):
                 return "--bf16" if value == "bfloat16" else "--fp16"
             return f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
 
-        return " ".join(spell(name, value) for name, value in self.settings.items() if name not in _OPTIONS)
+        return " ".join(spell(name, value) for name, value in self.settings.items() if value and name not in _OPTIONS)
 
 
 def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = None) -> Changed | None:
@@ -98,7 +98,8 @@ def _candidates(now: Changed, limit: int) -> Iterator[Settings]:
     elif work.run and not (
         work.run.hub.stated_dtype or work.run.hub.quantization or work.args.dtype or work.run.autocast
     ):
-        yield {"dtype": "bfloat16" if (work.target.capability or 8) >= 8 else "float16"}
+        half = "bfloat16" if (work.target.capability or 8) >= 8 else "float16"
+        yield {"autocast" if work.args.stored_dtype else "dtype": half}  # Trainer's flags leave the weights alone
     is_plain_adamw = work.run is not None and work.args.optimizer in (None, "adamw")
     if is_plain_adamw and timeline.place_of_peak == "the optimizer's step" and states < limit:
         yield {"optimizer": "fused-adamw"}
@@ -141,6 +142,9 @@ def _for_states(now: Changed, states: int, limit: int) -> Iterator[Settings]:
         is_whole = not (work.run.quantized or work.run.hub.quantization)
         if is_whole and _NF4_BYTES * weights / work.run.hub.dtype.itemsize < _STATES_ALONE * limit:
             yield {"load_in_4bit": True, **adapters}
+        if work.run.quantized == "int8":  # FSDP2 cannot shard these
+            yield from [{"load_in_4bit": True, "load_in_8bit": False}] * args.load_in_8bit
+            return
         timeline = now.summary.timeline
         if states / times + timeline.activations + timeline.most_in_a_layer > _STATES_ALONE * limit:  # spares a trace
             yield {"fsdp": times, "offload": True}

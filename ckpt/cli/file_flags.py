@@ -28,6 +28,7 @@ DESCRIBING = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) | _RECO
     "--accumulate", "--fsdp", "--zero-stage", "--chunk-loss", "--load-in-4bit", "--load-in-8bit", "--lora-rank",
     "--lora-r", "--lora-modules", "--lora-targets", "--lora-target-modules", "--lora-dropout", "--images",
     "--bnb-4bit-use-double-quant", "--use-bnb-nested-quant", "--deepspeed", "--deepspeed-config", "--stored-dtype",
+    "--head",
 }  # fmt: skip
 _OWN_OPTIONS = ("--output", "--plot", "--json", "--target", "--trust-remote-code", "--budget", "--policy", "--kept")
 # Ways to say one thing: any of them on the command line replaces all of them in a file.
@@ -79,14 +80,20 @@ def flags_in(
     return result
 
 
+def flags_of_trainer(flags: Flags, parser: argparse.ArgumentParser, typed: Mapping[str, Sequence[str]]) -> FileFlags:
+    """A Trainer's command that is pasted means what it would in a file."""
+    return _Sorter("The command", parser, typed).sort(flags)
+
+
 def _read_both_ways(name: str, variables: Mapping[str, str]) -> tuple[Script, Script | None]:
     """With the script's defaults, as in ${TP:-2}; and with none, which tells the defaults that matter."""
+    describing = DESCRIBING | {"--model-name-or-path"}
     try:
-        script = read_script(name, DESCRIBING, variables, takes_defaults=True)
+        script = read_script(name, describing, variables, takes_defaults=True)
     except NoTrainingCommand:  # as it may only print its usage when it has no arguments
-        return read_script(name, DESCRIBING, variables, takes_defaults=False), None
+        return read_script(name, describing, variables, takes_defaults=False), None
     try:
-        return script, read_script(name, DESCRIBING, variables, takes_defaults=False) if script.took_default else None
+        return script, read_script(name, describing, variables, takes_defaults=False) if script.took_default else None
     except ScriptError:
         script.notes.append(f"{name} is read with its own defaults. To change one, use --set NAME=VALUE.")
         return script, None
@@ -110,7 +117,7 @@ class _Sorter:
 
     def sort(self, flags: Flags) -> FileFlags:
         result, own = FileFlags(), []
-        for name, flag in in_our_words(flags, _RECOMPUTE, self.typed).items():
+        for name, flag in in_our_words(flags, _RECOMPUTE, self.typed, result.notes).items():
             action = self.actions.get(name) if name in DESCRIBING else None
             self._loose(name, flag, action, result)
             if action is not None:

@@ -18,7 +18,8 @@ def _names(*patterns: str) -> re.Pattern[str]:
 _WITH_VALUE = _names(
     # Schedules and the optimizer's constants.
     "*-(lr|learning-rate|warmup|weight-decay|wd)-* *-(eps|epsilon|betas?[0-9]?|momentum|seed) clip-grad max-grad-norm",
-    "*-loss-scale-* hysteresis (train|exit|max|num-train)-(iters|samples|tokens|steps|epochs|duration.*) epochs",
+    "*-loss-scale-* hysteresis epochs (train|exit)-tokens",
+    "(train|exit|max|num-train)-(iters|samples|steps|epochs|duration.*)",
     "num-epochs max-(train|eval)-samples rampup-batch-size *-init-(method-)?std lora-alpha neftune-noise-alpha",
     "rotary-(base|percent) rope-(theta|scaling-factor) iterations-to-skip skip-train-iteration-range",
     # Data.
@@ -26,6 +27,9 @@ _WITH_VALUE = _names(
     "*-(vocab|merges?|train|validation|valid|test|eval)-file *-weighted-split-paths *-workers *-threads",
     "tiktoken-(pattern|.*special-tokens)",
     "mask-prob short-seq-prob template chat-template-* splits (eos|pad)-token length-column-name label-names",
+    "val-(size|dataset) task-name model-(author|revision) truncation-mode *-quant-type",
+    # How the stock switch checkpoints, which a policy replaces.
+    "(gradient|activation)-checkpointing-kwargs",
     # Evaluation, logs and checkpoints.
     "*-(interval|timeout)-* (eval|evaluation|save|logging)-(iters|steps|strategy|total-limit) *-log-level",
     "(wandb|tensorboard|mlflow|comet|swanlab|trackio|one-logger)-.+ *-(log|logging)-(dir|file|level|option|path)",
@@ -49,6 +53,8 @@ _SWITCHES = _names(
     "no-manual-gc-eval *-check-for-(nan|spiky|large)-.+ enable-ft-package abort-on-unmet-fused-kernel-constraints",
     "no-pipeline-parallel *-tokenizer verbose debug ddp-find-unused-parameters disable-gloo-process-groups",
     "ignore-data-skip skip-memory-metrics shuffle-dataset (assistant|completion)-only-loss add-special-tokens",
+    "plot-loss with-tracking lazy-preprocess append-concat-token packing use-(auth|reentrant|rslora) do-.+-eval",
+    "average-tokens-across-devices include-num-input-tokens-seen (bf|fp)16-full-eval ddp-broadcast-buffers",
 )
 # Flags in these families are harmless too, unless they name something that takes memory.
 _FAMILIES = _names("(tokenizer|dataloader|dataset|eval|save|ckpt|dist-ckpt|non-persistent|profile|ft)-.+")

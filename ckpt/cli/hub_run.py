@@ -34,7 +34,7 @@ class HubRun:
         dtype = args.dtype and getattr(torch, args.dtype)
         dtype = dtype or (torch.float32 if self.autocast and not args.stored_dtype else None)
         hub = self.hub = HubModel(
-            args.model, dtype, args.num_layers, args.attention == "unfused", args.trust_remote_code
+            args.model, dtype, args.num_layers, args.attention == "unfused", args.trust_remote_code, args.head
         )
         if args.attention == "fused" and not getattr(hub.base, "_supports_sdpa", True):
             raise ValueError(f"{type(hub.base).__name__} has no fused attention in Transformers. Drop --attention.")

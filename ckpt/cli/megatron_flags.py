@@ -22,8 +22,9 @@ def _count(text: str) -> int:
     return 0 if text == "0" else positive(text)
 
 
-def _count_if_known(text: str) -> int | None:
-    return positive(text) if text.lstrip("-").isdecimal() else None
+def _count_if_known(text: str) -> int:
+    """0 for one that is given, but not as a number."""
+    return positive(text) if text.lstrip("-").isdecimal() else 0
 
 
 def _words(*choices: str) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
         overlaps_tensor_parallel=args.tp_comm_overlap and tensor_parallel > 1,
         context_parallel=context_parallel,
         exchanges_heads=context_parallel > 1 and any("a2a" in kind for kind in args.cp_comm_type or ()),
-        micro_batches=args.global_batch_size and max(args.global_batch_size // (batch * (replicas(args) or 1)), 1),
+        micro_batches=max(whole // (batch * (replicas(args) or 1)), 1) if (whole := args.global_batch_size) else None,
         micro_batch_group=group,
         deferred_logits=(args.wgrad_deferral_limit or 0) if args.defer_embedding_wgrad_compute else None,
     )

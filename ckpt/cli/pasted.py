@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt.cli import harmless
-from ckpt.cli.file_flags import flags_in
+from ckpt.cli.file_flags import DESCRIBING, flags_in, flags_of_trainer
 from ckpt.cli.megatron_flags import may_be_unexpanded
-from ckpt.cli.script import listed_words
+from ckpt.cli.script import Flag, listed_words
 from ckpt.cli.shell.unknowns import FLAG
+from ckpt.cli.trainer_flags import RENAMED
 from ckpt.cli.training_command import flag_name
 from ckpt.errors import suggest
 
@@ -29,7 +30,14 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
     actions = parser._option_string_actions
     files, flags = _split(arguments)
     result, typed, variables = Sorted([], [], []), dict[str, list[str]](), dict[str, str]()
+    of_trainer, has_model = {}, any(name in ("--model", "--hidden-size") for name, _ in flags)
+    if not files and any(name == "--model-name-or-path" for name, _ in flags):
+        own = {"", "--set", *actions} - DESCRIBING | {"--micro-batch-size", "--seq-length"}
+        of_trainer = {name: Flag((tuple(words),)) for name, words in flags if name not in own}
+        flags = [(name, words) for name, words in flags if name in own]
     for name, words in flags:
+        if name in RENAMED and name not in actions and not (RENAMED[name] == "--model" and has_model):
+            name = RENAMED[name]
         if name == "--set":
             variables.update(map(_variable, words or [""]))
             continue
@@ -54,8 +62,9 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
         result.unmodelled.extend(filter(_UNEXPANDED.search, words))
     if variables and not files:
         raise ValueError("--set gives a value to a launch script's variable. Name the script as @FILE, or drop --set.")
-    for file in reversed(files):  # a later file wins over an earlier one, and the command line over all
-        found = flags_in(file, parser, typed, variables)
+    # A later file wins over an earlier one, and the command line over all.
+    for file in reversed(files or [""] * bool(of_trainer)):
+        found = flags_of_trainer(of_trainer, parser, typed) if of_trainer else flags_in(file, parser, typed, variables)
         typed = found.taken | typed
         result.arguments.extend(word for name, values in found.taken.items() for word in _spelled(name, values))
         result.unmodelled[:0], result.notes[:0] = found.unmodelled, found.notes

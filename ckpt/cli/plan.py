@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import re
 
 from ckpt.cli import plot, workload_flags
 from ckpt.sizes import parse_bytes
 
 SUMMARY = "find the quickest way to fit a model in a memory budget, with no GPU"
+_SLIP = 1000  # a bare number below this was not meant as bytes
 _MARGIN = 0.1  # of the target's memory, for CUDA's context and for what the allocator reserves and cannot use
 
 
@@ -29,6 +31,8 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     asked = None if args.budget is None else parse_bytes(args.budget, "A budget")
+    if asked is not None and asked < _SLIP and re.fullmatch(r"[\d. ]+", args.budget):
+        raise ValueError(f"--budget {args.budget} is a number of bytes. Add a unit, as in {args.budget.strip()}GiB.")
     if args.plot is not None:
         plot.require_writable(args.plot)
     if args.output is not None:

@@ -133,7 +133,10 @@ def _last_line(work: workload.Workload, plan: Plan, batch: int) -> str:
     sizes = f"--micro-batch-size {batch} " * args.largest_batch + f"--seq-length {work.seq} " * args.longest_sequence
     chunks = "Call ckpt.chunk_loss(model). " * args.chunk_loss
     if args.output is not None:
-        return f"{doubt}Wrote {args.output}. {chunks}Train with {sizes}--recompute-plan {args.output}"
+        return (
+            f'{doubt}Wrote {args.output}. {chunks}Call ckpt.apply(model, ckpt.Plan.load("{args.output}")), or where '
+            f"ckpt reads the flags, as in ckpt run, train with {sizes}--recompute-plan {args.output}"
+        )
     if all(layer.keeps == "everything" and not (layer.offloads or layer.tiled) for layer in plan.layers):
         return f"{doubt}{chunks}It fits with no recompute: {sizes}--recompute none"
     if work.run is None:

@@ -20,7 +20,6 @@ from ckpt.cli.training_command import Call, flag_name, training_calls
 _RANKS = {"--nproc-per-node": "--nproc-per-node", "--nnodes": "--nnodes"}
 _RANKS |= {"--num-gpus": "--nproc-per-node", "--num-nodes": "--nnodes"}  # deepspeed's
 _RANKS["--num-processes"] = "--data-parallel-size"  # accelerate's
-_NOT_A_GPT = re.compile(r"pretrain_(t5|bert|mamba|hybrid|retro|vlm|ict|vision)\w*\.py")
 # With these, `accelerate launch` decides the precision and the sharding.
 _LAUNCHER_SETS_MEMORY = re.compile(r"fsdp|deepspeed|zero|megatron|offload|mixed-precision|fp8|^--config-file$")
 _SLURM_NODES = re.compile(r"^#SBATCH\b.{0,200}?\s(?:--nodes[= ]|-N ?)(\d+)(?!\S)", re.MULTILINE)
@@ -41,6 +40,15 @@ class Flag(NamedTuple):
 
 
 Flags = dict[str, Flag]  # by name; under "" are the words that follow no flag
+PROGRAM = "program"  # under this name are the training program's path and its subcommand
+
+
+def certain_value(flag: Flag | None) -> str | None:
+    """Its first word in lower case, which is "" for a switch. None if it is absent, or depends on what is unknown."""
+    if flag is None or not flag.always or len(flag.variants) != 1:
+        return None
+    word = (*flag.variants[0], "")[0]
+    return word.lower() if isinstance(word, str) else None
 
 
 class NoTrainingCommand(ScriptError):
@@ -101,6 +109,9 @@ class _Reader:
             flags = self._of_calls(calls, strays)
         else:
             flags = self._of_fragment(commands, strays)
+        for name in self.state.given if not self.state.unread else ():
+            if not name.isdecimal() and name not in self.state.asked_for:
+                self.notes.append(f"{self.name} does not use ${name}, so --set {name} changes nothing.")
         if unread := ", ".join(list(self.state.unread)[:5]):
             self.notes.append(
                 f"{self.name} takes settings from {unread}, which is not read. It is taken to change no flag."
@@ -131,13 +142,12 @@ class _Reader:
                 flags[_RANKS[name]] = flag._replace(replaced=(), variants=tuple(one[:1] for one in flag.variants))
             elif _LAUNCHER_SETS_MEMORY.search(name):
                 flags[name] = flag
-        launcher = " ".join(call.launcher)
-        is_one_node = re.search(r"torchrun( |$)|torch\.distributed\.|deepspeed (?!.*(hostfile|-H ))", launcher)
-        if is_one_node and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
+        if "--data-parallel-size" not in flags and (count := call.implied_processes):
+            flags.setdefault("--nproc-per-node", Flag(((count,),)))
+        if call.is_on_one_node and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
             flags.setdefault("--nnodes", Flag((("1",),)))
         flags |= self._flags([*call.arguments, *more])
-        if program := _NOT_A_GPT.search(call.command.words[len(call.launcher)]):
-            flags[program[0]] = Flag(((),))  # to be listed as not modelled
+        flags[PROGRAM] = Flag(((self.unknowns.show(call.program[-200:]),),))
         if "--hidden-size" in flags and all(call.command.environment.get(name) == "0" for name in FUSED_ATTENTION):
             flags.setdefault("--attention-backend", Flag((("unfused",),)))
         return flags

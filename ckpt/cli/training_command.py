@@ -14,17 +14,45 @@ _LAUNCHER = re.compile(
 )
 _LAUNCHER_WORDS = re.compile(r"launch|run|exec|profile|torch\.distributed\.\w+|accelerate\.commands\.launch")
 _LAUNCHER_SWITCHES = ("-m", "-u", "--module", "--standalone", "--no-python", "--use-env")
+_ONE_NODE = re.compile(r"torchrun |torch\.distributed\.|deepspeed (?!.*(hostfile|-H ))")
 _TRAINS = re.compile(r"train|fine.?tun|sft|dpo")
 _DOES_OTHER_WORK = re.compile(
     r"eval|convert|process|prepare|tokeniz|generat|infer|serve|export|merge|download|predict|^test|tensorboard"
 )
-_TRAINING_FLAGS = ("--lr", "--learning-rate", "--train-iters", "--train-samples", "--num-train-epochs", "--max-steps")
+_TRAINING_FLAGS = (
+    "--lr", "--learning-rate", "--train-iters", "--train-samples", "--num-train-epochs", "--max-steps", "--do-train",
+    "--per-device-train-batch-size",
+)  # fmt: skip
 
 
 class Call(NamedTuple):
     command: Command
     launcher: Sequence[str]  # the words before the program
     arguments: Sequence[str]  # and after it
+
+    @property
+    def program(self) -> str:
+        """With its subcommand, as in `trl sft`."""
+        path = self.command.words[len(self.launcher)]
+        first = "".join(self.arguments[:1])
+        return (path if path.endswith(".py") or first.startswith("-") else f"{path} {first}").strip().lower()
+
+    @property
+    def implied_processes(self) -> str | None:
+        """On each node, where no flag counts them. Some launchers then start one for every GPU that they may use."""
+        launcher, environment = " ".join(self.launcher), self.command.environment
+        if listed := re.search(r"deepspeed .*--include[= ][\w.-]+:([\d,]+)( |$)", launcher[:2000]):
+            return str(listed[1].count(",") + 1)
+        if self.program.startswith("swift "):
+            return environment.get("NPROC_PER_NODE")
+        if not re.search(r"(^|[ /])(deepspeed|accelerate|llamafactory-cli) ", f"{launcher} {self.program} "):
+            return None
+        visible = environment.get("CUDA_VISIBLE_DEVICES", "")
+        return str(visible.count(",") + 1) if re.fullmatch(r"[\d,]+", visible) else "gpu"
+
+    @property
+    def is_on_one_node(self) -> bool:
+        return bool(_ONE_NODE.search(" ".join(self.launcher) + " ")) or not self.launcher
 
 
 def flag_name(word: str) -> str:
@@ -44,16 +72,15 @@ def training_calls(commands: Sequence[Command], unknowns: Unknowns, describing: 
         at = _program_at(words, describing)
         arguments = words[at + 1 :]
         names = {flag_name(word) for word in unknowns.possible_words(arguments)}
-        first_flag = next((index for index, word in enumerate(arguments) if word.startswith("-")), len(arguments))
-        subcommand = arguments[: min(first_flag, 1)] if not words[at].endswith(".py") else ()
-        title = " ".join([_file_name(words[at]), *subcommand]).lower()
+        call = Call(command, words[:at], arguments)
+        title = _file_name(words[at]).lower() + call.program[len(words[at]) :]
         learns, describes = not names.isdisjoint(_TRAINING_FLAGS), not names.isdisjoint(describing)
         is_named = bool(_TRAINS.search(title)) and (describes or at > 0 or title.endswith(".py"))
         other_work = bool(_DOES_OTHER_WORK.search(title)) and not re.match(r"(pre)?train(?!.*tokeniz)", title)
         if (learns or not other_work) and (learns or describes or is_named) and "--help" not in names:
             trains = not other_work and names.isdisjoint(("--skip-train", "--eval-only"))
             rank = (trains, learns or is_named, not command.after_exit)
-            ranked.setdefault(rank, []).append((title, describes, Call(command, words[:at], arguments)))
+            ranked.setdefault(rank, []).append((title, describes, call))
     best = ranked[max(ranked)] if ranked else []
     programs = {title for title, describes, _ in best if describes}
     return [call for title, _, call in best if title in programs or not programs]

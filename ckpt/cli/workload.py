@@ -55,8 +55,13 @@ class Workload:
             jobs = megatron_jobs.jobs(args, batch, target, notes)
         else:
             accumulate, is_replicated = self._accumulates(batch), not self.zero and args.fsdp == 1
-            if self.run.hold_buckets(is_replicated and (replicas(args) or 1) > 1):
-                notes.append("The ranks are taken to use DDP, whose buckets hold a second copy of the gradients.")
+            # A launcher whose count is not known is taken to start several.
+            launches_several = any(count not in (None, 1) for count in (args.nproc_per_node, args.nnodes))
+            if self.run.hold_buckets(is_replicated and (replicas(args) or 1 + launches_several) > 1):
+                notes.append(
+                    "The run is taken to use DDP on several GPUs, whose buckets hold a second copy of the gradients. "
+                    "For one GPU, add --data-parallel-size 1."
+                )
             options = {"accumulate": accumulate, "attention": args.attention, "assumptions": tuple(notes)}
             step = self.run.step(batch, self.seq)
             jobs = [Job(self.run.hub.model, step, target, self.optimizer, fsdp=args.fsdp, **options)]
@@ -81,6 +86,8 @@ class Workload:
             found += megatron_flags.given(args)
         if self.zero is None and (args.zero_stage or args.deepspeed):
             found.append("--zero-stage" if args.zero_stage else "--deepspeed")
+        if self.run and self.run.quantized == "int8" and args.fsdp > 1:
+            found.append("8-bit weights under --fsdp, which FSDP2 cannot shard")
         found += self.run.unmodelled if self.run else ()
         return list(dict.fromkeys([*found, *(self.zero.unmodelled if self.zero else ())]))
 

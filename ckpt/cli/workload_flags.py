@@ -20,7 +20,9 @@ _MEGATRON_ALONE = (
     "--pipeline-model-parallel-size",
 )  # fmt: skip
 # Only a Transformers model is built with these.
-FOR_HUB = ("lora_rank", "load_in_4bit", "load_in_8bit", "autocast", "image_size", "images", "decoder_seq_length")
+FOR_HUB = (
+    "lora_rank", "load_in_4bit", "load_in_8bit", "autocast", "image_size", "images", "decoder_seq_length", "head",
+)  # fmt: skip
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,13 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(takes_pasted_flags=True, owns_process=False)
     add = parser.add_argument
     add("--model", metavar="NAME", help="a hub name, a folder or a config.json; no weights are fetched")
+    add(
+        "--head",
+        type=str.lower,
+        choices=hub_config.HEADS,
+        metavar="KIND",
+        help=f"of --model: {', '.join(hub_config.HEADS)}",
+    )
     add("--trust-remote-code", action="store_true", help="let --model run code of its own")
     add(
         "--target",
@@ -75,7 +84,8 @@ def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
     add("--lora-rank", "--lora-r", type=positive, metavar="R", help="freeze the weights, and train PEFT's adapters")
     add(
         "--lora-targets", "--lora-modules", "--lora-target-modules",
-        nargs="+", metavar="NAME", help="the modules to adapt, as in q_proj,v_proj; default: all-linear",
+        nargs="+", metavar="NAME",
+        help="the modules to adapt, as in q_proj,v_proj; `default` is PEFT's own choice; default: all-linear",
     )  # fmt: skip
     add("--lora-dropout", type=probability, metavar="P", help="default: 0")
     bits = group.add_mutually_exclusive_group()
@@ -91,6 +101,9 @@ def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace) -> None:
     """Refuses what can be refused before a model is built."""
     target = find_target(args.target)
+    if args.model and args.nproc_per_node and args.nnodes is None:
+        args.nnodes = 1
+        args.notes.append("The run is taken to have one node. Set --nnodes.")
     if args.model and args.deepspeed:
         deepspeed_flags.fill_in(args)
     megatrons = () if args.model else (*megatron_flags.MOMENTS, *megatron_flags.UNMODELLED_OPTIMIZERS)
@@ -128,7 +141,8 @@ FROZEN = "Quantized weights cannot be trained, only adapters beside them. Add --
 
 def lora_targets(args: argparse.Namespace) -> list[str]:
     """They may be apart by commas or spaces, or pasted as a list."""
-    return re.findall(r"[^\s,\[\]'\"]+", " ".join(args.lora_targets or ())) or ["all-linear"]
+    names = re.findall(r"[^\s,\[\]'\"]+", " ".join(args.lora_targets or ()))
+    return ["all-linear"] if not names or names[0].lower() == "all" else names
 
 
 def _count(text: str) -> int:

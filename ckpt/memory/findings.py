@@ -178,6 +178,7 @@ def _for_long_context(evidence: Evidence, planned_with: tuple[bool, bool] | None
     report, timeline, policy = evidence.report, evidence.timeline, evidence.report.policy
     offloads, tiles = planned_with or (policy.offload, policy.tile)
     kept = timeline.head[0].allocated - timeline.phases[0].allocated if timeline.head else 0
+    kept = min(kept, report.activations)  # the last layer's weights may still be gathered
     in_layer, least = timeline.most_in_a_layer, _WORTH_NAMING * (report.peak - evidence.states)
     if (policy.kind == "none" and planned_with is None) or evidence.setup.is_megatron:
         return

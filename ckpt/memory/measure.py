@@ -18,7 +18,7 @@ from ckpt.memory import findings
 from ckpt.memory.attached import Attached
 from ckpt.memory.meter import Meter, capacity_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, optimizer_maker, state_of
-from ckpt.memory.remedies import Setup
+from ckpt.memory.remedies import Setup, weights_of
 from ckpt.memory.report import Report
 from ckpt.memory.survey import Survey
 from ckpt.memory.timeline import Mark, Phase, Timeline
@@ -90,7 +90,8 @@ def measure(
         reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else None,
         host=attached.host,
     )
-    setup = Setup(watch.one_sequence, any(hasattr(p, "device_mesh") for p in model.parameters()), watch.is_long)
+    is_sharded = any(hasattr(weight, "device_mesh") for weight in model.parameters())
+    setup = Setup(watch.one_sequence, is_sharded, watch.is_long, weights_of(model))
     baseline, limit = _baseline(timeline, spared), capacity_of(device)
     evidence = findings.Evidence(report, timeline, baseline, attached.notices, watch.logits, watch.cache, limit, setup)
     return dataclasses.replace(report, findings=findings.find(evidence))

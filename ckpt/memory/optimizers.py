@@ -23,20 +23,20 @@ def optimizer_maker(optimizer: MakeOptimizer | str | None) -> MakeOptimizer | No
             "optimizer=lambda parameters: torch.optim.AdamW(parameters)."
         )
     name = usual_name(optimizer)
-    if name in ("none", "adamw8bit"):
-        return None if name == "none" else _adamw_8bit()
+    if name == "none" or name.endswith("bit"):
+        return None if name == "none" else _of_bitsandbytes(name)
     kind: MakeOptimizer = next(
         getattr(torch.optim, one) for one in OF_TORCH if one.lower() == name.removeprefix("fused-")
     )
     return functools.partial(kind, fused=True) if name.startswith("fused-") else kind  # type: ignore[call-arg]
 
 
-def _adamw_8bit() -> MakeOptimizer:
+def _of_bitsandbytes(name: str) -> MakeOptimizer:
     try:
-        from bitsandbytes.optim.adamw import AdamW8bit
+        from bitsandbytes.optim.adamw import AdamW8bit, AdamW32bit
     except ImportError:
-        raise ValueError("adamw8bit needs bitsandbytes. Install it with: pip install bitsandbytes") from None
-    return AdamW8bit
+        raise ValueError(f"{name} needs bitsandbytes. Install it with: pip install bitsandbytes") from None
+    return AdamW8bit if name == "adamw8bit" else AdamW32bit
 
 
 def state_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from torch import nn
 
 from ckpt.memory.report import Report
 
-_MOSTLY_FROZEN = 0.5  # gradients below this share of the weights' bytes
+_MOSTLY = 0.5  # of the weights' bytes
+Weights = Literal["trained", "frozen", "quantized"]
 
 
 class Setup(NamedTuple):
@@ -15,7 +18,15 @@ class Setup(NamedTuple):
     one_sequence: bool  # the micro-batch cannot be smaller
     sharded: bool
     is_long: bool  # the batch has enough tokens to be cut into tiles
+    weights: Weights  # what most of them are
     is_megatron: bool = False
+
+
+def weights_of(model: nn.Module) -> Weights:
+    sizes = [(weight, weight.numel() * weight.itemsize) for weight in model.parameters()]
+    if sum(size for weight, size in sizes if weight.requires_grad) >= _MOSTLY * sum(size for _, size in sizes):
+        return "trained"
+    return "frozen" if all(weight.is_floating_point() for weight, _ in sizes) else "quantized"
 
 
 def for_logits(setup: Setup) -> str:
@@ -29,8 +40,10 @@ def for_logits(setup: Setup) -> str:
 
 def for_states(report: Report, setup: Setup) -> str:
     """To shrink the weights, gradients and optimizer state."""
-    if report.gradients < _MOSTLY_FROZEN * report.parameters:
+    if setup.weights != "trained":
         how = "over more devices" if setup.sharded else "with FSDP"
+        if setup.weights == "quantized":
+            return f"The weights are quantized already: use 4 bits if they have 8, or shard 4-bit ones {how}."
         return f"Most of the weights are frozen: quantize them, or shard them {how}."
     how = "over more devices" if setup.sharded else "(FSDP, or the distributed optimizer)"
     leaner = "a leaner optimizer or " if report.optimizer else ""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt.memory import findings, kept
-from ckpt.memory.remedies import Setup
+from ckpt.memory.remedies import Setup, weights_of
 from ckpt.memory.report import Estimate
 from ckpt.memory.timeline import Timeline
 from ckpt.memory.trace import Trace, Work
@@ -51,7 +51,7 @@ class Summary(NamedTuple):
             timeline=kept.timeline(trace),
             unmodelled=tuple(dict.fromkeys([*job.unmodelled, *(job.zero.unmodelled if job.zero else ())])),
         )
-        setup = Setup(trace.one_sequence, job.is_sharded, trace.is_long, job.is_megatron)
+        setup = Setup(trace.one_sequence, job.is_sharded, trace.is_long, weights_of(job.model), job.is_megatron)
         return Summary(figures, timeline, trace.work, trace.attached.notices, trace.logits, trace.cache, setup)
 
     def report(self, plain: Summary | Trace) -> Estimate:

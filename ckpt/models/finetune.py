@@ -80,9 +80,9 @@ def _note_other_method(hub: HubModel, method: str, bits: int | None) -> None:
 def adapt(hub: HubModel, rank: int, modules: Sequence[str], dropout: float, cast: bool) -> None:
     """Adapters are float32, as PEFT makes them, unless `cast` leaves them in the weights' dtype."""
     peft = _require("peft", "--lora-rank")
-    targets = ALL_LINEAR if ALL_LINEAR in modules else list(modules)
+    targets = ALL_LINEAR if ALL_LINEAR in modules else None if list(modules) == ["default"] else list(modules)
     names = [name for name, _ in hub.base.named_modules()]
-    for target in () if targets == ALL_LINEAR else targets:  # PEFT would pass over it if another matches
+    for target in targets if isinstance(targets, list) else ():  # PEFT would pass over it if another matches
         if not any(f".{name}".endswith(f".{target}") for name in names + _fused_names(hub)):
             linears = {name.rpartition(".")[2]: 0 for name, module in hub.base.named_modules() if _is_linear(module)}
             raise ValueError(

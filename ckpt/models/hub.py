@@ -12,17 +12,6 @@ from torch import nn
 from ckpt.errors import suggest
 from ckpt.models import hub_config
 
-# Each head's Auto class and the table of its models, in the order in which they are tried.
-_HEADS = {
-    "ImageTextToText": "IMAGE_TEXT_TO_TEXT",
-    "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM",
-    "SpeechSeq2Seq": "SPEECH_SEQ_2_SEQ",
-    "MaskedLM": "MASKED_LM",
-    "CausalLM": "CAUSAL_LM",
-    "ImageClassification": "IMAGE_CLASSIFICATION",
-    "SequenceClassification": "SEQUENCE_CLASSIFICATION",
-    "TokenClassification": "TOKEN_CLASSIFICATION",
-}
 _SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
 
 
@@ -30,7 +19,13 @@ class HubModel:
     """`base` is Transformers' model, and `model` what is trained: that, or PEFT's wrapper around it."""
 
     def __init__(
-        self, name: str, dtype: torch.dtype | None, layers: int | None, eager: bool, trust_remote_code: bool
+        self,
+        name: str,
+        dtype: torch.dtype | None,
+        layers: int | None,
+        eager: bool,
+        trust_remote_code: bool,
+        head: str | None = None,
     ) -> None:
         """`layers` overrides the config's depth, and `eager` asks for Transformers' unfused attention."""
         source, fields = hub_config.read(name)
@@ -50,9 +45,11 @@ class HubModel:
             else:
                 config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
             self.config, self.text = config, config.get_text_config()
-            self._note_defaults(fields if self.text is config else fields.get("text_config") or {})
+            self._note_defaults(fields)
             self._configure(layers)
-            self.head = "CausalLM" if remote else _head_for(config, transformers)
+            self.head = hub_config.HEADS[head or "causal-lm"][0] if remote else _head_for(config, transformers, head)
+            if self.head == "SequenceClassification" and getattr(self.text, "pad_token_id", None) is None:
+                config.pad_token_id = self.text.pad_token_id = 0  # a decoder finds each sequence's last token by it
             self.stated_dtype = _stated_dtype(config, self.text)
             self.dtype = dtype or self.stated_dtype or self._assume_dtype()
             with torch.device("meta"):
@@ -62,9 +59,23 @@ class HubModel:
         except Exception as error:  # a config's values reach any part of a model's constructor
             raise ValueError(f"No model can be built from {name}: {type(error).__name__}: {error}") from None
         self.model: nn.Module = self.base.train()
+        if fields.get("tie_word_embeddings") is False:
+            self._untie()
+        if self.head == "MaskedLM" and head is None:
+            self.assumptions.append(
+                "The masked-LM head is trained. For a classifier, add --head sequence-classification."
+            )
+
+    def _untie(self) -> None:
+        """Some models are built tied whatever the config says, and come apart only when their weights are loaded."""
+        output = self.base.get_output_embeddings()
+        if isinstance(output, nn.Linear) and output.weight is self.base.get_input_embeddings().weight:
+            output.weight = nn.Parameter(torch.empty_like(output.weight))
 
     def _note_defaults(self, fields: Mapping[str, Any]) -> None:
         """Loading the model would take them too, but a key may be missing by a slip."""
+        parts = (fields.get(name) for name in ("text_config", "decoder") if self.text is not self.config)
+        fields = next(filter(None, parts), fields)
         names = (self.text.attribute_map.get(name, name) for name in _SIZES if name not in fields)
         defaults = {name: vars(self.text).get(name) for name in names if name not in fields}
         if listed := ", ".join(f"{name} {value}" for name, value in defaults.items() if type(value) is int):
@@ -128,20 +139,25 @@ def _unknown_type(name: str, fields: Mapping[str, Any], known: list[str]) -> Val
     return ValueError(f"{name} has the unknown model_type {kind!r}.{suggest(kind, known, 0.8)} Upgrade Transformers.")
 
 
-def _head_for(config: Any, transformers: Any) -> str:
-    """The head that the config was saved with, or else the first that the architecture has."""
+def _head_for(config: Any, transformers: Any, asked: str | None) -> str:
+    """The head that is asked for, or that the config was saved with, or else the first that the architecture has."""
     tables = transformers.models.auto.modeling_auto
     found = {
         head: getattr(tables, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type)
-        for head, table in _HEADS.items()
+        for head, table in hub_config.HEADS.values()
     }
     if getattr(config, "vision_config", None) is None and found["CausalLM"]:  # a text model may be listed as both
         found["ImageTextToText"] = None
     classes = {head: {names} if isinstance(names, str) else set(names) for head, names in found.items() if names}
     if not classes:
         raise ValueError(
-            f"{config.model_type} has no head for text, speech or images. In Python, ckpt.estimate takes any step."
+            f"{config.model_type} has none of the heads that --head lists. In Python, ckpt.estimate takes any step."
         )
+    if asked is not None:
+        if hub_config.HEADS[asked][0] not in classes:
+            offered = ", ".join(name for name, (head, _) in hub_config.HEADS.items() if head in classes)
+            raise ValueError(f"{config.model_type} has no such head. Give --head one of: {offered}.")
+        return hub_config.HEADS[asked][0]
     return next(
         (head for head, names in classes.items() if names & set(config.architectures or ())), next(iter(classes))
     )

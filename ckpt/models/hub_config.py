@@ -11,6 +11,17 @@ from typing import Any
 
 from ckpt.models import limits
 
+# Each head's Auto class and the table of its models, in the order in which they are tried.
+HEADS = {
+    "image-text-to-text": ("ImageTextToText", "IMAGE_TEXT_TO_TEXT"),
+    "seq2seq-lm": ("Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM"),
+    "speech-seq2seq": ("SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ"),
+    "masked-lm": ("MaskedLM", "MASKED_LM"),
+    "causal-lm": ("CausalLM", "CAUSAL_LM"),
+    "image-classification": ("ImageClassification", "IMAGE_CLASSIFICATION"),
+    "sequence-classification": ("SequenceClassification", "SEQUENCE_CLASSIFICATION"),
+    "token-classification": ("TokenClassification", "TOKEN_CLASSIFICATION"),
+}
 _LIMITS = (
     (r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|coder_layers$|^depths?$", limits.LAYERS),
     (r"experts$", limits.EXPERTS),

@@ -29,7 +29,8 @@ _SUCCEED = frozenset(
 _ENVIRONMENTS = re.compile(r"(activate|rc|profile|conda|setvars|set_env|mamba)(\.sh)?$|^/etc/")
 
 FUSED_ATTENTION = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"  # Transformer Engine's switches
-_SETS_SWITCH = re.compile(rf"\b({'|'.join(FUSED_ATTENTION)})=(\w*)")
+_WATCHED = (*FUSED_ATTENTION, "CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE")
+_SETS_WATCHED = re.compile(rf"\b({'|'.join(_WATCHED)})=(\w*(?:,\d+)*)")
 
 
 class Command(NamedTuple):
@@ -37,7 +38,7 @@ class Command(NamedTuple):
     node: Node
     doubt: Unknown | None  # why the script may not run it
     after_exit: str  # the line on which the script has already stopped, if it has
-    environment: dict[str, str]  # those of `FUSED_ATTENTION` that are set as it starts
+    environment: dict[str, str]  # those of `_WATCHED` that are set as it starts
 
 
 class Commands:
@@ -244,9 +245,9 @@ class Commands:
                     with self.state.temporarily({ARGUMENTS: tuple(arguments)}):
                         self.state.subshell(functools.partial(self._nested, text, node))
             return
-        environment = {name: value for name in FUSED_ATTENTION if isinstance(value := self.state.get(name), str)}
+        environment = {name: value for name in _WATCHED if isinstance(value := self.state.get(name), str)}
         # As `env`, `docker -e` and `srun --export` take them.
-        environment.update(pair for word in words for pair in _SETS_SWITCH.findall(word))
+        environment.update(pair for word in words for pair in _SETS_WATCHED.findall(word))
         self.recorded.append(Command(tuple(words), node, self.state.doubt, self._exit, environment))
         self.print_unknown(node)
         self.state.end_with(Unknown(f"whether {node.excerpt} succeeds on {node.line}"))

@@ -26,6 +26,7 @@ def script_text(path: Path, unknowns: Unknowns) -> str:
     text = re.sub(r"\r+\n?", "\n", MARK.sub("?", text).translate(_LOOKALIKES))
     # Spaces at a line's end would undo a backslash before them. Markdown's fences come along with a paste.
     text = re.sub(r"(?<![ \t])[ \t]+$|^```\w*$", "", text, flags=re.MULTILINE)
+    text = text.removesuffix("\\")  # the grammar takes none at the very end
     if '"' not in text:
         text = text.translate(_QUOTES)
     if "'" not in text:

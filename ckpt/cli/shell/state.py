@@ -42,6 +42,7 @@ class State:
         self.took_default = False
         self.own: set[str] = set()  # the names that the script assigns somewhere
         self.used: set[str] = set()  # and that it has expanded since
+        self.asked_for: set[str] = set()  # every name that was looked up
         self.unread: dict[str, None] = {}  # sourced files and the like, which may set any variable
         self.integers: set[str] = set()
         self.steps = self.allowed = _STEPS
@@ -67,6 +68,7 @@ class State:
             raise ScriptError("takes too much work to follow: a loop, a function or a value in it keeps growing")
 
     def get(self, name: str) -> Value | None:
+        self.asked_for.add(name)
         return self._variables.get(name)
 
     def read(self, name: str) -> Value:
