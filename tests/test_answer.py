@@ -186,3 +186,8 @@ def test_the_advice_on_states_suits_the_weights(tmp_path, flags, advice):
 
 def test_a_budget_with_no_unit_is_refused_at_once():
     assert_refused("as in 24GiB", f"plan {MEGATRON} --budget 24")
+
+
+def test_the_default_budget_of_a_small_card_leaves_room_for_its_context():
+    shape = "--num-layers 1 --hidden-size 64 --num-attention-heads 4 --seq-length 16 --vocab-size 128"
+    assert output_of(f"plan {shape} --target 2GiB")["budget"] == (2048 - 768) * 2**20

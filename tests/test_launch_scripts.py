@@ -71,7 +71,7 @@ def test_a_value_is_the_one_that_bash_computes(read, text):
         "nsys profile --output trace --trace cuda python -m package.train {} --data-path data.py",
         "srun --exclusive --output log ./trainer {}",
         "torchrun --standalone $SCRIPT {}",
-        "swift sft --train_type full {}",
+        "tuner sft {}",
         "python tools/preprocess_data.py --vocab-size 9\npython main.py {}\npython eval.py --micro-batch-size 64",
         "pip install --upgrade x; cp train.py a --backup; echo python train.py --num-layers 9; python main.py {}",
         "SIZE=$(python size.py --num-layers 9)\npython pretrain_gpt.py {}",

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from ckpt.cli import estimate as command
-from ckpt.cli import pasted
+from ckpt.cli import pasted, trainer_run
 from tests.commands import assert_refused, config_file, estimate, output_of
 
 RUN = "--model_name_or_path m --per_device_train_batch_size 2 --max_length 96 --optim adamw_torch"
@@ -22,10 +22,14 @@ def read(tmp_path, monkeypatch):
         (tmp_path / "run.sh").write_text(text)
         command.define(parser := argparse.ArgumentParser())
         arguments, unmodelled, _ = pasted.sort_flags(parser, typed.split())
-        found, defaults = vars(parser.parse_args(arguments)), vars(parser.parse_args([]))
-        settings = {name: value for name, value in found.items() if value != defaults[name]}
-        settings.pop("stored_dtype", None)
-        return settings, unmodelled
+        args = parser.parse_args(arguments, argparse.Namespace(unmodelled=unmodelled, notes=[]))
+        trainer_run.fill_in(args)
+        args.dtype, args.autocast = trainer_run.precision(args)
+        spent = ["in_trainer", "in_program", "adapts", "loaded_dtype"] + ["lora_targets", "lora_dropout"] * (
+            not args.lora_rank
+        )
+        defaults = {name: value for name, value in vars(parser.parse_args([])).items() if name not in spent}
+        return {name: getattr(args, name) for name in defaults if getattr(args, name) != defaults[name]}, unmodelled
 
     return read
 
@@ -70,6 +74,44 @@ def test_trl_loads_float32_and_adapts_only_when_it_is_told_to(read):
     assert read(f"python trl/scripts/sft.py {RUN} --use_peft --dtype bfloat16") == (whole | adapters, [])
 
 
+@pytest.mark.parametrize(
+    ("script", "typed", "settings"),
+    [
+        ('python train.py {} --fp16 "$@"', "", {"dtype": "float32", "autocast": "float16"}),
+        ('python train.py {} --gradient_checkpointing "$@"', "", {"recompute": "full"}),
+        ("python train.py {} --bf16", "--fp16", {"dtype": "float32", "autocast": "float16"}),
+        ("python train.py {} --bf16", "--bf16 false", {}),
+        ("python train.py {} --gradient_accumulation_steps 4", "--gradient_accumulation_steps 1", {}),
+        ("python train.py {} --gradient_accumulation_steps $N", "--accumulate", {"accumulate": True}),
+        ("python train.py {}", "--optim adamw_8bit", {"optimizer": "adamw8bit"}),
+        ("python train.py {} --use_lora False", "--lora-rank 4", {"lora_rank": 4}),
+        ("python train.py {} --bits 4 --double_quant", "--load-in-8bit", {"load_in_8bit": True}),
+        ("python train.py {} --deepspeed_config ds.json --deepspeed", "", {"deepspeed": "ds.json"}),
+        ("python train.py {} --deepspeed '' --fsdp ''", "", {}),
+        ("accelerate launch --num_processes 4 train.py {}", "--nproc-per-node 8", {"nproc_per_node": 8}),
+        ("NNODES=2 NPROC_PER_NODE=4 swift sft {} --train_type full", "", {"nproc_per_node": 4, "nnodes": 2}),
+        ("python /home/me/trl/mine/train.py {} --lora_r 4", "", {"lora_rank": 4}),
+        ("python -m trl.scripts.sft {} --bf16 False", "", {"dtype": "float32"}),
+        ("trl sft {}", "--dtype bfloat16", {"dtype": "bfloat16", "autocast": "bfloat16"}),
+        (
+            "python src/train.py {} --stage sft --template a --finetuning_type full --bf16", "",
+            {"dtype": "float32", "autocast": "bfloat16"},
+        ),
+    ],
+)  # fmt: skip
+def test_a_script_and_the_command_line_make_one_run(read, script, typed, settings):
+    assert read(script.format(RUN), f"@run.sh {typed}") == (PLAIN | settings, [])
+
+
+def test_no_files_default_replaces_what_another_gives(read, tmp_path):
+    (tmp_path / "more.txt").write_text("--model_name_or_path other")
+    assert read(f"python train.py {RUN}", "@run.sh @more.txt") == (PLAIN | {"model": "other"}, [])
+
+
+def test_advice_to_adapt_works_on_a_pasted_command(read):
+    assert read("", f"{RUN} --finetuning_type full --lora-rank 4") == (PLAIN | {"lora_rank": 4}, [])
+
+
 def test_two_programs_adapt_unless_they_are_told_not_to(read):
     assert read(f"llamafactory-cli train {RUN}")[0]["lora_rank"] == read(f"swift sft {RUN}")[0]["lora_rank"] == 8
     assert "lora_rank" not in read(f"swift sft {RUN} --train_type full")[0]
@@ -79,6 +121,7 @@ def test_two_programs_adapt_unless_they_are_told_not_to(read):
     ("script", "named"),
     [
         (f"trl dpo {RUN}", "trl dpo"),
+        ("deepspeed --module openrlhf.cli.train_dpo --pretrain m --learning_rate 1", "train_dpo"),
         (f"python scripts/train_reward.py {RUN}", "train_reward.py"),
         (f"python train.py {RUN} --stage kto", "--stage"),
         (f"python train.py recipes/qlora.yaml {RUN}", "recipes/qlora.yaml"),
@@ -109,6 +152,9 @@ def test_a_flag_on_the_command_line_settles_it(read):
         ("torchrun --nproc_per_node gpu", True),
         ("deepspeed --include localhost:0,1", True),
         ("accelerate launch", True),
+        ("srun python", False),
+        ("#SBATCH --ntasks-per-node=8\nsrun python", True),
+        ("mpirun -np 8 python", True),
     ],
 )
 def test_a_launcher_that_may_start_several_processes_means_ddp(read, tmp_path, launcher, is_ddp):

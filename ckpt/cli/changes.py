@@ -94,12 +94,11 @@ def _candidates(now: Changed, limit: int) -> Iterator[Settings]:
     work, timeline, held = now.work, now.summary.timeline, now.summary.figures
     states = held.parameters + held.gradients + held.optimizer
     if work.lacks_bfloat16:  # and so has no fused attention
-        yield {"autocast": "float16"} if work.run and work.run.autocast else {"dtype": "float16"}
+        yield {"autocast": "float16"} if work.args.autocast else {"dtype": "float16"}
     elif work.run and not (
         work.run.hub.stated_dtype or work.run.hub.quantization or work.args.dtype or work.run.autocast
     ):
-        half = "bfloat16" if (work.target.capability or 8) >= 8 else "float16"
-        yield {"autocast" if work.args.stored_dtype else "dtype": half}  # Trainer's flags leave the weights alone
+        yield {"dtype": "bfloat16" if (work.target.capability or 8) >= 8 else "float16"}
     is_plain_adamw = work.run is not None and work.args.optimizer in (None, "adamw")
     if is_plain_adamw and timeline.place_of_peak == "the optimizer's step" and states < limit:
         yield {"optimizer": "fused-adamw"}

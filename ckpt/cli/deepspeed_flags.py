@@ -18,7 +18,7 @@ def fill_in(args: argparse.Namespace) -> None:
     if dtype := next((dtype for name, dtype in _DTYPES.items() if is_enabled(config, name)), None):
         args.dtype = args.dtype or dtype
     optimizer = section(config, "optimizer")
-    if args.optimizer in (None, "fused-adamw") and (kind := optimizer.get("type")) is not None:
+    if args.optimizer is None and (kind := optimizer.get("type")) is not None:
         if str(kind).lower() not in ("adam", "adamw"):
             leave_out(args, f"DeepSpeed's optimizer {kind}")
         elif not section(optimizer, "params").get("torch_adam"):

@@ -27,8 +27,8 @@ DESCRIBING = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) | _RECO
     "--image-size", "--micro-batch-size", "--bf16", "--fp16", "--fp32", "--autocast", "--attention", "--optimizer",
     "--accumulate", "--fsdp", "--zero-stage", "--chunk-loss", "--load-in-4bit", "--load-in-8bit", "--lora-rank",
     "--lora-r", "--lora-modules", "--lora-targets", "--lora-target-modules", "--lora-dropout", "--images",
-    "--bnb-4bit-use-double-quant", "--use-bnb-nested-quant", "--deepspeed", "--deepspeed-config", "--stored-dtype",
-    "--head",
+    "--bnb-4bit-use-double-quant", "--use-bnb-nested-quant", "--deepspeed", "--deepspeed-config", "--dtype",
+    "--torch-dtype", "--head", "--in-trainer", "--in-program", "--adapts",
 }  # fmt: skip
 _OWN_OPTIONS = ("--output", "--plot", "--json", "--target", "--trust-remote-code", "--budget", "--policy", "--kept")
 # Ways to say one thing: any of them on the command line replaces all of them in a file.
@@ -37,6 +37,7 @@ _ALTERNATIVES = (
     {"--position-embedding-type", "--use-rotary-position-embeddings", "--no-position-embedding"},
     {"--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank"},
     {"--load-in-4bit", "--load-in-8bit"},
+    {"--data-parallel-size", "--nproc-per-node"},
 )
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0")
 _MAY_HOLD_FLAGS = re.compile(r"ARG|OPT|FLAG|PARAM|EXTRA", re.IGNORECASE)
@@ -80,11 +81,6 @@ def flags_in(
     return result
 
 
-def flags_of_trainer(flags: Flags, parser: argparse.ArgumentParser, typed: Mapping[str, Sequence[str]]) -> FileFlags:
-    """A Trainer's command that is pasted means what it would in a file."""
-    return _Sorter("The command", parser, typed).sort(flags)
-
-
 def _read_both_ways(name: str, variables: Mapping[str, str]) -> tuple[Script, Script | None]:
     """With the script's defaults, as in ${TP:-2}; and with none, which tells the defaults that matter."""
     describing = DESCRIBING | {"--model-name-or-path"}
@@ -117,7 +113,7 @@ class _Sorter:
 
     def sort(self, flags: Flags) -> FileFlags:
         result, own = FileFlags(), []
-        for name, flag in in_our_words(flags, _RECOMPUTE, self.typed, result.notes).items():
+        for name, flag in in_our_words(flags, self.typed).items():
             action = self.actions.get(name) if name in DESCRIBING else None
             self._loose(name, flag, action, result)
             if action is not None:

@@ -27,7 +27,7 @@ _WITH_VALUE = _names(
     "*-(vocab|merges?|train|validation|valid|test|eval)-file *-weighted-split-paths *-workers *-threads",
     "tiktoken-(pattern|.*special-tokens)",
     "mask-prob short-seq-prob template chat-template-* splits (eos|pad)-token length-column-name label-names",
-    "val-(size|dataset) task-name model-(author|revision) truncation-mode *-quant-type",
+    "val-(size|dataset) task-name model-(author|revision) truncation-mode *-quant-type system split-dataset-ratio",
     # How the stock switch checkpoints, which a policy replaces.
     "(gradient|activation)-checkpointing-kwargs",
     # Evaluation, logs and checkpoints.
@@ -54,6 +54,7 @@ _SWITCHES = _names(
     "no-pipeline-parallel *-tokenizer verbose debug ddp-find-unused-parameters disable-gloo-process-groups",
     "ignore-data-skip skip-memory-metrics shuffle-dataset (assistant|completion)-only-loss add-special-tokens",
     "plot-loss with-tracking lazy-preprocess append-concat-token packing use-(auth|reentrant|rslora) do-.+-eval",
+    "load-from-cache-file no-query-key-layer-scaling",
     "average-tokens-across-devices include-num-input-tokens-seen (bf|fp)16-full-eval ddp-broadcast-buffers",
 )
 # Flags in these families are harmless too, unless they name something that takes memory.

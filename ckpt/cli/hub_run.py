@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import ckpt
-from ckpt.cli import workload_flags
+from ckpt.cli import trainer_run, workload_flags
 from ckpt.models import finetune
 from ckpt.models.hub import HubModel
 from ckpt.models.hub_inputs import Inputs, Sizes
@@ -30,9 +30,9 @@ class HubRun:
             logging.getLogger(library).setLevel(logging.ERROR)
         if args.owns_process:
             _import_transformers_lean()
-        self.args, self.target, self.autocast = args, target, _autocast_dtype(args, target)
-        dtype = args.dtype and getattr(torch, args.dtype)
-        dtype = dtype or (torch.float32 if self.autocast and not args.stored_dtype else None)
+        weights, autocast = trainer_run.precision(args)
+        self.args, self.target, self.autocast = args, target, _autocast_dtype(autocast, weights, target)
+        dtype = getattr(torch, weights) if weights else None
         hub = self.hub = HubModel(
             args.model, dtype, args.num_layers, args.attention == "unfused", args.trust_remote_code, args.head
         )
@@ -48,10 +48,12 @@ class HubRun:
         if args.chunk_loss:
             ckpt.chunk_loss(hub.model)
         self.notes, self.unmodelled = hub.assumptions + self.inputs.assumptions, hub.unmodelled + self.inputs.unmodelled
-        if args.stored_dtype and not args.dtype and hub.dtype.itemsize == 2:
-            self.notes.append("The weights have the config's dtype. If the script loads them in float32, add --fp32.")
+        if args.in_trainer and not (weights or args.loaded_dtype) and hub.dtype.itemsize == 2:
+            self.notes.append(
+                "The weights have the config's dtype. If the script loads them in float32, add --dtype float32."
+            )
         is_narrowed = args.dtype and hub.dtype.itemsize == 2 and hub.stated_dtype in (None, torch.float32)
-        if is_narrowed and not (self.autocast or under_zero):
+        if is_narrowed and not (self.autocast or under_zero or args.in_trainer):
             self.notes.append(
                 "The weights are in 16 bits. Trainer's --bf16 or --fp16 on float32 weights is --autocast."
             )
@@ -101,7 +103,7 @@ def _import_transformers_lean() -> None:
             del sys.modules[name]
 
 
-def _autocast_dtype(args: argparse.Namespace, target: Target) -> torch.dtype | None:
-    if args.autocast != "auto":
-        return None if args.autocast is None else getattr(torch, args.autocast)
-    return torch.float16 if args.dtype == "float16" or (target.capability or 8) < 8 else torch.bfloat16
+def _autocast_dtype(name: str | None, weights: str | None, target: Target) -> torch.dtype | None:
+    if name != "auto":
+        return None if name is None else getattr(torch, name)
+    return torch.float16 if weights == "float16" or (target.capability or 8) < 8 else torch.bfloat16

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ckpt.cli import harmless
-from ckpt.cli.file_flags import DESCRIBING, flags_in, flags_of_trainer
+from ckpt.cli.file_flags import DESCRIBING, flags_in
 from ckpt.cli.megatron_flags import may_be_unexpanded
 from ckpt.cli.script import Flag, listed_words
 from ckpt.cli.shell.unknowns import FLAG
-from ckpt.cli.trainer_flags import RENAMED
+from ckpt.cli.synonyms import in_our_words
 from ckpt.cli.training_command import flag_name
 from ckpt.errors import suggest
 
@@ -30,14 +30,7 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
     actions = parser._option_string_actions
     files, flags = _split(arguments)
     result, typed, variables = Sorted([], [], []), dict[str, list[str]](), dict[str, str]()
-    of_trainer, has_model = {}, any(name in ("--model", "--hidden-size") for name, _ in flags)
-    if not files and any(name == "--model-name-or-path" for name, _ in flags):
-        own = {"", "--set", *actions} - DESCRIBING | {"--micro-batch-size", "--seq-length"}
-        of_trainer = {name: Flag((tuple(words),)) for name, words in flags if name not in own}
-        flags = [(name, words) for name, words in flags if name in own]
-    for name, words in flags:
-        if name in RENAMED and name not in actions and not (RENAMED[name] == "--model" and has_model):
-            name = RENAMED[name]
+    for name, words in _translated(flags, actions, "--lora-rank" in arguments):
         if name == "--set":
             variables.update(map(_variable, words or [""]))
             continue
@@ -51,6 +44,9 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
                 result.arguments.extend([name] * (words.pop(0).lower() == "true"))
             else:
                 result.arguments.extend(_spelled(name, values))
+        elif name and not name.startswith("--"):
+            result.unmodelled.append(name)
+            continue
         elif name:
             if not harmless.is_harmless(name, words):
                 if hint := suggest(name, actions, cutoff=0.9):
@@ -62,13 +58,29 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
         result.unmodelled.extend(filter(_UNEXPANDED.search, words))
     if variables and not files:
         raise ValueError("--set gives a value to a launch script's variable. Name the script as @FILE, or drop --set.")
-    # A later file wins over an earlier one, and the command line over all.
-    for file in reversed(files or [""] * bool(of_trainer)):
-        found = flags_of_trainer(of_trainer, parser, typed) if of_trainer else flags_in(file, parser, typed, variables)
+    for file in reversed(files):  # a later file wins over an earlier one, and the command line over all
+        found = flags_in(file, parser, typed, variables)
         typed = found.taken | typed
         result.arguments.extend(word for name, values in found.taken.items() for word in _spelled(name, values))
         result.unmodelled[:0], result.notes[:0] = found.unmodelled, found.notes
     return result._replace(unmodelled=list(dict.fromkeys(result.unmodelled)))
+
+
+def _translated(
+    flags: Sequence[tuple[str, list[str]]], known: Collection[str], asks_for_adapters: bool
+) -> list[tuple[str, list[str]]]:
+    """Another trainer's flags mean what they would in a file. Ours come last and win, since advice adds them.
+
+    Of the two spellings of the rank, only ours `asks_for_adapters` whatever switch the trainer has for them.
+    """
+    own = {"", "--set", *known} - DESCRIBING | {"--micro-batch-size", "--seq-length"}
+    own |= {"--lora-rank"} if asks_for_adapters else set()
+    theirs = {name: Flag((tuple(words),)) for name, words in flags if name not in own}
+    for name, _ in flags:  # of one that is repeated, the last place counts, as it does for a switch and its opposite
+        if name in theirs:
+            theirs[name] = theirs.pop(name)
+    ours = [(name, list(map(str, flag.variants[0]))) for name, flag in in_our_words(theirs, ()).items()]
+    return [*ours, *(flag for flag in flags if flag[0] in own), *[("--adapts", ["yes"])] * asks_for_adapters]
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:

@@ -34,7 +34,8 @@ def run(args: argparse.Namespace, asked: int | None, margin: float) -> int:
     budget = asked or _default_budget(work.target, margin)
     if asked is None:
         work.notes.append(
-            f"The budget is the target's memory less a margin of {margin:.0%}. Set another with --budget."
+            f"The budget is the target's memory less a margin of {margin:.0%}, or less its context if that is more. "
+            "Set another with --budget."
         )
     if work.run is None:
         work.notes.append(_NOT_FOR_MEGATRON)
@@ -106,7 +107,7 @@ def largest(lowest_peak: Callable[[int], int], budget: int, most: int, start: in
 def _default_budget(target: Target, margin: float) -> int:
     if target.memory is None:
         raise ValueError(f"The target {target.name} has no set memory. Give a budget, as in --budget 8GiB.")
-    return int(target.memory * (1 - margin))
+    return min(int(target.memory * (1 - margin)), target.usable or 0)
 
 
 def _in_words(layer: LayerPlan) -> str:

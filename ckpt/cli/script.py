@@ -23,6 +23,7 @@ _RANKS["--num-processes"] = "--data-parallel-size"  # accelerate's
 # With these, `accelerate launch` decides the precision and the sharding.
 _LAUNCHER_SETS_MEMORY = re.compile(r"fsdp|deepspeed|zero|megatron|offload|mixed-precision|fp8|^--config-file$")
 _SLURM_NODES = re.compile(r"^#SBATCH\b.{0,200}?\s(?:--nodes[= ]|-N ?)(\d+)(?!\S)", re.MULTILINE)
+_SLURM_TASKS = re.compile(r"--ntasks(-per-node)?[= ](?!1\b)")
 _COMMENT = re.compile(r"`#[^`\n]*`|(?<!\S)#.*")
 _OPENS_WITH_FLAG = re.compile(rf"""(?:\s*+\w++ += *\[)?(?:[\s"'“‘\[(]|- )*+{FLAG.pattern}""")  # noqa: RUF001
 _LISTED_WORD = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|\$\([^()\n]*\)|[^\s\\])+""")
@@ -41,14 +42,6 @@ class Flag(NamedTuple):
 
 Flags = dict[str, Flag]  # by name; under "" are the words that follow no flag
 PROGRAM = "program"  # under this name are the training program's path and its subcommand
-
-
-def certain_value(flag: Flag | None) -> str | None:
-    """Its first word in lower case, which is "" for a switch. None if it is absent, or depends on what is unknown."""
-    if flag is None or not flag.always or len(flag.variants) != 1:
-        return None
-    word = (*flag.variants[0], "")[0]
-    return word.lower() if isinstance(word, str) else None
 
 
 class NoTrainingCommand(ScriptError):
@@ -91,6 +84,7 @@ class _Reader:
     def __init__(self, name: str, shell: Interpreter) -> None:
         self.name, self.shell, self.state, self.unknowns = name, shell, shell.state, shell.state.unknowns
         self.notes: list[str] = []
+        self.has_tasks = False  # whether it asks Slurm for several
         self._of_choice = functools.cache(self._of_choice_anew)
 
     def read(self, path: Path, describing: Collection[str]) -> Script:
@@ -98,6 +92,7 @@ class _Reader:
         self.state.allow(len(text))
         if _OPENS_WITH_FLAG.match(_COMMENT.sub("", text)) and not re.search(r"[$`]", _COMMENT.sub("", text)):
             return Script(self._flags(listed_words(text)), [], False)
+        self.has_tasks = bool(_SLURM_TASKS.search(text))
         if nodes := _SLURM_NODES.search(text):
             for variable in ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"):
                 self.state.assign(variable, nodes[1])
@@ -142,10 +137,10 @@ class _Reader:
                 flags[_RANKS[name]] = flag._replace(replaced=(), variants=tuple(one[:1] for one in flag.variants))
             elif _LAUNCHER_SETS_MEMORY.search(name):
                 flags[name] = flag
-        if "--data-parallel-size" not in flags and (count := call.implied_processes):
+        if "--data-parallel-size" not in flags and (count := call.implied_processes(self.has_tasks)):
             flags.setdefault("--nproc-per-node", Flag(((count,),)))
-        if call.is_on_one_node and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
-            flags.setdefault("--nnodes", Flag((("1",),)))
+        if call.implied_nodes and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
+            flags.setdefault("--nnodes", Flag(((call.implied_nodes,),)))
         flags |= self._flags([*call.arguments, *more])
         flags[PROGRAM] = Flag(((self.unknowns.show(call.program[-200:]),),))
         if "--hidden-size" in flags and all(call.command.environment.get(name) == "0" for name in FUSED_ATTENTION):

@@ -15,6 +15,7 @@ _LAUNCHER = re.compile(
 _LAUNCHER_WORDS = re.compile(r"launch|run|exec|profile|torch\.distributed\.\w+|accelerate\.commands\.launch")
 _LAUNCHER_SWITCHES = ("-m", "-u", "--module", "--standalone", "--no-python", "--use-env")
 _ONE_NODE = re.compile(r"torchrun |torch\.distributed\.|deepspeed (?!.*(hostfile|-H ))")
+_LAUNCHES_ITSELF = re.compile(r"(^|/)(swift|llamafactory-cli) ")
 _TRAINS = re.compile(r"train|fine.?tun|sft|dpo")
 _DOES_OTHER_WORK = re.compile(
     r"eval|convert|process|prepare|tokeniz|generat|infer|serve|export|merge|download|predict|^test|tensorboard"
@@ -37,22 +38,26 @@ class Call(NamedTuple):
         first = "".join(self.arguments[:1])
         return (path if path.endswith(".py") or first.startswith("-") else f"{path} {first}").strip().lower()
 
-    @property
-    def implied_processes(self) -> str | None:
+    def implied_processes(self, has_slurm_tasks: bool) -> str | None:
         """On each node, where no flag counts them. Some launchers then start one for every GPU that they may use."""
         launcher, environment = " ".join(self.launcher), self.command.environment
         if listed := re.search(r"deepspeed .*--include[= ][\w.-]+:([\d,]+)( |$)", launcher[:2000]):
             return str(listed[1].count(",") + 1)
-        if self.program.startswith("swift "):
-            return environment.get("NPROC_PER_NODE")
+        if _LAUNCHES_ITSELF.search(self.program) and "NPROC_PER_NODE" in environment:
+            return environment["NPROC_PER_NODE"]
+        is_direct = not re.search(r"torchrun|torch\.distributed|deepspeed|accelerate", launcher)
+        if is_direct and (re.search(r"\bmpi(run|exec)\b", launcher) or (has_slurm_tasks and "srun" in launcher)):
+            return "gpu"
         if not re.search(r"(^|[ /])(deepspeed|accelerate|llamafactory-cli) ", f"{launcher} {self.program} "):
             return None
         visible = environment.get("CUDA_VISIBLE_DEVICES", "")
         return str(visible.count(",") + 1) if re.fullmatch(r"[\d,]+", visible) else "gpu"
 
     @property
-    def is_on_one_node(self) -> bool:
-        return bool(_ONE_NODE.search(" ".join(self.launcher) + " ")) or not self.launcher
+    def implied_nodes(self) -> str | None:
+        if _LAUNCHES_ITSELF.search(self.program):
+            return self.command.environment.get("NNODES", "1")
+        return "1" if _ONE_NODE.search(" ".join(self.launcher) + " ") else None
 
 
 def flag_name(word: str) -> str:

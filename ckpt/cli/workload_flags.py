@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from ckpt.cli import deepspeed_flags, megatron_flags
+from ckpt.cli import deepspeed_flags, megatron_flags, trainer_run
 from ckpt.cli.megatron_launch import launch_from
 from ckpt.cli.shape_flags import positive, probability
 from ckpt.memory.optimizer_names import usual_name
@@ -60,7 +60,11 @@ def define(parser: argparse.ArgumentParser) -> None:
     precision = parser.add_mutually_exclusive_group()
     for flag, dtype in (*_HALVES.items(), ("fp32", "float32")):
         precision.add_argument(f"--{flag}", dest="dtype", action="store_const", const=dtype, help=f"{dtype} weights")
-    add("--stored-dtype", action="store_true", help=argparse.SUPPRESS)  # the config's, even under autocast
+    add(
+        "--dtype", "--torch-dtype", dest="loaded_dtype", type=_dtype_name,
+        choices=(*_HALVES.values(), "float32", "auto"),
+        help="the weights' dtype, as Transformers' scripts give it; auto is the config's",
+    )  # fmt: skip
     add(
         "--attention",
         type=str.lower,
@@ -76,6 +80,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON and nothing else")
     _define_fine_tuning(parser)
     megatron_flags.define(parser)
+    trainer_run.define(parser)
 
 
 def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
@@ -106,6 +111,10 @@ def check(args: argparse.Namespace) -> None:
         args.notes.append("The run is taken to have one node. Set --nnodes.")
     if args.model and args.deepspeed:
         deepspeed_flags.fill_in(args)
+    if args.model:
+        trainer_run.fill_in(args)
+        if args.use_flash_attn:  # Megatron's flag, which other scripts have too
+            args.use_flash_attn, args.attention = False, args.attention or "fused"
     megatrons = () if args.model else (*megatron_flags.MOMENTS, *megatron_flags.UNMODELLED_OPTIMIZERS)
     if args.optimizer is not None and args.optimizer not in megatrons:
         args.optimizer = usual_name(args.optimizer)
@@ -123,11 +132,12 @@ def check(args: argparse.Namespace) -> None:
                 "Name a model with --model, or give its shape with --num-layers, --hidden-size, --num-attention-heads "
                 "and --seq-length."
             )
+        args.dtype = args.dtype or (args.loaded_dtype if args.loaded_dtype != "auto" else None)
         launch_from(args, args.micro_batch_size or 1, target, [])
         return
     if flags := [flag for flag in megatron_flags.given(args) if flag in _MEGATRON_ALONE]:
         raise ValueError(f"{flags[0]} describes a Megatron run, and cannot go with --model. Give one of the two.")
-    if args.lora_rank is None and (args.lora_targets or args.lora_dropout is not None):
+    if not (args.lora_rank or args.adapts) and (args.lora_targets or args.lora_dropout is not None):
         raise ValueError("--lora-targets and --lora-dropout have no effect without a rank. Add --lora-rank 16.")
     if args.lora_rank is None and (args.load_in_4bit or args.load_in_8bit):
         raise ValueError(FROZEN)
@@ -143,6 +153,11 @@ def lora_targets(args: argparse.Namespace) -> list[str]:
     """They may be apart by commas or spaces, or pasted as a list."""
     names = re.findall(r"[^\s,\[\]'\"]+", " ".join(args.lora_targets or ()))
     return ["all-linear"] if not names or names[0].lower() == "all" else names
+
+
+def _dtype_name(text: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    return (_HALVES | {"fp32": "float32"}).get(name, name)
 
 
 def _count(text: str) -> int:

@@ -29,7 +29,7 @@ _SUCCEED = frozenset(
 _ENVIRONMENTS = re.compile(r"(activate|rc|profile|conda|setvars|set_env|mamba)(\.sh)?$|^/etc/")
 
 FUSED_ATTENTION = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"  # Transformer Engine's switches
-_WATCHED = (*FUSED_ATTENTION, "CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE")
+_WATCHED = (*FUSED_ATTENTION, "CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES")
 _SETS_WATCHED = re.compile(rf"\b({'|'.join(_WATCHED)})=(\w*(?:,\d+)*)")
 
 
