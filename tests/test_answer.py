@@ -151,13 +151,22 @@ def test_a_remedy_has_no_change_that_it_can_do_without(tmp_path):
     assert answer.endswith(": --micro-batch-size 1 --recompute full")
 
 
+needs_two_cores = pytest.mark.skipif(
+    len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="it forks only with two cores"
+)
+
+
+@needs_two_cores
 def test_the_process_traces_in_forks_and_prints_what_one_process_would():
     command = f"estimate {MEGATRON} --num-layers 2 --pipeline-model-parallel-size 2 --policy full --json"
-    forked = subprocess.run([sys.executable, "-m", "ckpt", *command.split()], capture_output=True, text=True)
-    assert (forked.returncode, forked.stdout, forked.stderr) == run(command)
+    code = "import os, runpy; os.register_at_fork(before=lambda: os.write(2, b'fork '))\n"
+    code += "runpy.run_module('ckpt', run_name='__main__')"
+    forked = subprocess.run([sys.executable, "-c", code, *command.split()], capture_output=True, text=True)
+    assert (forked.returncode, forked.stdout) == run(command)[:2]
+    assert forked.stderr == "fork " * 4  # two stages, each with the policy and without
 
 
-@pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="it forks only with two cores")
+@needs_two_cores
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 def test_a_task_that_a_fork_does_not_finish_runs_in_the_parent():
     parent = os.getpid()

@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
 
             arguments[1:], unmodelled, notes = pasted.sort_flags(chosen, arguments[1:])
             chosen.set_defaults(unmodelled=unmodelled, notes=notes)
-        args = parser.parse_args(arguments, argparse.Namespace(owns_process=owns_process))
+        args = parser.parse_args(arguments)
+        args.owns_process = owns_process
         return int(args.run(args))
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -28,7 +28,6 @@ class Workload:
     def __init__(self, args: argparse.Namespace, run: HubRun | None = None) -> None:
         """`run` is the model, if it has been built."""
         self.args, self.target = args, find_target(args.target)
-        self.optimizer = None if args.model is None else optimizer_maker(args.optimizer or "adamw")
         self.deepspeed = read_config(args.deepspeed if args.model else None)
         stage = (
             section(self.deepspeed, "zero_optimization").get("stage") if args.zero_stage is None else args.zero_stage
@@ -39,6 +38,7 @@ class Workload:
         if self.zero_stage and args.model is not None and replicas(args) is None:
             raise ValueError("ZeRO needs the number of GPUs that it shards over. Add it, as in --data-parallel-size 8.")
         self.run = run or (None if args.model is None else HubRun(args, self.target, bool(self.zero_stage)))
+        self.optimizer = None if args.model is None else optimizer_maker(args.optimizer or "adamw")
         self.notes: list[str] = [*args.notes, *(self.run.notes if self.run else ())]
         self.zero = self._zero()
 
