@@ -65,7 +65,8 @@ def test_case_a_recomputing_the_core_saves_nothing_under_fused_attention():
     assert (fused[CORE]["activations"], fused[CORE]["peak"]) == (fused["none"]["activations"], fused["none"]["peak"])
     assert codes(fused[CORE]) == codes(fused["selective"]) == ["fused-attention"]
     assert "Use selective" in fused[CORE]["findings"][0]["message"]
-    assert fused["selective"]["peak"] < fused["none"]["peak"] - 3 * GB
+    # In each layer the activation's result goes, 8 sbh, and two dropout masks. The norms are inside the linear layers.
+    assert fused["none"]["peak"] - fused["selective"]["peak"] == pytest.approx(20 * 10 * 1024 * 12 * 1024, rel=0.01)
 
 
 def test_case_b_one_group_cannot_lower_the_peak_and_states_dominate():

@@ -166,6 +166,15 @@ def test_no_policy_drops_a_norm_that_transformer_engine_computes_inside_a_linear
     assert kept(flags) - kept(flags, policy) == pytest.approx(dropped, abs=0.1)
 
 
+def test_fused_norms_change_neither_the_engine_nor_the_flops_of_full():
+    fused, apart = (
+        estimate(f"{PLAIN} --attention unfused --transformer-impl {kind} --policy full")["full"]
+        for kind in ("transformer_engine", "local")
+    )
+    assert {layer["engine"] for layer in fused["layers"]} == {"replay"}
+    assert fused["extra_flops"] == pytest.approx(apart["extra_flops"])
+
+
 def test_a_deferred_gradient_of_the_head_holds_that_of_the_logits_for_each_earlier_micro_batch():
     flags = f"{PLAIN} {PP} 2 --pipeline-stage 1 --global-batch-size {4 * B} --defer-embedding-wgrad-compute"
     without = plain(f"{flags} --no-defer-embedding-wgrad-compute")["peak"]

@@ -110,6 +110,6 @@ def _with_megatrons_meaning(report: Estimate) -> Estimate:
         "fused-attention",
         f"In Megatron these flags mean selective:core_attn, which saves nothing here, as attention runs fused "
         f"({', '.join(sorted(kernels))}) and never stores the score matrix. Here they mean selective, which also drops "
-        f"norms and activations, and keeps {format_bytes(report.activations)}. Use that, or full.",
+        f"activations and unfused norms, and keeps {format_bytes(report.activations)}. Use that, or full.",
     )
     return dataclasses.replace(report, findings=(finding, *report.findings))

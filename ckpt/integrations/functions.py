@@ -28,6 +28,8 @@ QUANTIZED_MATMUL = "bitsandbytes::gemm_4bit"  # the operator; with no gradient t
 @functools.lru_cache(256)
 def is_transparent(function: type) -> bool:
     module = function.__module__
+    if getattr(function, "stands_for_kernel", False):  # in a model that is only traced
+        return False
     return module.startswith(_TRANSPARENT) or function.__name__.startswith(_GENERATED) or _wraps_flash_operator(module)
 
 

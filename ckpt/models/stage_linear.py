@@ -41,11 +41,13 @@ class _Product(torch.autograd.Function):
 class _NormAndProduct(torch.autograd.Function):
     """Transformer Engine's `LayerNormLinear`. The norm's result is made inside, so no policy can drop it alone."""
 
+    stands_for_kernel = True  # so the engine records it as one node, as it does Transformer Engine's
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, shift: Tensor | None, weight: Tensor, bias: Tensor | None, linear: Linear
     ) -> Tensor:
-        normed = torch.empty_like(x)  # a kernel that is no torch operator fills it
+        normed = x * scale if shift is None else torch.addcmul(shift, x, scale)
         statistics = x.new_empty(*x.shape[:-1], 1 if shift is None else 2, dtype=torch.float32)
         ctx.save_for_backward(normed.to(torch.float8_e4m3fn) if linear.saves_fp8 else normed, weight, x, statistics)
         ctx.linear = linear
