@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ckpt.cli import harmless, megatron_flags
-from ckpt.cli.script import Flag, Flags, NoTrainingCommand, Script, Word, read_script
+from ckpt.cli.script import NO, YES, Flag, Flags, NoTrainingCommand, Script, Word, read_script
 from ckpt.cli.shell.unknowns import ScriptError, Unknown
 from ckpt.cli.synonyms import in_our_words
 from ckpt.errors import PolicyError, suggest
@@ -39,7 +39,6 @@ _ALTERNATIVES = (
     {"--load-in-4bit", "--load-in-8bit"},
     {"--data-parallel-size", "--nproc-per-node"},
 )
-_YES, _NO = ("true", "yes", "1"), ("false", "no", "0")
 _MAY_HOLD_FLAGS = re.compile(r"ARG|OPT|FLAG|PARAM|EXTRA", re.IGNORECASE)
 _MOST_NAMED = 6
 
@@ -190,8 +189,8 @@ def _values(action: argparse.Action, words: tuple[Word, ...]) -> tuple[Word, ...
     if action.nargs == 0:
         first = words[0] if words else ""
         if isinstance(first, str):
-            return None if first.lower() in _NO else ()
-        is_yes_or_no = any(word.lower() in _YES + _NO for option in first.options for word in option[:1])
+            return None if first.lower() in NO else ()
+        is_yes_or_no = any(word.lower() in YES + NO for option in first.options for word in option[:1])
         return (first,) if is_yes_or_no else ()
     if action.nargs in ("+", "*"):
         return words[:1] + tuple(word for word in words[1:] if isinstance(word, str) or not word.optional)

@@ -64,12 +64,11 @@ class HubRun:
     def compute_dtype(self) -> torch.dtype:
         return self.autocast or self.hub.dtype
 
-    def hold_buckets(self, under_ddp: bool) -> bool:
+    def hold_buckets(self, under_ddp: bool) -> None:
         """DDP's stay allocated for the whole run, as a buffer does."""
         nbytes = sum(weight.nbytes for weight in self.hub.model.parameters() if weight.requires_grad)
         buckets = torch.empty(nbytes, dtype=torch.uint8, device="meta") if under_ddp else None
         self.hub.model.register_buffer("ddp_buckets", buckets, persistent=False)
-        return under_ddp
 
     def step(self, batch: int, seq: int) -> Callable[[nn.Module], Tensor]:
         inputs, device = self.inputs.batch(batch, seq), "cuda" if self.target.is_cuda else "cpu"

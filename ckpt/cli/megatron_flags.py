@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import Any
 
-from ckpt.cli.shape_flags import positive, probability
+from ckpt.cli.shape_flags import positive, positive_or_zero, probability
 
 
 def _factor(text: str) -> float:
@@ -16,10 +16,6 @@ def _factor(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number, not {text!r}")
-
-
-def _count(text: str) -> int:
-    return 0 if text == "0" else positive(text)
 
 
 def _count_if_known(text: str) -> int:
@@ -36,7 +32,7 @@ def _each(options: dict[str, Any], names: str) -> dict[str, dict[str, Any]]:
 
 
 _NUMBER: dict[str, Any] = {"type": positive, "metavar": "N"}
-_COUNT: dict[str, Any] = {"type": _count, "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": positive_or_zero, "metavar": "N"}
 _TEXT: dict[str, Any] = {"metavar": "TEXT"}
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 _GROUPS = {

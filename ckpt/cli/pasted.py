@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpt.cli import harmless
 from ckpt.cli.file_flags import DESCRIBING, flags_in
 from ckpt.cli.megatron_flags import may_be_unexpanded
-from ckpt.cli.script import Flag, listed_words
+from ckpt.cli.script import Flag, Flags, listed_words
 from ckpt.cli.shell.unknowns import FLAG
 from ckpt.cli.synonyms import in_our_words
 from ckpt.cli.training_command import flag_name
@@ -75,10 +75,11 @@ def _translated(
     """
     own = {"", "--set", *known} - DESCRIBING | {"--micro-batch-size", "--seq-length"}
     own |= {"--lora-rank"} if asks_for_adapters else set()
-    theirs = {name: Flag((tuple(words),)) for name, words in flags if name not in own}
-    for name, _ in flags:  # of one that is repeated, the last place counts, as it does for a switch and its opposite
-        if name in theirs:
-            theirs[name] = theirs.pop(name)
+    theirs: Flags = {}
+    for name, words in flags:
+        if name not in own:
+            theirs.pop(name, None)  # a repeated flag takes its last place, which decides between opposite switches
+            theirs[name] = Flag.of(*words)
     ours = [(name, list(map(str, flag.variants[0]))) for name, flag in in_our_words(theirs, ()).items()]
     return [*ours, *(flag for flag in flags if flag[0] in own), *[("--adapts", ["yes"])] * asks_for_adapters]
 

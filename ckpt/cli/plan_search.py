@@ -63,7 +63,7 @@ def run(args: argparse.Namespace, asked: int | None, margin: float) -> int:
             raise ValueError(
                 f"{error}{_change_that_fits(work.changed({'micro_batch_size': batch}), budget, options)}"
             ) from None
-        planner, found = max(fits, key=lambda pair: pair[1].trace.seconds)
+        planner, found = max(fits, key=lambda pair: pair[1].trace.work.seconds)
         reports = [report_on(planner.tracer, trace) for trace in (found.trace, planner.tracer.plain)]
     if args.output is not None:
         found.plan.save(args.output)

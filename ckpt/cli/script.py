@@ -39,8 +39,14 @@ class Flag(NamedTuple):
     always: bool = True  # whether every path has it
     replaced: tuple[tuple[Word, ...], ...] = ()  # its words where it was given before
 
+    @staticmethod
+    def of(*words: Word) -> Flag:
+        """One that every path gives with these words."""
+        return Flag((words,))
+
 
 Flags = dict[str, Flag]  # by name; under "" are the words that follow no flag
+YES, NO = ("true", "yes", "1"), ("false", "no", "0")  # the words that may follow a switch
 PROGRAM = "program"  # under this name are the training program's path and its subcommand
 
 
@@ -138,13 +144,14 @@ class _Reader:
             elif _LAUNCHER_SETS_MEMORY.search(name):
                 flags[name] = flag
         if "--data-parallel-size" not in flags and (count := call.implied_processes(self.has_tasks)):
-            flags.setdefault("--nproc-per-node", Flag(((count,),)))
-        if call.implied_nodes and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
-            flags.setdefault("--nnodes", Flag(((call.implied_nodes,),)))
+            flags.setdefault("--nproc-per-node", Flag.of(count))
+        nodes = call.implied_nodes
+        if nodes and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
+            flags.setdefault("--nnodes", Flag.of(nodes))
         flags |= self._flags([*call.arguments, *more])
-        flags[PROGRAM] = Flag(((self.unknowns.show(call.program[-200:]),),))
+        flags[PROGRAM] = Flag.of(self.unknowns.show(call.program[-200:]))
         if "--hidden-size" in flags and all(call.command.environment.get(name) == "0" for name in FUSED_ATTENTION):
-            flags.setdefault("--attention-backend", Flag((("unfused",),)))
+            flags.setdefault("--attention-backend", Flag.of("unfused"))
         return flags
 
     def _of_fragment(self, commands: Sequence[Command], strays: Sequence[Command]) -> Flags:
@@ -172,7 +179,7 @@ class _Reader:
             # As in --lr $X, where X is "1" or "2 --bf16".
             if choice and any(option and not self.unknowns.holds_flags(option[0]) for option in choice.options):
                 values.append(dataclasses.replace(choice, options=(("",),)))
-            _add(flags, name, Flag((tuple(values),)))
+            _add(flags, name, Flag.of(*values))
             name, values = flag_name(word or ""), []
             if choice:
                 for inner, flag in self._of_choice(word).items():

@@ -29,6 +29,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def positive_or_zero(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def probability(text: str) -> float:
     try:
         if 0 <= (value := float(text)) < 1:

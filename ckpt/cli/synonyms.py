@@ -20,17 +20,17 @@ def in_our_words(flags: Flags, typed: Collection[str]) -> Flags:
     flags = _with_todays_recompute(flags)
     program = " or ".join(str(words[0]) for words in flags.pop(PROGRAM).variants[:9]) if PROGRAM in flags else ""
     if other := _NOT_A_GPT.search(program):
-        flags[other[0]] = Flag(((),))
+        flags[other[0]] = Flag.of()
     for word in flags[""].variants[0] if program and "" in flags else ():
         if isinstance(word, str) and _SETTINGS.fullmatch(word[-200:]):
-            flags[f"the settings in {word[-200:]}"] = Flag(((),))
+            flags[f"the settings in {word[-200:]}"] = Flag.of()
     if "--deepspeed-config" in flags and not any(flags.get("--deepspeed", Flag(())).variants):
         flags.pop("--deepspeed", None)  # it is a switch then
     if "--hidden-size" not in {*flags, *typed}:
         trainer_flags.translate(flags, program, typed)
     elif "--num-key-value-heads" in flags:  # Megatron-DeepSpeed's
         flags.setdefault("--num-query-groups", flags.pop("--num-key-value-heads"))
-        flags.setdefault("--group-query-attention", Flag(((),)))
+        flags.setdefault("--group-query-attention", Flag.of())
     return flags
 
 

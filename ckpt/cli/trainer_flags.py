@@ -10,7 +10,7 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping
 
-from ckpt.cli.script import Flag, Flags
+from ckpt.cli.script import NO, YES, Flag, Flags
 from ckpt.memory.optimizer_names import usual_name
 
 
@@ -19,7 +19,7 @@ def _each_means(ours: str, theirs: str) -> dict[str, str]:
 
 
 def _switch(on: str, off: str = "") -> dict[str, str]:
-    return dict.fromkeys(("", "true", "yes", "1"), on) | dict.fromkeys(("false", "no", "0"), off)
+    return dict.fromkeys(("", *YES), on) | dict.fromkeys(NO, off)
 
 
 _RENAMED = (
@@ -81,15 +81,15 @@ def translate(flags: Flags, program: str, typed: Collection[str]) -> None:
     for name, meanings in _MEANINGS.items():
         _replace(flags, name, meanings, typed)
     steps = _value(flags.get("--gradient-accumulation-steps")) or ""
-    meaning = "--accumulate false" if steps == "1" else "--accumulate"
-    _replace(flags, "--gradient-accumulation-steps", {steps if steps.isdecimal() else "2": meaning}, typed)
+    meanings = {steps: "--accumulate"} if steps.isdecimal() else {}
+    _replace(flags, "--gradient-accumulation-steps", meanings | {"1": "--accumulate false"}, typed)
     with contextlib.suppress(ValueError):
         optimizer = _value(flags.get("--optim")) or "adamw"
         _replace(flags, "--optim", {optimizer: f"--optimizer {usual_name(optimizer)}"}, typed)
     for name in ("--lora-rank", "--lora-r"):
         _replace(flags, name, {"0": "--adapts no"}, ())
-    if "--in-program" in flags and "--fp16" not in flags:  # TRL has it on unless it is turned off
-        _replace(flags, "--bf16", {"false": "--fp32"} if _value(flags["--in-program"]) == "trl" else {}, ())
+    if _value(flags.get("--in-program")) == "trl" and "--fp16" not in flags:
+        _replace(flags, "--bf16", {"false": "--fp32"}, ())  # TRL has it on unless it is turned off
     _sharding(flags, typed)
 
 
@@ -110,7 +110,7 @@ def _replace(flags: Flags, name: str, meanings: Mapping[str, str], typed: Collec
     elif value is not None and value in meanings:
         (words,) = flags.pop(name).variants
         if rest := words[value != "" :]:  # they follow no flag now, and may hold others
-            flags[""] = Flag(tuple(one + rest for one in flags.get("", Flag(((),))).variants))
+            flags[""] = Flag(tuple(one + rest for one in flags.get("", Flag.of()).variants))
         if not (meanings[value].startswith("--recompute") and any(one.startswith("--recompute") for one in flags)):
             _add(flags, meanings[value])
 
@@ -130,7 +130,7 @@ def _value(flag: Flag | None, is_switch: bool = False) -> str | None:
 
 def _add(flags: Flags, text: str) -> None:
     for name, *words in map(str.split, re.findall(r"--\S+(?: [^-]\S*)?", text)):
-        flags.setdefault(name, Flag((tuple(words),)))
+        flags.setdefault(name, Flag.of(*words))
 
 
 def _sharding(flags: Flags, typed: Collection[str]) -> None:
@@ -151,6 +151,6 @@ def _objective(flags: Flags, program: str) -> None:
     name = re.sub(r"\S*/", "", program)
     words = re.sub(r"[\W_]", " ", name)
     if _OTHER_OBJECTIVE.search(words):
-        flags[f"the objective of {name} (the figures are for plain fine-tuning)"] = Flag(((),))
+        flags[f"the objective of {name} (the figures are for plain fine-tuning)"] = Flag.of()
     for pattern, head in _HEADS.items():
         _add(flags, f"--head {head}" if re.search(pattern, words) else "")

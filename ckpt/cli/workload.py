@@ -54,15 +54,13 @@ class Workload:
         if self.run is None:
             jobs = megatron_jobs.jobs(args, batch, target, notes)
         else:
-            accumulate, is_replicated = self._accumulates(batch), not self.zero and args.fsdp == 1
-            # A launcher whose count is not known is taken to start several.
-            launches_several = any(count not in (None, 1) for count in (args.nproc_per_node, args.nnodes))
-            if self.run.hold_buckets(is_replicated and (replicas(args) or 1 + launches_several) > 1):
+            self.run.hold_buckets(self._uses_ddp)
+            if self._uses_ddp:
                 notes.append(
                     "The run is taken to use DDP on several GPUs, whose buckets hold a second copy of the gradients. "
                     "For one GPU, add --data-parallel-size 1."
                 )
-            options = {"accumulate": accumulate, "attention": args.attention, "assumptions": tuple(notes)}
+            options = {"accumulate": self._accumulates(batch), "attention": args.attention, "assumptions": tuple(notes)}
             step = self.run.step(batch, self.seq)
             jobs = [Job(self.run.hub.model, step, target, self.optimizer, fsdp=args.fsdp, **options)]
         return [dataclasses.replace(job, zero=self.zero, unmodelled=tuple(self.unmodelled)) for job in jobs]
@@ -72,6 +70,16 @@ class Workload:
         """Whether the run computes in it on a card that only emulates it."""
         uses_it = self.run.compute_dtype is torch.bfloat16 if self.run else self.args.dtype == "bfloat16"
         return uses_it and (self.target.capability or 8) < 8
+
+    @property
+    def _uses_ddp(self) -> bool:
+        """A launcher whose count is not known is taken to start several processes."""
+        args = self.args
+        if self.zero or args.fsdp > 1:
+            return False
+        if ranks := replicas(args):
+            return ranks > 1
+        return any(count not in (None, 1) for count in (args.nproc_per_node, args.nnodes))
 
     def _accumulates(self, batch: int) -> bool:
         return self.args.accumulate or (self.args.global_batch_size or 0) > batch * (replicas(self.args) or 1)

@@ -7,7 +7,7 @@ import re
 
 from ckpt.cli import deepspeed_flags, megatron_flags, trainer_run
 from ckpt.cli.megatron_launch import launch_from
-from ckpt.cli.shape_flags import positive, probability
+from ckpt.cli.shape_flags import positive, positive_or_zero, probability
 from ckpt.memory.optimizer_names import usual_name
 from ckpt.models import hub_config, limits
 from ckpt.simulation.targets import find_target
@@ -55,7 +55,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="the side of a square image; default: the config's, or 448",
     )
-    add("--images", type=_count, metavar="N", help="in each sequence of a vision-language model; default: 1")
+    add("--images", type=positive_or_zero, metavar="N", help="in each sequence of a vision-language model; default: 1")
     add("--micro-batch-size", type=positive, metavar="N", help="default: 1")
     precision = parser.add_mutually_exclusive_group()
     for flag, dtype in (*_HALVES.items(), ("fp32", "float32")):
@@ -104,17 +104,10 @@ def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    """Refuses what can be refused before a model is built."""
+    """Fills in what the flags imply, and refuses what can be refused before a model is built."""
     target = find_target(args.target)
-    if args.model and args.nproc_per_node and args.nnodes is None:
-        args.nnodes = 1
-        args.notes.append("The run is taken to have one node. Set --nnodes.")
-    if args.model and args.deepspeed:
-        deepspeed_flags.fill_in(args)
     if args.model:
-        trainer_run.fill_in(args)
-        if args.use_flash_attn:  # Megatron's flag, which other scripts have too
-            args.use_flash_attn, args.attention = False, args.attention or "fused"
+        _fill_in(args)
     megatrons = () if args.model else (*megatron_flags.MOMENTS, *megatron_flags.UNMODELLED_OPTIMIZERS)
     if args.optimizer is not None and args.optimizer not in megatrons:
         args.optimizer = usual_name(args.optimizer)
@@ -146,6 +139,18 @@ def check(args: argparse.Namespace) -> None:
     hub_config.read(args.model)
 
 
+def _fill_in(args: argparse.Namespace) -> None:
+    """For a Transformers model. DeepSpeed's config needs the number of ranks, and comes before a trainer's defaults."""
+    if args.nproc_per_node and args.nnodes is None:
+        args.nnodes = 1
+        args.notes.append("The run is taken to have one node. Set --nnodes.")
+    if args.deepspeed:
+        deepspeed_flags.fill_in(args)
+    trainer_run.fill_in(args)
+    if args.use_flash_attn:  # Megatron's flag, which other scripts have too
+        args.use_flash_attn, args.attention = False, args.attention or "fused"
+
+
 FROZEN = "Quantized weights cannot be trained, only adapters beside them. Add --lora-rank 16."
 
 
@@ -158,10 +163,6 @@ def lora_targets(args: argparse.Namespace) -> list[str]:
 def _dtype_name(text: str) -> str:
     name = text.lower().removeprefix("torch.")
     return (_HALVES | {"fp32": "float32"}).get(name, name)
-
-
-def _count(text: str) -> int:
-    return 0 if text == "0" else positive(text)
 
 
 def _half(text: str) -> str:

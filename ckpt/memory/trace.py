@@ -74,8 +74,7 @@ class Trace:
         replaced = sum(block.nbytes for block in states.stored if block.died < self.ticks["forward"])
         first_kept = int(allocated[first[-1][1]] - allocated[first[0][1]])
         self.first_surplus = max(first_kept - replaced - self.timeline.activations, 0)
-        self.seconds = sum(log.seconds[self.start : self.end])
-        self.work = Work(self.seconds, sum(log.flops[self.start : self.end]))
+        self.work = Work(sum(log.seconds[self.start : self.end]), sum(log.flops[self.start : self.end]))
 
     @functools.cached_property
     def kept(self) -> dict[int, list[Block]]:
