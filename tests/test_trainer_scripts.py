@@ -85,6 +85,7 @@ def test_trl_loads_float32_and_adapts_only_when_it_is_told_to(read):
         ("python train.py {} --gradient_accumulation_steps $N", "--accumulate", {"accumulate": True}),
         ("python train.py {}", "--optim adamw_8bit", {"optimizer": "adamw8bit"}),
         ("python train.py {} --use_lora False", "--lora-rank 4", {"lora_rank": 4}),
+        ("python train.py {} --use_lora False", "--lora-rank=4", {"lora_rank": 4}),
         ("python train.py {} --bits 4 --double_quant", "--load-in-8bit", {"load_in_8bit": True}),
         ("python train.py {} --deepspeed_config ds.json --deepspeed", "", {"deepspeed": "ds.json"}),
         ("python train.py {} --deepspeed '' --fsdp ''", "", {}),

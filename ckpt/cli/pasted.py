@@ -30,7 +30,8 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
     actions = parser._option_string_actions
     files, flags = _split(arguments)
     result, typed, variables = Sorted([], [], []), dict[str, list[str]](), dict[str, str]()
-    for name, words in _translated(flags, actions, "--lora-rank" in arguments):
+    asks_for_adapters = any(argument.partition("=")[0] == "--lora-rank" for argument in arguments)
+    for name, words in _translated(flags, actions, asks_for_adapters):
         if name == "--set":
             variables.update(map(_variable, words or [""]))
             continue
