@@ -36,3 +36,11 @@ def test_other_forwards_may_come_before_the_backward(policy):
         (first + second * third).backward()
 
     toys.assert_same_training(adapted, program, policy)
+
+
+@pytest.mark.parametrize("policy", ["full", "selective"])
+def test_six_steps_in_bfloat16_on_padded_batches_of_changing_length(policy):
+    def program(model):
+        RUN.step(RUN.batch(tokens=int(torch.randint(8, 24, ())), padding=3))(model).backward()
+
+    toys.assert_same_training(lambda: adapted().bfloat16(), program, policy, steps=6)
