@@ -9,14 +9,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from ckpt.launch import hooks
+from ckpt.launch import hooks, process_start
 
 _HIGH_DESCRIPTOR = 100  # scripts take the low ones for their own redirections
 
@@ -26,20 +26,37 @@ def become(words: Sequence[str], policy: str) -> NoReturn:
         os.unlink(os.environ.get(hooks.UNUSED, ""))
     descriptor, marker = tempfile.mkstemp(prefix="ckpt-run-")
     os.close(descriptor)
-    startup = str(Path(__file__).with_name("startup"))
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
+        **process_start.variables_to_load(hooks.__file__),
         hooks.POLICY: policy,
         hooks.UNUSED: marker,
         hooks.FIRST_PROCESS: str(os.getpid()),
     }
     _leave_a_watcher(marker)
+    try:
+        replace_process(words, environment)
+    except ValueError:
+        os.unlink(marker)
+        raise
+
+
+def require_program(words: Sequence[str], example: str) -> Sequence[str]:
+    """The words of a command as it was typed after our own flags."""
+    words = words[1:] if list(words[:1]) == ["--"] else words
+    if not words:
+        raise ValueError(f"Give the command to run, as in: {example}")
+    if shutil.which(words[0]) is None:
+        remedy = f"Write: python {words[0]}" if words[0].endswith(".py") else "Check its name, and PATH."
+        raise ValueError(f"{words[0]!r} is not a program that can be run. {remedy}")
+    return words
+
+
+def replace_process(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(words[0], list(words), environment)
     except OSError as error:
-        os.unlink(marker)
         raise ValueError(f"{words[0]!r} cannot be started: {error.strerror}. Put its interpreter before it.") from None
 
 

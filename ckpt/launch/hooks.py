@@ -15,7 +15,6 @@ from types import FunctionType, ModuleType
 TYPE_CHECKING = False  # importing `typing` would add to the start of every process
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
     from typing import Any
 
 POLICY = "CKPT_RUN_POLICY"
@@ -39,10 +38,12 @@ _SWITCHES = (
 )
 
 
-def start() -> None:
+def start(startup: ModuleType) -> None:
+    """`startup` is ckpt.launch.process_start, which cannot be imported by that name yet."""
     if POLICY in os.environ:
         # The program may change the environment, so it is read now.
-        sys.meta_path.insert(0, _Hooks(os.environ[POLICY], marker := os.environ.get(UNUSED, "")))
+        hooks = _Hooks(os.environ[POLICY], marker := os.environ.get(UNUSED, ""), startup.load_ckpt)
+        startup.after_import(lambda name: name.startswith(_MODULES), hooks.wrap_switches)
         atexit.register(_at_exit, os.environ.get(FIRST_PROCESS), marker)
 
 
@@ -63,22 +64,11 @@ def say_if_unused(marker: str) -> None:
 
 
 class _Hooks:
-    """An entry of `sys.meta_path`."""
-
-    def __init__(self, policy: str, marker: str) -> None:
-        self.policy, self.marker = policy, marker
+    def __init__(self, policy: str, marker: str, load_ckpt: Callable[[], None]) -> None:
+        self.policy, self.marker, self.load_ckpt = policy, marker, load_ckpt
         self.is_in_switch = False  # one switch may call another, or those of its submodules
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith(_MODULES):
-            return None
-        finders = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._wrap_switches)  # type: ignore[assignment]
-        return spec
-
-    def _wrap_switches(self, module: ModuleType) -> None:
+    def wrap_switches(self, module: ModuleType) -> None:
         own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__]
         for owner in (module, *own):
             for name in _SWITCHES:
@@ -95,39 +85,10 @@ class _Hooks:
                 result = switch(*args, **kwargs)
             finally:
                 self.is_in_switch = False
-            _load_ckpt()
+            self.load_ckpt()
             from ckpt.launch.thrown import after_switch
 
             after_switch([*args, *kwargs.values()], self.policy, self.marker)
             return result
 
         return with_policy
-
-
-class _Loader:
-    """Loads a module as its own loader would, and then calls `then`."""
-
-    def __init__(self, loader: Any, then: Callable[[ModuleType], None]) -> None:
-        self.loader, self.then = loader, then
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        self.then(module)
-
-
-def _load_ckpt() -> None:
-    """The copy that started the command, as the command's Python may have none."""
-    import importlib.util
-
-    found = importlib.util.find_spec("ckpt")
-    if found and found.origin and not os.path.isdir(os.path.join(os.path.dirname(found.origin), "launch")):
-        raise ImportError(f"ckpt run: {found.origin} takes the name of the package ckpt. Rename it.")
-    if "ckpt" not in sys.modules:
-        file = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
-        spec: Any = importlib.util.spec_from_file_location("ckpt", file)
-        sys.modules["ckpt"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["ckpt"])

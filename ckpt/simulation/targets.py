@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ if TYPE_CHECKING:  # it is imported only for a device, so that a command refuses
 _MIB = 2**20
 _CONTEXT = 768 * _MIB  # reports range from 430 to 860 MiB
 _LARGEST_FILE = 2**16
+# The software GPU's name ends in this, so that no figure from it passes for a real card's.
+SOFTWARE_GPU = " (software GPU)"
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Target:
     link: float = 10  # GB/s, to or from the host
     workspace: int = 0  # what cuBLAS takes from torch's allocator, and keeps
     note: str = ""  # what a report has to say of how the target was chosen
+    processors: int = 0  # streaming multiprocessors, by which some kernels size their scratch
 
     @property
     def is_cuda(self) -> bool:
@@ -54,10 +58,11 @@ def blas_workspace(capability: float) -> int:
     return 32 * _MIB if capability >= 9 else 8 * _MIB + _MIB // 8
 
 
-def _card(name: str, gibibytes: float, capability: float, rates: tuple[float, float, float], link: float) -> Target:
-    return Target(
-        name, round(gibibytes * 1024) * _MIB, capability, *rates, _CONTEXT, link, 2 * blas_workspace(capability)
-    )
+def _card(
+    name: str, gibibytes: float, capability: float, rates: tuple[float, float, float], link: float, processors: int
+) -> Target:
+    memory, workspace = round(gibibytes * 1024) * _MIB, 2 * blas_workspace(capability)
+    return Target(name, memory, capability, *rates, _CONTEXT, link, workspace, processors=processors)
 
 
 CPU = Target("cpu", None, None, 0.15, 0.15, 25)  # one core
@@ -65,13 +70,13 @@ TARGETS = {
     target.name: target
     for target in (
         CPU,
-        _card("t4", 14.56, 7.5, (65, 8.1, 320), link=10),
-        _card("a100-40gb", 39.56, 8.0, (312, 19.5, 1555), link=25),
-        _card("a100-80gb", 79.25, 8.0, (312, 19.5, 2039), link=25),
-        _card("h100", 79.19, 9.0, (989, 67, 3350), link=50),
-        _card("h200", 139.81, 9.0, (989, 67, 4800), link=50),
-        _card("b200", 178.35, 10.0, (2250, 75, 7700), link=50),
-        _card("rtx4090", 23.52, 8.9, (165, 82.6, 1008), link=24),
+        _card("t4", 14.56, 7.5, (65, 8.1, 320), link=10, processors=40),
+        _card("a100-40gb", 39.56, 8.0, (312, 19.5, 1555), link=25, processors=108),
+        _card("a100-80gb", 79.25, 8.0, (312, 19.5, 2039), link=25, processors=108),
+        _card("h100", 79.19, 9.0, (989, 67, 3350), link=50, processors=132),
+        _card("h200", 139.81, 9.0, (989, 67, 4800), link=50, processors=132),
+        _card("b200", 178.35, 10.0, (2250, 75, 7700), link=50, processors=148),
+        _card("rtx4090", 23.52, 8.9, (165, 82.6, 1008), link=24, processors=128),
     )
 }
 _ALIASES = {"a100": "a10080", "4090": "rtx4090", "h10080": "h100"}
@@ -146,10 +151,18 @@ def _at_hand(name: torch.device | str) -> Target:
         raise ValueError(f"There is no CUDA device {device} here to read. Name a target: {', '.join(TARGETS)}.")
     card = torch.cuda.get_device_properties(device)
     fields = {"name": card.name, "memory": card.total_memory, "capability": card.major + card.minor / 10}
-    known = _named(card.name)
+    fields["processors"] = card.multi_processor_count
+    known = _named(card.name.removesuffix(SOFTWARE_GPU))
     target = _described({**fields, **({"like": known.name} if known else {})}, "The device")
     # `measure` counts from the start of a step, so it leaves the workspaces out of the peak. They still take room.
     return dataclasses.replace(target, context=target.context + target.workspace, workspace=0)
+
+
+def is_software_gpu(device: torch.device) -> bool:
+    """It runs no kernel, so a time that is measured on it says nothing of a card."""
+    import torch
+
+    return device.type == "cuda" and torch.cuda.get_device_name(device).endswith(SOFTWARE_GPU)
 
 
 def _from_json(data: bytes, what: str) -> Target:
@@ -171,10 +184,10 @@ def _described(given: Mapping[str, Any], what: str) -> Target:
         raise ValueError(f"{what} has an unknown field {key!r}.{suggest(key, _FIELDS)} Use like, {', '.join(_FIELDS)}.")
     for key in fields.keys() & {"memory", "context", "workspace"}:
         fields[key] = parse_bytes(fields[key], f"{what}: {key}", least=int(key == "memory"))
-    for key in fields.keys() & {"capability", "tflops", "tflops_fp32", "bandwidth", "link"}:
+    for key in fields.keys() & {"capability", "tflops", "tflops_fp32", "bandwidth", "link", "processors"}:
         if not re.fullmatch(r"\d{1,9}(\.\d*)?", text := str(fields[key]).strip()) or not float(text):
             raise ValueError(f"{what}: {key} must be a number above 0, not {fields[key]!r}.")
-        fields[key] = float(text)
+        fields[key] = math.ceil(float(text)) if key == "processors" else float(text)
     if "like" in fields:
         if (base := _named(str(like := fields.pop("like")))) is None:
             raise ValueError(f"{what} is like {like!r}, which is unknown. Use one of {', '.join(TARGETS)}.")
