@@ -56,6 +56,20 @@ def checkpoint_layers(model: nn.Module, count: int, form: str = "checkpoint") ->
     mix(model, [form] * count)
 
 
+def transformers_switch(model: nn.Module, **options: Any) -> None:
+    """Transformers' own checkpointing, by its present name or its earlier one."""
+    switch = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    switch(options or None)
+
+
+def trl_selective(model: nn.Module) -> None:
+    """What SFTTrainer does for `gradient_checkpointing_kwargs={"selective": True}`: it keeps attention's result."""
+    from trl.models.selective_activation_checkpointing import enable_selective_activation_checkpointing
+
+    enable_selective_activation_checkpointing(model)
+    transformers_switch(model, selective=True)
+
+
 def under(policy: ckpt.Policy | str) -> Setting:
     return lambda model: ckpt.apply(model, policy)
 

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -5,27 +6,60 @@ import pytest
 import torch
 
 import ckpt.with_torch  # noqa: F401 (now, before a fixture patches something that it refers to)
+from ckpt import software_gpu
 from ckpt.engine.auto import gauge, pool
+from tests import waits
 
 # cuBLAS reads this when it starts, and needs it to be deterministic.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # on CUDA, Transformers would go to the network for them
 # The models are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that they start
-
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="sweep all of torch's operator database")
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption("--without-wait", choices=waits.WAITS, help="take one of ckpt's waits out, to see tests fail")
     parser.addoption("--examples", type=int, default=300, help="how many random layers to try")
     parser.addoption("--plans", type=int, default=2, help="how many plans for random models to try")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("long") and not (item.config.getoption("--long") or item.get_closest_marker("gpu")):
+    marked = item.get_closest_marker
+    if marked("gpu") and not torch.cuda.is_available():
+        pytest.skip(os.environ.get("CKPT_WHY_NO_GPU", "needs a CUDA device; scripts/test provides one"))
+    if marked("gpu") and marked("real_card") and software_gpu.is_running():
+        pytest.skip(f"needs a real card: {marked('real_card').args[0]}")
+    if marked("software_gpu") and not software_gpu.is_running():
+        pytest.skip("needs the software GPU's checks or counters; run it under scripts/cuda")
+    on_real_card = marked("gpu") and not software_gpu.is_running()
+    if marked("long") and not (item.config.getoption("--long") or on_real_card):
         pytest.skip("needs --long")
+
+
+@pytest.fixture(autouse=True)
+def values_on_the_software_gpu(request):
+    """The CPU would take hours over a model of real size."""
+    is_large = request.node.get_closest_marker("real_size") and software_gpu.is_running()
+    with software_gpu.values_for("small") if is_large else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def streams_at_rest(request):
+    """A backward that a test broke off leaves work on side streams, which would race with the next test's."""
+    yield
+    if request.node.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def wait_taken_out(request):
+    wait = request.config.getoption("--without-wait")
+    with waits.without(wait) if wait else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -35,17 +69,24 @@ def quick_collections():
     gc.freeze()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
 
 
 @pytest.fixture
-def repeatable(device):
-    """Makes two plain runs bit-identical on CUDA too, so that a checkpointed run must be."""
-    torch.use_deterministic_algorithms(device.type == "cuda")
+def deterministic():
+    """It also fills new memory with NaN."""
+    torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def repeatable(device, request):
+    """Makes two plain runs bit-identical on CUDA too, so that a checkpointed run must be."""
+    if device.type == "cuda":
+        request.getfixturevalue("deterministic")
 
 
 @pytest.fixture

@@ -19,7 +19,6 @@ from ckpt.engine.auto import controller, run
 from ckpt.engine.auto.gauge import AllocatorGauge, Gauge
 from tests import compiled, toys
 from tests.budgets import peaks_of
-from tests.conftest import NEEDS_GPU
 from tests.test_auto import budget_for, flops_of, toy_step
 from tests.toys import Net, batch, loss_of
 
@@ -207,7 +206,8 @@ def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(all
     assert ckpt.status(model).budget == pytest.approx(0.6 * 0.9 * allocator.total, abs=1)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.real_size
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_on_a_gpu_it_holds_its_budget_waits_for_nothing_and_resets_nothing(device, monkeypatch):
     def peak_of(model, tokens):
         x = batch(tokens, device)

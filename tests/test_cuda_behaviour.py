@@ -1,29 +1,23 @@
-"""What CUDA does that a CPU does not. Each behaviour is played on a CPU, and run for real where there is a GPU.
-
-The GPU tests here leave torch's settings at their defaults, as users do.
-"""
+"""What CUDA does that a CPU does not. These tests leave torch's settings at their defaults, as users do."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend
 
 import ckpt
-from ckpt.compat import internals
-from ckpt.engine.capture import naming, trial
 from ckpt.engine.graph.op_info import OP_INFO, has_no_fixed_order
-from ckpt.engine.runtime import saved
 from tests import toys
-from tests.conftest import NEEDS_GPU
 from tests.raw_kernels import through_numpy
 from tests.toys import WIDTH, Layer, Net
 
 STEPS = 6
 every_engine = pytest.mark.parametrize("engine", ["auto", "rerun"])
-on_gpu = pytest.mark.parametrize("gpu", [pytest.param(torch.device("cuda"), marks=NEEDS_GPU, id="cuda")])
+on_gpu = pytest.mark.parametrize("gpu", [pytest.param(torch.device("cuda"), marks=pytest.mark.gpu, id="cuda")])
 
 
 def step(model):
@@ -39,50 +33,21 @@ def assert_close_training(make, policy, **options):
 # --- torch's own state moves on
 
 
-@pytest.fixture
-def attend_as_on_hopper():
-    """Its first call changes torch's order of attention kernels, and the kernel that comes first rounds its own way."""
-    before, cudnn = torch._C._get_sdp_priority_order(), int(SDPBackend.CUDNN_ATTENTION)
-    calls = []
-
-    def attend(h):
-        if not calls:
-            torch._C._set_sdp_priority_order([cudnn, *(kernel for kernel in before if kernel != cudnn)])
-        calls.append(None)
-        return h.tanh() * (1.001 if torch._C._get_sdp_priority_order()[0] == cudnn else 1)
-
-    def start_process():
-        calls.clear()
-        torch._C._set_sdp_priority_order(before)
-
-    attend.start_process = start_process
-    yield attend
-    start_process()
+def train_with_the_first_attention_call_of_a_process():
+    """On Hopper that call changes torch's order of kernels, and the rerun must use the order that it ended with."""
+    before = torch._C._get_sdp_priority_order()
+    model = ckpt.apply(Net().to("cuda", torch.bfloat16).eval(), "full", engine="rerun")
+    kernels = toys.operators_of(model, lambda model: toys.loss_of(model(toys.batch(device="cuda").bfloat16()))).calls
+    print(before != torch._C._get_sdp_priority_order(), *{name for name in kernels if name.endswith("attention")})
 
 
-@pytest.mark.parametrize("where", ["layer", "function"])
-def test_the_first_attention_call_may_change_the_order_of_kernels(attend_as_on_hopper, where):
-    class Attend(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, h):
-            return attend_as_on_hopper(h.clone())
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad
-
-    class Attends(Layer):
-        def act(self, h):
-            return attend_as_on_hopper(h) if where == "layer" else Attend.apply(h)
-
-    def make():
-        attend_as_on_hopper.start_process()
-        models.append(Net(Attends))
-        return models[-1]
-
-    models, engine = [], "rerun" if where == "layer" else "auto"
-    toys.assert_same_training(make, toys.one_step, "full", STEPS, engine=engine)
-    assert toys.paths(models[-1]) == {"rerun" if where == "layer" else "steady"}
+@pytest.mark.gpu
+def test_the_first_attention_call_may_change_the_order_of_kernels():
+    program = f"import {__name__} as tests; tests.{train_with_the_first_attention_call_of_a_process.__name__}()"
+    printed = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True).stdout
+    moved, *kernels = printed.split()
+    assert len(kernels) == 1
+    assert (moved == "True") == ("cudnn" in kernels[0])
 
 
 @on_gpu
@@ -130,19 +95,19 @@ class Convolves(Layer):
 
 
 @every_engine
-def test_a_convolution_may_take_another_algorithm_in_the_backward(engine, monkeypatch):
-    """A nudged bias stands for the backward thread's own choice, which only a GPU may make."""
+def test_on_cuda_a_convolution_may_take_another_algorithm_in_the_backward(engine, device):
+    """A nudged bias stands for the backward thread's own choice."""
 
-    def train():
-        model = ckpt.apply(Net(Convolves), "full", engine=engine)
+    def train(nudge):
+        model = ckpt.apply(Net(Convolves).to(device), "full", engine=engine)
         loss = step(model)
-        model.layers[0].conv.bias.data *= 1 + 1e-6
+        model.layers[0].conv.bias.data *= 1 + nudge
         loss.backward()
 
+    if device.type == "cuda":
+        train(1e-6)
     with pytest.raises(ckpt.RecomputeError, match=r"other values|another output"):
-        train()
-    monkeypatch.setattr(naming, "has_no_fixed_order", lambda info, on_cpu: has_no_fixed_order(info, on_cpu=False))
-    train()
+        train(1.0 if device.type == "cuda" else 1e-6)
 
 
 @on_gpu
@@ -187,17 +152,17 @@ def test_a_raw_kernel_that_adds_in_no_fixed_order_trains(policy, engine):
     assert_close_training(lambda: Net(adding_in_no_fixed_order(shuffled_sum(itertools.count()))), policy, engine=engine)
 
 
-@pytest.mark.parametrize("played", ["cpu", "cuda"])
-def test_its_result_is_saved_on_a_cpu_and_recomputed_on_a_gpu(played, monkeypatch):
-    judge = trial._judge
-    monkeypatch.setattr(trial, "_judge", lambda verdict, gap, _: judge(verdict, gap, torch.device(played)))
-    model = ckpt.apply(Net(adding_in_no_fixed_order(shuffled_sum(itertools.count()))), "full")
-    if played == "cuda":  # where no Function's result is compared
-        monkeypatch.setattr(ckpt.engine.graph.storage, "matches", lambda tensor, expected: True)
+def test_its_result_is_saved_on_a_cpu_and_recomputed_on_a_gpu(device):
+    def kernel(h):
+        shares, first = (0.1, 0.2, 0.3, 0.4), next(calls) % 4
+        return sum(share * h for share in shares[first:] + shares[:first])
+
+    calls = itertools.count()
+    model = ckpt.apply(Net(adding_in_no_fixed_order(kernel)).to(device), "full")
     for _ in range(STEPS):
         toys.one_step(model)
     assert toys.paths(model) == {"steady"}
-    assert ckpt.status(model).layers[0].kept == toys.batch().nbytes * (1 + 4 * (played == "cpu"))
+    assert ckpt.status(model).layers[0].kept == toys.batch().nbytes * (1 + 4 * (device.type == "cpu"))
 
 
 @on_gpu
@@ -215,16 +180,6 @@ def test_atomic_adds_in_a_function_train_with_torchs_default_settings(gpu, engin
 # --- Graph capture
 
 
-@pytest.fixture
-def start_capture(monkeypatch):
-    def start():
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        monkeypatch.setattr(ckpt.engine.graph.storage, "matches", None)  # the device cannot be read
-
-    return start
-
-
 Doubles = adding_in_no_fixed_order(lambda h: 2 * h)
 
 
@@ -234,22 +189,47 @@ def warmed_up(model, steps=2):
     return model
 
 
+def captured_step(model, warm_up):
+    """Captures a whole step, replays it twice, and returns the gradients."""
+    graph, stream, x = torch.cuda.CUDAGraph(), torch.cuda.Stream(), toys.batch(device="cuda")
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        warm_up()
+    model.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        toys.loss_of(model(x)).backward()
+    toys.seed()
+    for _ in range(2):
+        graph.replay()
+    return [parameter.grad.clone() for parameter in model.parameters()]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("layer", [Layer, Doubles])
-def test_in_a_capture_full_keeps_only_the_input_of_layers_that_do_not_draw(layer, start_capture):
-    model = warmed_up(ckpt.apply(Net(layer).eval(), "full"))
-    start_capture()
-    toys.one_step(model)
+def test_in_a_capture_full_keeps_only_the_input_of_layers_that_do_not_draw(layer):
+    model = ckpt.apply(Net(layer).cuda().eval(), "full")
+    captured_step(model, lambda: warmed_up(model))
     assert {layer.kept for layer in ckpt.status(model).layers} == {toys.batch().nbytes}
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("make", "cause"), [(Net, "random numbers cannot be drawn again"), (lambda: Net(Doubles).eval(), "Run two steps")]
+    ("make", "policy", "cause"),
+    [
+        (Net, "full", "random numbers cannot be drawn again"),
+        (lambda: Net(Doubles).eval(), "full", "Run two steps"),
+        (lambda: Net().eval(), "full+offload", "a replay would use host memory"),
+    ],
 )
-def test_a_capture_that_keeps_more_is_exact_and_says_why(make, cause, start_capture):
-    start_capture()
+def test_a_capture_that_keeps_more_is_exact_and_says_why(make, policy, cause):
+    def gradients(policy):
+        toys.seed()
+        model = make().cuda()
+        return captured_step(model, lambda: ckpt.apply(warmed_up(model), policy))
+
     with pytest.warns(ckpt.RecomputeWarning, match=f"while a CUDA graph is captured.*{cause}") as warned:
-        toys.assert_same_training(make, toys.one_step, "full", STEPS)
-    assert len(warned) == 1
+        torch.testing.assert_close(gradients(policy), gradients("none"), rtol=1e-4, atol=1e-6)
+    assert len([item for item in warned if item.category is ckpt.RecomputeWarning]) == 1
 
 
 @on_gpu
@@ -265,44 +245,3 @@ def test_graphed_layers_give_the_plain_gradients_on_every_replay(gpu, training):
         return [parameter.grad for parameter in model.parameters()]
 
     torch.testing.assert_close(gradients("full"), gradients("none"), rtol=1e-4, atol=1e-6)
-
-
-# --- Streams
-
-
-def test_the_allocator_is_told_of_each_kept_activation_that_a_recompute_reads(monkeypatch):
-    told, start_group = [], saved.Group.__init__
-
-    def start_with_streams(group):
-        start_group(group)
-        group.device = torch.device("cpu")
-
-    monkeypatch.setattr(saved.Group, "__init__", start_with_streams)
-    monkeypatch.setattr(internals, "current_stream", lambda device: 1)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "side stream")
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: told.append((tensor.data_ptr(), stream)))
-    model, inputs = ckpt.apply(Net(), "full"), []
-    for layer in model.layers:
-        layer.register_forward_pre_hook(lambda _, args: inputs.append((args[0].data_ptr(), "side stream")))
-    toys.one_step(model)
-    assert set(told) == set(inputs)
-
-
-@on_gpu
-@pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
-def test_a_branch_on_a_slow_side_stream_trains_the_same(gpu, policy):
-    side = torch.cuda.Stream(gpu)
-
-    class Branches(Layer):
-        def forward(self, x):
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                branch = self.mlp(x)
-                branch.register_hook(lambda grad: torch.cuda._sleep(20_000_000))
-            attended = self.attend(x)
-            torch.cuda.current_stream().wait_stream(side)
-            branch.record_stream(torch.cuda.current_stream())
-            x.record_stream(side)
-            return x + attended + branch
-
-    assert_close_training(lambda: Net(Branches).to(gpu), policy)

@@ -16,8 +16,7 @@ def tilt(score, batch, head, query, key):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="FlexAttention has no backward on a CPU")
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, toys.long(True)])
 @pytest.mark.parametrize(("policy", "share"), [("selective", 0.75), ("full", 0.1)])
 def test_flex_attention_is_named_exact_and_leaves_the_saving(policy, share, compiled):
     kernel = torch.compile(flex_attention) if compiled else flex_attention
@@ -27,7 +26,7 @@ def test_flex_attention_is_named_exact_and_leaves_the_saving(policy, share, comp
             q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 2, -1)).movedim(-3, 0).transpose(-2, -3)
             return self.proj(kernel(q, k, v, tilt).transpose(-2, -3).flatten(-2))
 
-    model, x = toys.Net(Flex).cuda(), toys.batch(128, "cuda")
+    model, x = toys.Net(Flex).cuda(), toys.batch(128, "cuda")[:1]
 
     def step(model):
         return toys.loss_of(model(x))

@@ -1,148 +1,131 @@
-"""The order of copies and compute: against stand-in streams on any machine, and against CUDA's own under stress."""
+"""The order of `+offload`'s copies and the compute, on CUDA's streams.
 
+The software GPU raises on any two kernels that race. A real card has one stream held back, so that a race would show.
+"""
+
+import functools
 import gc
 
 import pytest
 import torch
 
 import ckpt
+from ckpt import software_gpu
 from ckpt.engine.offload import link
-from tests import streams, toys
-from tests.conftest import NEEDS_GPU
+from tests import toys, waits
 from tests.toys import Net, batch, loss_of
 
-POLICIES = ["full+offload", "selective+offload", "uniform:2+offload", "block:3+offload"]
+pytestmark = pytest.mark.gpu
+POLICIES = ["full+offload", "selective+offload", toys.long("uniform:2+offload"), toys.long("block:3+offload")]
 LAYER_INPUT = 4 * toys.BATCH * toys.TOKENS * toys.WIDTH
 
 
-def with_streams(monkeypatch, without=None):
-    device = streams.Device(without)
-    delayed = streams.DelayedLink(device)
-    monkeypatch.setattr(link, "link_for", lambda _: delayed)
-    return device
-
-
 def deep():
-    return Net(depth=6)
+    return Net(depth=6).cuda()
 
 
 def changing_lengths(model):
     for tokens in (24, 40, 16):
-        loss_of(model(batch(tokens, next(model.parameters()).device))).backward()
+        loss_of(model(batch(tokens, "cuda"))).backward()
 
 
 def two_forwards_and_a_second_backward(model):
-    first, second = (loss_of(model(batch(device=next(model.parameters()).device))) for _ in range(2))
+    first, second = (loss_of(model(batch(device="cuda"))) for _ in range(2))
     first.backward(retain_graph=True)
     (first + second).backward()
 
 
 def backward_of_the_last_layers_alone(model):
-    """The layer below them is prefetched, and never asked for."""
-    return torch.autograd.grad(loss_of(model(batch(device=next(model.parameters()).device))), model.layers[4].up.weight)
+    """The layer below them is prefetched, and never asked for. New tensors then take all the memory that is free."""
+    gradient = torch.autograd.grad(loss_of(model(batch(device="cuda"))), model.layers[4].up.weight)
+    gc.collect()
+    return [*gradient, len([batch(device="cuda") for _ in range(200)])]
 
 
-PROGRAMS = [changing_lengths, two_forwards_and_a_second_backward, backward_of_the_last_layers_alone]
+def backward_on_another_stream(model):
+    """As FSDP and graph capture have it: the stream is not the one of the step before."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        changing_lengths(model)
+    torch.cuda.current_stream().wait_stream(stream)
+    torch.cuda.synchronize()  # the gradients are freed on the main stream
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("policy", POLICIES)
-def test_training_is_identical_however_late_the_copies_run(monkeypatch, policy, program):
-    device = with_streams(monkeypatch)
-    toys.assert_same_training(deep, program, policy)
-    device.run_copies(len(device.copies))
-    assert device.copies
-    assert not device.wrote_to_freed_memory
+PROGRAMS = [
+    changing_lengths,
+    two_forwards_and_a_second_backward,
+    backward_of_the_last_layers_alone,
+    backward_on_another_stream,
+]
+each_program = pytest.mark.parametrize("program", PROGRAMS)
+each_policy = pytest.mark.parametrize("policy", POLICIES)
 
 
+@each_program
+@each_policy
+def test_training_is_identical(policy, program, deterministic):
+    toys.assert_same_training(deep, program, policy, steps=2)
+
+
+@pytest.mark.software_gpu
 @pytest.mark.parametrize(
-    "wait",
+    ("wait", "program"),
     [
-        pytest.param("__init__", id="the offload waits for the kernel that makes its source"),
-        pytest.param("release", id="the source is freed after the offload"),
-        pytest.param("prefetch", id="the reload waits for its memory's last owner"),
-        pytest.param("fetch", id="the compute waits for the reload"),
+        *((wait, program) for wait in list(waits.WAITS)[:4] for program in PROGRAMS),
+        ("free-after-unused-reload", backward_of_the_last_layers_alone),
     ],
 )
-@pytest.mark.parametrize("policy", ["full+offload", "selective+offload"])
-def test_no_wait_can_be_left_out(monkeypatch, policy, wait):
-    with_streams(monkeypatch, without=wait)
-    with pytest.raises((AssertionError, ckpt.RecomputeError)):
-        toys.assert_same_training(deep, changing_lengths, policy)
+@each_policy
+def test_no_wait_can_be_left_out(policy, wait, program):
+    with waits.without(wait) as skipped, pytest.raises(software_gpu.StreamRace, match="no wait puts them in order"):
+        model = ckpt.apply(deep(), policy)
+        for _ in range(2):
+            program(model)
+    assert skipped
 
 
-@pytest.mark.parametrize("without", [None, "__del__"])
-def test_a_reload_that_nothing_asks_for_ends_before_its_memory_is_freed(monkeypatch, without):
-    device = with_streams(monkeypatch, without)
-    backward_of_the_last_layers_alone(model := ckpt.apply(deep(), "full+offload"))
-    gc.collect()
-    device.run_copies(len(device.copies))
-    assert device.wrote_to_freed_memory == (without is not None)
-    del model
-
-
-def test_the_compute_stream_is_looked_up_at_each_use(monkeypatch):
-    device = with_streams(monkeypatch)
-
-    def program(model):
-        loss = loss_of(model(batch()))
-        device.switch_streams()
-        loss.backward()
-        device.switch_streams()
-
-    toys.assert_same_training(deep, program, "full+offload")
-
-
-def test_an_input_leaves_during_its_own_layer_and_comes_back_one_layer_ahead(monkeypatch):
-    device, seen = with_streams(monkeypatch), []
-    model = ckpt.apply(Net(depth=4), "full+offload")
+@pytest.mark.software_gpu
+def test_an_input_leaves_during_its_own_layer_and_comes_back_one_layer_ahead():
+    model, moved = ckpt.apply(Net(depth=4).cuda(), "full+offload"), []
 
     def note(*_):
-        seen.append((len(device.copies), device.done))
+        moved.append(tuple(nbytes / LAYER_INPUT for nbytes in (software_gpu.counters() - start)[2:]))
 
+    toys.one_step(model)
     for layer in model.layers:
         layer.up.register_forward_hook(note)
         layer.up.weight.register_hook(note)
-    for _ in range(2):  # the second has its host memory in one piece for each tensor
-        seen.clear()
-        start = len(device.copies)
-        loss_of(model(batch())).backward()
-    in_flight = [started > done for started, done in seen]
-    assert in_flight == [True, True, True, False, True, True, True, False]
-    assert len(device.copies) - start >= 2 * 3
+    start = software_gpu.counters()
+    toys.one_step(model)
+    assert moved == [(1, 0), (2, 0), (3, 0), (3, 0), (3, 1), (3, 2), (3, 3), (3, 3)]  # to the host, and back
+    assert (software_gpu.counters() - start).waits == 0
 
 
-def test_selective_holds_two_layers_tensors_at_most(monkeypatch):
-    with_streams(monkeypatch)
-    model, x = ckpt.apply(deep(), "selective+offload"), batch()
+def test_selective_holds_two_layers_tensors_at_most():
+    model, x = ckpt.apply(deep(), "selective+offload"), batch(device="cuda")
     report = ckpt.measure(model, lambda model: loss_of(model(x)))
     one_layer = ckpt.status(model).layers[-1].kept
     assert one_layer > 8 * LAYER_INPUT
     assert report.activations <= one_layer + 2 * LAYER_INPUT
 
 
-@pytest.mark.parametrize("slow", [pytest.param(name, marks=NEEDS_GPU) for name in ("side", "compute")])
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("policy", POLICIES)
-def test_real_streams_with_one_of_them_held_back(monkeypatch, policy, program, slow):
+@pytest.mark.real_card("only a card's streams run at different speeds; here every race is found by its order")
+@pytest.mark.parametrize("slow", ["side", "compute"])
+@each_program
+@each_policy
+def test_with_one_stream_held_back(monkeypatch, policy, program, slow, deterministic):
     """Each copy, or each layer, first spins for about a millisecond, while the host runs far ahead."""
-    move = link.StreamLink.move
-
-    def spin(*_):
-        torch.cuda._sleep(2_000_000)
+    move, spin = link.StreamLink.move, functools.partial(torch.cuda._sleep, 2_000_000)
 
     def make():
-        model = deep().cuda()
+        model = deep()
         for layer in model.layers if slow == "compute" else ():
-            layer.down.register_forward_pre_hook(spin)
-            layer.down.weight.register_hook(spin)
+            layer.down.register_forward_pre_hook(lambda *_: spin())
+            layer.down.weight.register_hook(lambda _: spin())
         return model
 
     if slow == "side":
         monkeypatch.setattr(link.StreamLink, "move", lambda *arguments: (spin(), move(*arguments)))
-    torch.use_deterministic_algorithms(True)  # which also fills new memory with NaN
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            toys.assert_same_training(make, program, policy, steps=8)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        toys.assert_same_training(make, program, policy, steps=8)

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ckpt
+from ckpt import software_gpu
 from ckpt.memory.cost import count_flops
 from ckpt.models.expected import expected_activations
 from ckpt.models.shape import Shape
@@ -15,15 +16,16 @@ from ckpt.models.transformer import build
 from tests import toys
 
 LAYERS = 5
+pytestmark = pytest.mark.real_size
 
 
 class Paper:
     """On CUDA the tensors are a few MiB or whole multiples of 2 MiB, so that the allocator rounds little."""
 
-    def __init__(self, device, attention="unfused"):
+    def __init__(self, device, attention="unfused", dropout=0.1):
         self.s, self.b, self.h, self.a = (128, 2, 64, 4) if device.type == "cpu" else (1024, 8, 1024, 16)
         self.device = device
-        self.shape = Shape("gpt", LAYERS, self.h, self.a, self.s, self.b, 0, 0, torch.bfloat16, 0.1, attention)
+        self.shape = Shape("gpt", LAYERS, self.h, self.a, self.s, self.b, 0, 0, torch.bfloat16, dropout, attention)
         self.model, self.step = build(self.shape, device)
         self.sbh = self.s * self.b * self.h
         self.scores = 5 * self.a * self.s / self.h if attention == "unfused" else 0
@@ -36,6 +38,12 @@ class Paper:
     def assert_keeps(self, policy, sbh, whole_layers=LAYERS, **options):
         measured = self.measure(policy, **options).activations
         assert 0.98 * sbh * self.sbh <= measured <= 1.02 * sbh * self.sbh + whole_layers * self.statistics
+
+    def verify(self, policy):
+        """On the software GPU, at a size at which every tensor has values."""
+        small = dataclasses.replace(self.shape, hidden=64, heads=4, groups=0, ffn=0, seq=64, batch=2)
+        model, step = build(small, self.device) if software_gpu.is_running() else (self.model, self.step)
+        ckpt.verify(ckpt.apply(model, policy), step)
 
     def peak_in_sbh(self, policy):
         report = self.measure(policy)
@@ -152,11 +160,10 @@ def test_extra_flops_are_those_of_the_operators_that_each_policy_names(paper):
 
 @pytest.mark.parametrize("policy", ["selective", "full", "uniform:2", "block:2"])
 def test_gradients_are_those_of_no_checkpointing(paper, policy):
-    ckpt.verify(ckpt.apply(paper.model, policy), paper.step)
+    paper.verify(policy)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize(
     ("backend", "kernel"),
     [
@@ -166,14 +173,14 @@ def test_gradients_are_those_of_no_checkpointing(paper, policy):
     ],
 )
 def test_each_fused_cuda_kernel_is_named_meets_the_formulas_and_replays_its_dropout(backend, kernel):
-    paper = Paper(torch.device("cuda"), "fused")
+    paper = Paper(torch.device("cuda"), "fused", dropout=0.125)  # cuDNN drops only in sixteenths
     with sdpa_kernel(backend):
         paper.assert_keeps("none", LAYERS * 34)
         plain = toys.operators_of(paper.model, paper.step)
         for policy, sbh in (("full", 2), ("selective", 20)):
             paper.assert_keeps(policy, LAYERS * sbh)
             assert {layer.attention for layer in ckpt.measure(paper.model, paper.step).layers} == {kernel}
-            ckpt.verify(paper.model, paper.step)
+            paper.verify(policy)
         fused = [name for name in plain.calls if "attention" in name]
         assert [name for name in toys.operators_of(paper.model, paper.step).calls if "attention" in name] == fused
 

@@ -102,7 +102,9 @@ def test_the_lowest_peak_that_an_error_names_and_a_budget_above_it_are_met(name,
     lowest = refusal.value.lowest
     step(ckpt.remove(model)).backward()
     first_under_full = toys.first_step(ckpt.apply(model, "full"), step, device)[1]
-    assert lowest - plain.parameters - plain.gradients <= 1.03 * first_under_full
+    # On CUDA each checksum of a first call takes a 512-byte block, and a plan leaves room for more than are taken.
+    checksums = 2**19 if device.type == "cuda" else 0
+    assert lowest - plain.parameters - plain.gradients <= 1.03 * first_under_full + checksums
     for budget in (lowest, (lowest + plain.peak) // 2):
         assert_fits_and_trains_the_same(model, step, budget, planner, accumulate=True)
 

@@ -9,6 +9,7 @@ import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
 import ckpt
+from ckpt.engine.tiling import sizes
 from ckpt.memory.cost import count_flops
 from tests import tiles, toys
 
@@ -45,7 +46,7 @@ CONFIGS = {
 
 
 @pytest.fixture(scope="module")
-def load(tmp_path_factory):
+def folder(tmp_path_factory):
     """Transformers quantizes weights as it loads them, so they go through a folder."""
 
     @functools.cache
@@ -54,9 +55,15 @@ def load(tmp_path_factory):
         hf.AutoModelForCausalLM.from_config(CONFIGS[name]).save_pretrained(path := tmp_path_factory.mktemp(name))
         return path
 
+    return folder
+
+
+@pytest.fixture
+def load(folder, device):
     def load(name, quantization, dtype=torch.bfloat16, dropout=0.05):
         config = hf.BitsAndBytesConfig(**QUANTIZATIONS[quantization])
-        model = hf.AutoModelForCausalLM.from_pretrained(folder(name), quantization_config=config, dtype=dtype)
+        options = {"quantization_config": config, "dtype": dtype, "device_map": {"": device.type}}
+        model = hf.AutoModelForCausalLM.from_pretrained(folder(name), **options)
         toys.seed()
         targets = ["q_proj", "v_proj"] if name == "experts" else "all-linear"
         adapters = peft.LoraConfig(target_modules=targets, lora_dropout=dropout, init_lora_weights=False)
@@ -89,8 +96,9 @@ def test_8_bit_weights_that_move_their_state_on_the_first_call_are_exact(load, n
 
 
 @pytest.mark.long
-def test_nf4_peaks_no_higher_than_under_torchs_checkpoint_and_selective_halves_it(load):
-    model, ids = load("larger", "nf4"), torch.randint(64, (2, 512))
+@pytest.mark.real_size
+def test_nf4_peaks_no_higher_than_under_torchs_checkpoint_and_selective_halves_it(load, device):
+    model, ids = load("larger", "nf4"), torch.randint(64, (2, 512), device=device)
 
     def peak():
         report = ckpt.measure(model, lambda model: model(ids, labels=ids).loss)
@@ -109,7 +117,7 @@ def test_nf4_peaks_no_higher_than_under_torchs_checkpoint_and_selective_halves_i
 def long_padded_step(model):
     length = int(torch.randint(130, 200, ()))
     ids, mask = torch.randint(64, (2, length)), torch.arange(length) < torch.tensor([[length], [length - 9]])
-    model(ids, mask.long(), labels=ids.masked_fill(~mask, -100)).loss.backward()
+    model(ids.to(model.device), mask.long().to(model.device), labels=ids.masked_fill(~mask, -100)).loss.backward()
 
 
 @pytest.mark.parametrize(
@@ -120,23 +128,25 @@ def long_padded_step(model):
         toys.long("8 bits", torch.bfloat16, 0.05),
     ],
 )
-def test_quantized_weights_under_tiles_match_to_rounding(load, quantization, dtype, tolerance):
+def test_quantized_weights_under_tiles_match_to_rounding(load, quantization, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(sizes, "_LEAST_ON_ACCELERATOR", sizes._LEAST_ON_CPU)
     make = functools.partial(load, "llama", quantization, dtype, dropout=0.0)
     model = tiles.assert_same_to_rounding(make, long_padded_step, "full+tile+offload", tolerance)
     assert min(tiles.tiles_of(model)) > 1
 
 
 @pytest.mark.long
-def test_nf4_linears_run_in_tiles_from_the_first_step_with_fulls_flops(load):
-    ids, figures = torch.randint(64, (8, 256)), {}
+@pytest.mark.real_size
+def test_nf4_linears_run_in_tiles_from_the_first_step_with_fulls_flops(load, device):
+    ids, figures = torch.randint(64, (8 if device.type == "cpu" else 128, 256), device=device), {}
 
     def step(model):
         return model(ids, labels=ids).loss
 
     for policy in ("full", "full+tile+offload"):
         model = ckpt.apply(load("larger", "nf4 in float32", torch.float32), policy)
-        first = toys.first_step(model, step, torch.device("cpu"))[1]
-        figures[policy] = first, toys.first_step(model, step, torch.device("cpu"))[1], count_flops(model, step)
+        first = toys.first_step(model, step, device)[1]
+        figures[policy] = first, toys.first_step(model, step, device)[1], count_flops(model, step)
     (_, peak, flops), (first, steady, tiled_flops) = figures.values()
     assert max(first, steady) < 0.3 * peak
     assert tiled_flops < 1.02 * flops

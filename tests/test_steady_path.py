@@ -12,7 +12,6 @@ import ckpt
 from ckpt.engine.graph import storage
 from ckpt.plans import LayerPlan
 from tests import toys, zoo
-from tests.conftest import NEEDS_GPU
 from tests.toys import Layer, Net, batch, loss_of
 
 every_policy = pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
@@ -209,7 +208,7 @@ def test_a_weight_changed_before_the_backward_is_refused():
         loss.backward()
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("policy", ["selective", "full", "uniform:2"])
 def test_no_step_after_the_first_waits_for_the_gpu(policy, device):
     model, x = ckpt.apply(Net().to(device), policy), batch(device=device)
@@ -220,13 +219,3 @@ def test_no_step_after_the_first_waits_for_the_gpu(policy, device):
             loss_of(model(x)).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("policy", ["selective", "full"])
-def test_no_step_after_the_first_reads_a_tensors_bytes(policy, monkeypatch):
-    """On a GPU, that is what would wait for the device."""
-    model, read = ckpt.apply(Net(), policy), []
-    checksum = storage.checksum
-    monkeypatch.setattr(storage, "checksum", lambda tensor: read.append(tensor.shape) or checksum(tensor))
-    counts = [(toys.one_step(model), len(read))[1] for _ in range(4)]
-    assert 0 < counts[0] == counts[-1]

@@ -27,6 +27,8 @@ def without_attention_dropout(model):
                 setattr(module, name, 0.0)
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        if isinstance(module, nn.TransformerEncoderLayer):  # at ReLU's kink a last bit switches a whole gradient
+            module.activation = nn.functional.gelu
     return model
 
 

@@ -21,6 +21,7 @@ from transformers.models.llama import modeling_llama
 import ckpt
 from benchmarks import stock
 from benchmarks.gpu_parts import Cases
+from benchmarks.real_jobs import liger_in_llama
 from ckpt.memory.cost import time_step
 
 BASELINE = "torch checkpoint"
@@ -46,14 +47,7 @@ def using(family: str) -> contextlib.AbstractContextManager[Any]:
 
         return mock.patch.multiple(modeling_llama, LlamaRMSNorm=TritonRMSNorm, LlamaMLP=TritonMLP)
     if family == "liger":
-        from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary_pos_emb
-
-        return mock.patch.multiple(
-            modeling_llama,
-            LlamaRMSNorm=LigerRMSNorm,
-            LlamaMLP=LigerSwiGLUMLP,
-            apply_rotary_pos_emb=liger_rotary_pos_emb,
-        )
+        return liger_in_llama()
     return contextlib.nullcontext()
 
 

@@ -88,8 +88,7 @@ class Ending:
         else:
             self._leave_to_rerun(self.rerun, staying, outputs)
         for value in recording.graph.values if recording.checked else ():
-            if not value.repeats or value.node is None:
-                value.checksum = None
+            value.checksum, value.expected = None, value.node and value.expected
         for tensor, output in handed_over:
             self._drop_saved_input(storages.find(tensor), output, staying)
         if recording.peers or self.inner_units:
@@ -155,6 +154,20 @@ class Ending:
         )
         if possible and (self.waste is not None or self.layer.stack.engine == "rerun"):
             self.rerun = self.snapshot
+        if self.rerun is not None and self._has_unchecked_reset(self.rerun):
+            self.rerun = None
+
+    def _has_unchecked_reset(self, rerun: LayerNode) -> bool:
+        """A layer that sets a generator's state may take it from somewhere that a rerun cannot rewind.
+
+        A checked call shows whether it does. Until then the layer is replayed, which needs no rewinding.
+        """
+        state = self.layer.state
+        if state.resets_generator or not rerun.generators.were_reset_before(self.recording.draws):
+            return False
+        state.resets_generator = self.recording.checked
+        self.recording.needs_check |= not self.recording.checked
+        return not self.recording.checked
 
     def _settle(self, saved: dict[Value, Saved], roots: Sequence[Value]) -> None:
         """Take the node from each value that is to be saved or cannot be recomputed."""

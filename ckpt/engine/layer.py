@@ -159,6 +159,7 @@ class LayerState:
     stale: bool = True  # it has made values that the placements do not cover
     checks_next_call: bool = True
     always_check: bool = False  # only a checksum has shown a write, so only checksums will show the next
+    resets_generator: bool = False  # and a rerun of it has been checked since
     holds_units: bool = False  # some submodule is a unit of FSDP
     fusing: Sequence[Any] = ()  # see `capture/fused_modules.py`
     attention: set[str] = field(default_factory=set)

@@ -81,8 +81,8 @@ def _warn_of_evicted(layer: Layer, nbytes: int) -> str:
 def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Ending) -> None:
     state, recording = layer.state, recorder.recording
     storages, partitioner = recording.storages, recording.partitioner
-    if recording.checked or recording.met_new_function:
-        state.checks_next_call = layer.stack.checks_next_call = recording.met_new_function
+    if recording.checked or recording.needs_check:
+        state.checks_next_call = layer.stack.checks_next_call = recording.needs_check
     state.always_check = state.always_check or storages.caught_write
     state.saves = len(recording.saves)
     state.evicts = bool(recording.evicted)

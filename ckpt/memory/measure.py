@@ -24,6 +24,7 @@ from ckpt.memory.survey import Survey
 from ckpt.memory.timeline import Mark, Phase, Timeline
 from ckpt.memory.trial import Step, Trial
 from ckpt.memory.watch import Watch, stacks_of
+from ckpt.simulation.targets import CUDA_BLOCK
 
 
 def measure(
@@ -118,10 +119,11 @@ def _weights_of(model: nn.Module) -> list[Tensor]:
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
-    """Each storage counts once, however many tensors share it."""
+    """Each storage counts once, however many tensors share it, and in the allocator's whole blocks."""
     parts = (inner for tensor in tensors for inner in internals.inner_tensors(tensor) if inner.device == device)
     storages = {part.untyped_storage() for part in parts if part.layout is torch.strided}
-    return sum(storage.nbytes() for storage in storages)
+    block = CUDA_BLOCK if device.type == "cuda" else 1
+    return sum(-(-storage.nbytes() // block) * block for storage in storages)
 
 
 def main_device(model: nn.Module) -> torch.device:

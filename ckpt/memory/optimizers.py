@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.engine.graph.storage import tensors_in
-from ckpt.memory.optimizer_names import OF_TORCH, usual_name
+from ckpt.memory.optimizer_names import OF_BITSANDBYTES, OF_TORCH, usual_name
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -23,7 +23,7 @@ def optimizer_maker(optimizer: MakeOptimizer | str | None) -> MakeOptimizer | No
             "optimizer=lambda parameters: torch.optim.AdamW(parameters)."
         )
     name = usual_name(optimizer)
-    if name == "none" or name.endswith("bit"):
+    if name == "none" or name in OF_BITSANDBYTES:
         return None if name == "none" else _of_bitsandbytes(name)
     kind: MakeOptimizer = next(
         getattr(torch.optim, one) for one in OF_TORCH if one.lower() == name.removeprefix("fused-")
@@ -33,10 +33,10 @@ def optimizer_maker(optimizer: MakeOptimizer | str | None) -> MakeOptimizer | No
 
 def _of_bitsandbytes(name: str) -> MakeOptimizer:
     try:
-        from bitsandbytes.optim.adamw import AdamW8bit, AdamW32bit
+        from bitsandbytes.optim import adamw
     except ImportError:
         raise ValueError(f"{name} needs bitsandbytes. Install it with: pip install bitsandbytes") from None
-    return AdamW8bit if name == "adamw8bit" else AdamW32bit
+    return getattr(adamw, OF_BITSANDBYTES[name])  # type: ignore[no-any-return]
 
 
 def state_of(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:

@@ -34,6 +34,7 @@ from ckpt.memory.watch import Watch, stacks_of
 from ckpt.memory.zero import ZeroSharding
 from ckpt.memory.zero_settings import Zero
 from ckpt.policy import Policy
+from ckpt.simulation import quantized
 from ckpt.simulation.allocation_log import NEVER, Block
 from ckpt.simulation.kernels import Kernels
 from ckpt.simulation.link import SimulatedLink
@@ -42,6 +43,7 @@ from ckpt.simulation.session import simulating
 from ckpt.simulation.simulated_tensor import SimulatedTensor, block_of
 from ckpt.simulation.targets import Target
 from ckpt.simulation.variations import Variation
+from ckpt.sizes import format_bytes
 
 ATTENTION = ("fused", "unfused")
 
@@ -199,6 +201,7 @@ class _Run:
         self.scales = bitsandbytes.scales_of(job.model)  # no library shards them
         self.weights: list[Any] = self.sharding.shards if self.sharding else list(job.model.parameters())
         self.leaves: dict[Tensor, Tensor | None] = dict.fromkeys(self.weights)  # each with the gradient that it had
+        self.paged = 0  # bytes of the optimizer's state
         self.optimizer = self._make_optimizer()
         self.reasons: dict[Any, str] = {}
         self.inputs: list[Any] = []
@@ -270,6 +273,7 @@ class _Run:
         tensors = weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)
         states = States._make([*map(_bytes, tensors), self.resident, self.left_over])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions), *filter(None, [self.job.target.note]))
+        notes += (quantized.PAGED.format(format_bytes(self.paged)),) if self.paged else ()
         attached = Attached.of(self.job.model)
         if self.gaps:
             attached = self._fill_gaps(attached)
@@ -302,7 +306,13 @@ class _Run:
         for group in optimizer.param_groups if optimizer else ():
             if group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = self.kernels.is_cuda
+        if self.kernels.is_cuda:
+            quantized.page_states(optimizer, self._leave_out_paged)
         return optimizer
+
+    def _leave_out_paged(self, state: Tensor) -> None:
+        (block,) = _blocks_of([state])
+        self.paged, block.nbytes = self.paged + block.nbytes, 0
 
     def _prepare_backward(self, losses: Sequence[Tensor]) -> list[Tensor]:
         """Returns the leaves that will get a gradient."""

@@ -18,6 +18,7 @@ from ckpt.simulation.allocation_log import AllocationLog, Block
 from ckpt.simulation.outcomes import Outcome, Outcomes, Same, describe, has_rule
 from ckpt.simulation.roofline import Extent
 from ckpt.simulation.simulated_tensor import Lease, SimulatedTensor, block_of, lease_of, window
+from ckpt.simulation.targets import CUDA_BLOCK
 from ckpt.simulation.variations import Variation, could_hold_padding
 
 _aten = torch.ops.aten
@@ -31,7 +32,6 @@ _BYTES_PER_NUMBER = 8
 _SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor, _aten.div_.Tensor))
 # To draw again from the CPU's default generator, the engine holds four of its states.
 _GENERATOR_STATES = 4 * 5056
-_CUDA_ROUNDING = 512
 _ONLY_SIMULATED = frozenset({SimulatedTensor})
 
 
@@ -43,7 +43,7 @@ class Kernels(internals.Mode):
         self.batch: list[contents.Batch] = []
         self.in_step = False  # the model's own tensors have their stand-ins, so any other is an input
         self.is_cuda = outcomes.target.is_cuda
-        self.log = AllocationLog(_CUDA_ROUNDING if self.is_cuda else 1)
+        self.log = AllocationLog(CUDA_BLOCK if self.is_cuda else 1)
         self.assumptions: set[str] = set()
         self.read = functools.partial(contents.evaluate, assumptions=self.assumptions)
         self.paths: dict[int, str] = {}  # of the modules whose blocks are to be labelled

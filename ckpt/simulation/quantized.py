@@ -18,6 +18,11 @@ from ckpt.integrations import bitsandbytes
 
 ATTRIBUTES = frozenset({"quant_state", "CB", "SCB"})  # of a weight, that its module reads
 OUTLIERS = "Which features an 8-bit matmul treats as outliers depends on the weights. They are taken to be none."
+PAGED = (
+    "The paged optimizer keeps {} of state outside torch's allocator, so the peak leaves it out. It lies in the card's "
+    "free memory, and what does not fit there crosses to the host and back in every step."
+)
+_LEAST_PAGED = 100_000  # elements
 
 
 def prepare(model: nn.Module, simulate: Callable[[Tensor], Tensor], on_cuda: bool) -> None:
@@ -27,6 +32,19 @@ def prepare(model: nn.Module, simulate: Callable[[Tensor], Tensor], on_cuda: boo
         attributes |= {name: _with_stand_ins(attributes[name], simulate) for name in ATTRIBUTES & attributes.keys()}
         if on_cuda and hasattr(linear, "state"):
             linear.training = False  # in training mode it would see a CPU tensor, and take the CPU's routine
+
+
+def page_states(optimizer: Any, leave_out: Callable[[Tensor], None]) -> None:
+    """On CUDA a paged optimizer keeps its larger states in managed memory, which is not the allocator's."""
+
+    def get_state_buffer(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        state = torch.zeros_like(weight, dtype=dtype)
+        if weight.numel() >= _LEAST_PAGED:
+            leave_out(state)
+        return state
+
+    if getattr(optimizer, "is_paged", False):
+        optimizer.get_state_buffer = get_state_buffer
 
 
 def _with_stand_ins(item: Any, simulate: Callable[[Tensor], Tensor]) -> Any:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # it is imported only for a device, so that a command refuses
 _MIB = 2**20
 _CONTEXT = 768 * _MIB  # reports range from 430 to 860 MiB
 _LARGEST_FILE = 2**16
+CUDA_BLOCK = 512  # the caching allocator rounds every size up to a multiple of this
 # The software GPU's name ends in this, so that no figure from it passes for a real card's.
 SOFTWARE_GPU = " (software GPU)"
 

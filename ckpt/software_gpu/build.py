@@ -21,6 +21,9 @@ from ckpt.software_gpu.errors import Unavailable
 _SOURCES = Path(__file__).with_name("c")
 _NAME = "libcuda.so.1"
 _CUDA = "13"
+# cuDNN's front end opens these by name, which goes past what is preloaded. Empty libraries lead it back to ours.
+_ALIASES = (f"libcudart.so.{_CUDA}", "libcudnn.so.9")
+PRELOADED = (_NAME, *_ALIASES)
 _INSTALL = "Install PyPI's build for Linux, in a new virtual environment: pip install torch"
 # Each header that c/ includes, or that one of those does, with the distribution that ships it.
 _HEADERS = {
@@ -41,7 +44,7 @@ def require_linux() -> None:
         raise Unavailable(f"The software GPU needs Linux, and this is {platform.system()}. Use WSL or a container.")
 
 
-def library() -> Path:
+def library_folder() -> Path:
     """Raises `Unavailable` where it cannot be built."""
     require_linux()
     _require_cuda_build()
@@ -57,7 +60,7 @@ def library() -> Path:
                 f"The software GPU cannot be built in {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to a "
                 "folder that can be written."
             ) from None
-    return folder / _NAME
+    return folder
 
 
 def _require_cuda_build() -> None:
@@ -94,19 +97,25 @@ def _compile(includes: list[Path], folder: Path) -> None:
                 f"The software GPU is compiled on first use, and there is no {program} here. Install a C compiler, as "
                 "with: apt-get install gcc. CC names another one."
             )
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as draft:
-        written, built = Path(draft, "stubs.c"), Path(draft, _NAME)
-        written.write_text(stubs.source(includes))
-        # -Bsymbolic: the library's calls to its own functions must not reach NVIDIA's, which have the same names.
-        options = ["-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-Bsymbolic,-soname,{_NAME}", "-o", built]
-        command = [*compiler, *options, *(f"-I{path}" for path in includes), *_SOURCES.glob("*.c"), written, "-ldl"]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")  # type: ignore[arg-type]
+
+    def link(name: str, *arguments: object) -> None:
+        command = [*compiler, "-O1", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, *map(str, arguments)]
+        done = subprocess.run(command, cwd=draft, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise Unavailable(
                 f"{compiler[0]} could not compile the software GPU. Set CC to a working gcc or clang. It said:\n"
                 f"{done.stderr[-2000:]}"
             )
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as draft:
+        Path(draft, "stubs.c").write_text(stubs.source(includes))
+        # -Bsymbolic: the library's calls to its own functions must not reach NVIDIA's, which have the same names.
+        options = "-pthread", "-Wl,-Bsymbolic", *(f"-I{path}" for path in includes)
+        link(_NAME, *options, *_SOURCES.glob("*.c"), "stubs.c", "-ldl")
+        for alias in _ALIASES:
+            Path(draft, "versions").write_text(f"{alias} {{}};")  # what links against NVIDIA's asks for this version
+            link(alias, "-Wl,--no-as-needed,--version-script=versions", _NAME)
         Path(draft, "libcuda.so").symlink_to(_NAME)  # Triton links against this name
-        for name in ("libcuda.so", _NAME):
+        for name in (*_ALIASES, "libcuda.so", _NAME):
             Path(draft, name).replace(folder / name)

@@ -18,7 +18,7 @@ def for_card(target: Target, gpus: int = 1, values: str = "all") -> dict[str, st
         raise ValueError(f"The software GPU plays a CUDA card, which {target.name} is not. Use one of {cards}.")
     if gpus > _MOST_GPUS:
         raise ValueError(f"The software GPU has {_MOST_GPUS} cards at most, not {gpus}.")
-    library = build.library()
+    folder = str(build.library_folder())
     card = {
         "NAME": f"NVIDIA {target.name.upper()[:200]}{SOFTWARE_GPU}",
         "CAPABILITY": f"{target.capability:.1f}",
@@ -33,11 +33,13 @@ def for_card(target: Target, gpus: int = 1, values: str = "all") -> dict[str, st
         # Autotuners store their choices, and those made here must not reach a real card of the same kind.
         "TRITON_CACHE_DIR": str(build.cache_folder() / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(build.cache_folder() / "inductor"),
+        # Transformers would fetch C++ kernels from the Hub, whose values nothing here can compute.
+        **({"USE_HUB_KERNELS": "0"} if values == "all" else {}),
         **inherited,
         **{f"CKPT_SOFTWARE_GPU_{name}": str(value) for name, value in card.items()},
         **variables_to_load(startup.__file__),
         # By name, since LD_PRELOAD cannot hold a path with a space in it.
-        "LD_PRELOAD": put_first(library.name, "LD_PRELOAD"),
-        "LD_LIBRARY_PATH": put_first(str(library.parent), "LD_LIBRARY_PATH"),
-        "TRITON_LIBCUDA_PATH": str(library.parent),
+        "LD_PRELOAD": put_first(" ".join(build.PRELOADED), "LD_PRELOAD"),
+        "LD_LIBRARY_PATH": put_first(folder, "LD_LIBRARY_PATH"),
+        "TRITON_LIBCUDA_PATH": folder,
     }

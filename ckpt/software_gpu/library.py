@@ -16,8 +16,8 @@ VALUES = ("none", "small", "all")  # in the order of c/device.h
 on_change: list[Callable[[str], None]] = []
 
 _SIGNATURES = {
-    "software_gpu_begin": (c_uint64, [c_int, c_void_p]),
-    "software_gpu_end": (None, []),
+    "software_gpu_begin": (c_uint64, [c_int, c_void_p, c_bool]),
+    "software_gpu_end": (None, [c_bool]),
     "software_gpu_access": (None, [c_int, c_void_p, c_char_p, c_void_p, c_size_t, c_int]),
     "software_gpu_take_race": (c_char_p, []),
     "software_gpu_has_values": (c_bool, [c_void_p]),

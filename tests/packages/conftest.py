@@ -1,18 +1,23 @@
+import importlib
+import os
 from pathlib import Path
 
 import pytest
 
-from tests.packages import environment, standins
+from tests.packages import environment
 
-if environment.STOOD_IN:
-    standins.install()
+if environment.UNDER_RUN:
+    # The packages would compile their pointwise helpers, which takes minutes.
+    os.environ.setdefault("NVTE_TORCH_COMPILE", "0")
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    importlib.import_module("tests.packages.flash_standins").install()
+    importlib.import_module("tests.packages.te_values").install()  # Transformer Engine looks for flash-attn on import
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With real kernels these are GPU tests."""
     for item in items:
-        if not environment.STOOD_IN and item.path.is_relative_to(Path(__file__).parent):
+        if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.gpu)
 
 

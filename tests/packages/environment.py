@@ -1,23 +1,26 @@
-"""Whether these tests run on stand-in kernels, on real ones, or not at all."""
+"""Whether these tests run on the software GPU that `run` starts, on a real card, or not at all."""
 
+import collections
 import importlib
 import os
 
 import pytest
 import torch
 
-STOOD_IN = os.environ.get("CKPT_STAND_INS") == "1"
-DEVICE = torch.device("cpu" if STOOD_IN else "cuda")
+from ckpt import software_gpu
 
-counts_launches = pytest.mark.skipif(not STOOD_IN, reason="looks inside the stand-in kernels")
+UNDER_RUN = os.environ.get("CKPT_PACKAGES_RUN") == "1"
+DEVICE = torch.device("cuda")
+
+launches = collections.Counter()  # of each kernel that is given values on the software GPU
 
 
 def require(package):
     """Import a package, or skip the calling test module. Under `run` nothing is skipped."""
-    if STOOD_IN:
+    if UNDER_RUN:
         return importlib.import_module(package)
-    if not torch.cuda.is_available():
-        pytest.skip(f"{package} needs a GPU, or the stand-in kernels of tests/packages/run", allow_module_level=True)
+    if software_gpu.is_running() or not torch.cuda.is_available():
+        pytest.skip(f"{package} needs a real card, or the environment of tests/packages/run", allow_module_level=True)
     try:
         return importlib.import_module(package)
     except (ImportError, OSError, RuntimeError) as error:  # Transformer Engine raises all three

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.packages.environment import DEVICE, STOOD_IN, require
+from tests.packages.environment import DEVICE, UNDER_RUN, require
 from tests.packages.training import weighted_mean
 
 WIDTH, HEADS, TOKENS, BATCH, DEPTH = 64, 4, 64, 2, 3
@@ -27,7 +27,7 @@ def _varlen(qkv):
 def _version(number):
     if number == 4:
         return require("flash_attn.cute.interface")
-    return require("hopper.flash_attn_interface" if STOOD_IN else "flash_attn_interface")
+    return require("hopper.flash_attn_interface" if UNDER_RUN else "flash_attn_interface")
 
 
 def _later_dense(number, qkv):

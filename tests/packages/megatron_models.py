@@ -10,7 +10,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.training.argument_utils import core_transformer_config_from_args
 from megatron.training.arguments import add_megatron_arguments, validate_args
 
-from tests.packages.environment import DEVICE, STOOD_IN
+from tests.packages.environment import DEVICE
 from tests.packages.training import train
 
 WIDTH, TOKENS, BATCH, VOCABULARY = 64, 64, 2, 32
@@ -25,7 +25,7 @@ _SHAPE = f"""
 @contextlib.contextmanager
 def one_rank():
     distributed = torch.distributed
-    distributed.init_process_group("gloo" if STOOD_IN else "nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     yield
     parallel_state.destroy_model_parallel()
@@ -54,7 +54,6 @@ def forward(model, index=0):
     tokens, labels = torch.randint(VOCABULARY, (2, BATCH, TOKENS), device=DEVICE)
     positions = torch.arange(TOKENS, device=DEVICE).expand(BATCH, -1)
     future = torch.ones(1, 1, TOKENS, TOKENS, dtype=torch.bool, device=DEVICE).triu(1)
-    # Megatron's own loss all-reduces, and gloo may free the operands on its thread, where the meter cannot see it.
     return torch.nn.functional.cross_entropy(model(tokens, positions, future).flatten(0, 1), labels.flatten())
 
 

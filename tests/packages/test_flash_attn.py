@@ -3,8 +3,7 @@
 import pytest
 
 import ckpt
-from tests.packages.environment import counts_launches, require
-from tests.packages.standins.raw import launches
+from tests.packages.environment import launches, require
 from tests.packages.training import POLICIES, differences, train
 
 require("flash_attn")
@@ -22,7 +21,7 @@ def test_dropout_in_and_after_the_kernel_stays_exact(policy, engine, attend):
     assert not differences(train(ckpt.apply(build(attend), policy, engine=engine), forward), expected)
 
 
-@counts_launches
+@pytest.mark.software_gpu
 @each_form
 @pytest.mark.parametrize("engine", ["auto", "rerun"])
 def test_selective_never_redoes_the_kernel(engine, attend):

@@ -1,4 +1,4 @@
-"""With no ckpt: the packages train on the stand-ins, repeat exactly, and hide what their real kernels hide."""
+"""With no ckpt: the packages train, repeat exactly, and have the gradients of plain autograd."""
 
 import functools
 
@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.packages.environment import DEVICE, counts_launches, require
-from tests.packages.standins.raw import launches
+from tests.packages.environment import DEVICE, launches, require
 from tests.packages.training import differences, gradients, train
 
 te = require("transformer_engine.pytorch")
@@ -76,14 +75,14 @@ def test_fp8_gradients_are_near_those_of_fp32(recipe, layer):
     assert 1e-3 < distance(second_gradients(recipe), second_gradients("fp32")) < 0.2
 
 
-@counts_launches
+@pytest.mark.software_gpu
 @pytest.mark.parametrize(
     ("backend", "kernel"), [("unfused", "scaled_masked_softmax_forward"), ("flash", "fwd"), ("fused", "fused_attn_fwd")]
 )
 def test_each_te_attention_backend_has_the_gradients_of_sdpa(backend, kernel, monkeypatch):
     te_models.use_attention(backend, monkeypatch)
     (attention,) = te_models.build(functools.partial(te.DotProductAttention, 4, 16), depth=1).layers
-    qkv = [torch.randn(64, 2, 4, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    qkv = [torch.randn(64, 2, 4, 16, dtype=torch.bfloat16, device=DEVICE, requires_grad=True) for _ in range(3)]
     launches.clear()
     expected = F.scaled_dot_product_attention(*(t.permute(1, 2, 0, 3) for t in qkv), is_causal=True)
     outputs = attention(*qkv), expected
@@ -91,7 +90,7 @@ def test_each_te_attention_backend_has_the_gradients_of_sdpa(backend, kernel, mo
     assert launches[kernel] == 1
 
 
-@counts_launches
+@pytest.mark.software_gpu
 def test_fp8_scale_update_agrees_with_the_python_one_of_te(monkeypatch):
     expected = te_models.trained(te_models.build(), "delayed")
     monkeypatch.setenv("NVTE_UNFUSED_FP8_UPDATE", "1")

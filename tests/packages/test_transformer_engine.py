@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import ckpt
-from tests.packages.environment import DEVICE, counts_launches, require
-from tests.packages.standins.raw import launches
+from tests.packages.environment import DEVICE, launches, require
 from tests.packages.training import POLICIES, differences, gradients, train
 
 te = require("transformer_engine.pytorch")
@@ -212,7 +211,7 @@ def test_report_names_the_attention_backend(backend, name, policy, monkeypatch):
     assert [name in layer.attention for layer in report.layers] == [True] * 3
 
 
-@counts_launches
+@pytest.mark.software_gpu
 @may_save_nothing
 @pytest.mark.parametrize("engine", ["auto", "rerun"])
 @pytest.mark.parametrize(("backend", "kernel"), [("flash", "fwd"), ("fused", "fused_attn_fwd")])

@@ -26,7 +26,7 @@ from ckpt.engine.capture.recording import COMMUNICATES, Recording
 from ckpt.engine.capture.routes import GET_DATA, Route
 from ckpt.engine.capture.storages import NO_TENSOR, SUBCLASS, Slot
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
+from ckpt.engine.graph.op_info import Kind, OpInfo, argument, custom_kernels_may_differ, written_places
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Value, Verdict
 from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime import randomness
@@ -303,7 +303,7 @@ class Functions:
     def _learn(self, running: _Running) -> FunctionInfo | None:
         log = running.operators
         if log is None or running.node is None:
-            self.recording.met_new_function |= running.node is not None
+            self.recording.needs_check |= running.node is not None
             self.recording.peers += [(group, False) for group in log.info.peers] if log else []
             return None
         info, at_risk = log.info, {ref(tensor.untyped_storage()) for tensor in running.at_risk.values()}
@@ -365,11 +365,9 @@ class Functions:
             self.recording.place(value, node, tensor)
             value.weight = all(source.weight for source in node.inputs)
         if self.recording.checked:
-            # Not on a GPU, where a raw kernel may add in no fixed order, nor for what it saves, which may be padded.
-            whole = tensor.nbytes == value.nbytes and position < SAVES
-            value.repeats = tensor.is_cpu and whole and all(source.repeats for source in (node.inputs if node else ()))
-            value.unordered |= not tensor.is_cpu or any(source.unordered for source in (node.inputs if node else ()))
-            value.checksum = storage.checksum(tensor)
+            whole = tensor.nbytes == value.nbytes and position < SAVES  # what it saves may be padded
+            unordered = value.tolerance > 0 or (tensor.is_floating_point() and custom_kernels_may_differ(tensor.is_cpu))
+            value.prepare_check(tensor, node.inputs if node else (), whole, unordered)
         return value
 
     def _find_only_result(self, running: _Running) -> None:

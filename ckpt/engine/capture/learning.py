@@ -55,7 +55,8 @@ class Product(NamedTuple):
     name: tuple[str, int, int] | None = None  # its operator, which of the call's it is, and which of that one's results
     decides: bool = False  # routing's indices, which are saved so that a tie cannot break another way
     blank: bool = False
-    repeats: bool = False
+    comparable: bool = False  # its kernel fills all of its storage
+    is_mask: bool = False  # a dropout's, which owes nothing to the content of the call's arguments
 
 
 class Step(NamedTuple):
@@ -181,9 +182,11 @@ class CallInfo:
             (index, result), info = origin, entries[origin[0]].info
             name = labels[index], labels[:index].count(labels[index]), 0 if info.attention else result
             whole = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes() or position >= ARGUMENTS
-            repeats = whole and result == 0 and not info.allocates  # kernels pad their lesser results with anything
+            is_mask = info.masks and result == 1
+            # Kernels pad their lesser results with anything.
+            comparable = whole and (result == 0 or is_mask) and not info.allocates
             decides = info.decides and not tensor.is_floating_point()
-            product = Product(place, position, name, decides, info.allocates, repeats)
+            product = Product(place, position, name, decides, info.allocates, comparable, is_mask)
             part = _part(call, log, heavy, index, product, tensor)
             if part is Part.CAST:
                 steps.append(_cast(product, tensor.dtype, entries[index].argument or 0))

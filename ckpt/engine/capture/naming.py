@@ -80,16 +80,16 @@ class Namer:
         if product.blank:
             value.blank, slot.own = True, NO_TENSOR
         if recording.checked:
-            self._note_checksum(value, node, product, outcome, tensor)
+            self._prepare_check(value, node, product, outcome, tensor)
             slot.own = NO_TENSOR
 
-    def _note_checksum(self, value: Value, node: Node, product: Product, outcome: Outcome, tensor: Tensor) -> None:
+    def _prepare_check(self, value: Value, node: Node, product: Product, outcome: Outcome, tensor: Tensor) -> None:
         unordered = any(has_no_fixed_order(info, tensor.is_cpu) for info in outcome.operators)
         self.recording.storages.met_unordered |= unordered
-        value.unordered = unordered or any(source.unordered for source in node.inputs)
-        ordered = not unordered and all(source.repeats for source in node.inputs)
-        value.repeats = product.decides or (product.repeats and ordered)
-        value.checksum = storage.checksum(tensor)
+        sources = () if product.is_mask else node.inputs
+        value.prepare_check(tensor, sources, product.comparable, unordered)
+        if product.decides:  # it is saved, so what reads it gets the same bytes
+            value.comparable = True
 
 
 def _is_intensive(node: Node, outcome: Outcome) -> bool:

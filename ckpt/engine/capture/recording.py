@@ -44,7 +44,7 @@ class Recording:
     altered = False  # an outer dispatch mode changed a result
     learnt = False  # a new kind of call ran under the dispatch mode
     has_untried = False  # some custom Function or operator has yet to be tried out
-    met_new_function = False  # on a call that is not checked, where it cannot be learnt
+    needs_check = False  # it is not checked itself, and met what only a checked call can learn, such as a new Function
     drew_in_graph = False  # see `Draw.is_in_graph`
     needs_operators = False  # something that matters ran outside every torch function
     assigns_data = False  # to a tensor that autograd had saved

@@ -15,6 +15,8 @@ from torch.nn import Parameter
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import custom_kernels_may_differ
+from ckpt.engine.graph.sketch import tolerance_for
 from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.graph.values import Graph, Placement, Value
 from ckpt.engine.parallel.wrappers import local_of
@@ -94,7 +96,8 @@ class Storages:
     def opaque_value(self, tensor: Tensor, why: str) -> Value:
         value = Value(tensor.untyped_storage().nbytes())
         value.opaque, self.opaque = why, self.opaque or why or None
-        value.unordered = self.met_unordered or not tensor.is_cpu  # nothing is known of the kernel that made it
+        if self.checked and (self.met_unordered or custom_kernels_may_differ(tensor.is_cpu)):
+            value.tolerance = tolerance_for(tensor.dtype)  # nothing is known of the kernel that made it
         self.graph.values.append(value)
         self.hold(value, tensor)
         return value

@@ -19,7 +19,8 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import must_repeat
+from ckpt.engine.graph.op_info import custom_kernels_may_differ
+from ckpt.engine.graph.sketch import LEAST_TOLERANCE
 from ckpt.engine.graph.values import Node, Placement, Value, Verdict
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.executor import Executor
@@ -42,7 +43,7 @@ def try_out(recording: Recording, needed: Collection[Value]) -> bool:
             _judge(verdict, _difference(node, values), values[0].residual.tensor.device)
             recording.learnt = True
         if verdict.unordered:
-            _waive_checks(recording, values)
+            _waive_checksums(recording, values)
         if not verdict.passed:
             lost = recording.storages.has_lost = True
             why = verdict.reason_to_save(f"the Function or operator {node.traits.label}")
@@ -54,16 +55,17 @@ def try_out(recording: Recording, needed: Collection[Value]) -> bool:
 
 def _judge(verdict: Verdict, difference: float, device: torch.device) -> None:
     verdict.unordered = 0 < difference <= 1
-    verdict.passed = difference == 0 or (verdict.unordered and device.type != "cpu" and not must_repeat())
+    verdict.passed = difference == 0 or (verdict.unordered and custom_kernels_may_differ(device.type == "cpu"))
 
 
-def _waive_checks(recording: Recording, values: list[Value]) -> None:
-    """For these values, and for what is made from them."""
+def _waive_checksums(recording: Recording, values: list[Value]) -> None:
+    """For these values, and for what is made from them. It is too late to take sketches in their place."""
     reached = set(values)
     for value in recording.graph.values:
         if value in reached or (value.node is not None and not reached.isdisjoint(value.node.inputs)):
             reached.add(value)
-            value.unordered, value.repeats = True, False
+            if not value.tolerance:
+                value.tolerance, value.expected = LEAST_TOLERANCE, None
 
 
 def _difference(node: Node, values: list[Value]) -> float:

@@ -184,7 +184,12 @@ def has_no_fixed_order(info: OpInfo, on_cpu: bool) -> bool:
         return info.unordered_on_cpu and torch.get_num_threads() > 1 and not must_repeat()
     if info.convolves:
         return torch.backends.cudnn.benchmark or not (torch.backends.cudnn.deterministic or must_repeat())
-    return info.kind is Kind.FOREIGN or (info.unordered and not must_repeat())
+    return (info.kind is Kind.FOREIGN or info.unordered) and not must_repeat()
+
+
+def custom_kernels_may_differ(on_cpu: bool) -> bool:
+    """On a GPU any of them may add with atomics, even one that gave the same bytes when it was tried out."""
+    return not (on_cpu or must_repeat())
 
 
 def must_repeat() -> bool:

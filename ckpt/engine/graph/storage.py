@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.engine.graph.sketch import Sketch, can_sketch, sketch_of
 
 # dtype, size, stride, offset, and the lazy conjugate and negative bits
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
@@ -121,6 +122,14 @@ def checksum(tensor: Tensor) -> Checksum | None:
         return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
+def sketch(tensor: Tensor, tolerance: float) -> Sketch | None:
+    """Of its whole storage. None where nearness means nothing, as for indices, or where there is no data."""
+    if not (can_sketch(tensor.dtype) and internals.has_data(tensor)):
+        return None
+    with internals.kernels_only():
+        return sketch_of(whole(tensor, tensor.dtype), tolerance)
+
+
 def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
     """A bound for storages of these sizes. Taking a checksum needs a few rows of sums. It then stays."""
     summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
@@ -128,7 +137,10 @@ def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
     return rows + 4 * len(summed) * (512 if on_cuda else 8)
 
 
-def matches(tensor: Tensor, expected: Checksum) -> bool:
+def matches(tensor: Tensor, expected: Checksum | Sketch) -> bool:
+    if isinstance(expected, Sketch):
+        with internals.kernels_only():
+            return expected.is_near(whole(tensor, expected.dtype))
     found = checksum(tensor)
     return found is None or int(found) == int(expected)
 

@@ -14,7 +14,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.sketch import Sketch, tolerance_for
 from ckpt.engine.graph.storage import Checksum, Layout
 from ckpt.errors import RecomputeError
 from ckpt.plans import ValueName
@@ -49,9 +51,11 @@ class Value:
     resident = False  # it is a weight or a buffer itself, and so is there anyway
     blank = False  # fresh from `empty`
     opaque: str | None = None  # why no node can make it, if running the whole layer again could
-    repeats = True  # its node gives the same bytes each time: none is uninitialised, or summed in no fixed order
-    unordered = False  # on a checked call: a kernel that adds in no fixed order may have had a part in it
-    checksum: Checksum | None = None
+    # These four are set on a checked call. See NOTE [Checksums and sketches].
+    comparable = True  # no uninitialised byte had a part in it, as a kernel's padding would be
+    tolerance = 0.0  # above zero if a kernel that adds in no fixed order may have had a part in it
+    checksum: Checksum | None = None  # shows a write while its layer runs
+    expected: Checksum | Sketch | None = None  # what a recomputed tensor is compared with
     position = 0  # among its node's products
     layout: Layout | None = None  # of its own tensor, on a call that looks closely
     rebuilds = 0  # under nested groups, it is saved once it has been recomputed this many times
@@ -62,6 +66,16 @@ class Value:
     @property
     def available(self) -> bool:
         return self.residual is not None or self.node is not None
+
+    def prepare_check(self, tensor: Tensor, sources: Sequence[Value], comparable: bool, unordered: bool) -> None:
+        """The two flags are of the kernel that has just made `tensor` from `sources`."""
+        self.comparable = comparable and all(source.comparable for source in sources)
+        self.tolerance = max((source.tolerance for source in sources), default=0.0)
+        if self.tolerance or unordered:
+            self.tolerance = max(self.tolerance, tolerance_for(tensor.dtype))
+        self.checksum = storage.checksum(tensor)
+        if self.comparable:
+            self.expected = storage.sketch(tensor, self.tolerance) if self.tolerance else self.checksum
 
 
 class Verdict:

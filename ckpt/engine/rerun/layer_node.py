@@ -20,6 +20,7 @@ from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Slot, Storages
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OpInfo
+from ckpt.engine.graph.sketch import Sketch, tolerance_for
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits, Value
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.parallel.evicted import WeightView
@@ -54,7 +55,7 @@ class LayerNode(Node):
         self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
         self.function_modes = internals.function_modes()
         self.kernel_settings = Settings(EVERY_SWITCH)
-        self.expected: dict[int, storage.Checksum] = {}  # of a checked call's outputs
+        self.expected: dict[int, storage.Checksum | Sketch] = {}  # of a checked call's outputs
         self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
         self.outputs: list[weakref.ref[Value]] = []  # they last only if a later layer is recomputed from them
         self.skipped: dict[tuple[Any, int], Skipped] = {}
@@ -115,12 +116,14 @@ class LayerNode(Node):
         return value
 
     def expect(self, storages: Storages, outputs: Sequence[Tensor]) -> None:
-        """Note a checked call's outputs, where a rerun must give the same bytes."""
+        """Note what a checked call returned, for the rerun to be compared with."""
         for position, tensor in enumerate(outputs):
             slot = storages.find(tensor) if storage.is_plain(tensor) else None
-            whole = slot is not None and not slot.value.unordered and tensor.nbytes == slot.value.nbytes
-            if whole and (checksum := storage.checksum(tensor)) is not None:
-                self.expected[position] = checksum
+            if slot is not None and tensor.nbytes == slot.value.nbytes:
+                tolerance = slot.value.tolerance and max(slot.value.tolerance, tolerance_for(tensor.dtype))
+                expected = storage.sketch(tensor, tolerance) if tolerance else storage.checksum(tensor)
+                if expected is not None:
+                    self.expected[position] = expected
 
     def _has_without_rerun(self, slot: Slot, keeps_some: bool) -> bool:
         if slot.external or slot.argument:
@@ -129,11 +132,10 @@ class LayerNode(Node):
 
     def _make_from_rerun(self, recording: Recording, handle: Saved, position: int) -> None:
         slot = handle.slot
-        compare = recording.checked and slot is not None and not slot.value.unordered
         value = Value(0 if slot is None else slot.value.nbytes, self)
         value.position, value.layout = SAVES + position, slot and storage.layout_of(handle.tensor)
-        if compare and slot.value.repeats and slot.value.name is not None:
-            value.checksum = slot.value.checksum
+        if slot is not None and slot.value.name is not None:
+            value.expected = slot.value.expected
         handle.drop(recording.group, value, None)
 
     def _can_make(self, value: Value) -> bool:
@@ -188,7 +190,6 @@ class LayerNode(Node):
             if value.node is not self:
                 skipped.arguments.append((index, position, value.layout))
                 value.node, value.position, value.residual, value.saved = self, position, None, True
-                value.checksum = None if value.unordered else value.checksum
         return inside
 
     def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
@@ -263,8 +264,8 @@ class LayerNode(Node):
     def mismatch(self, difference: str) -> RecomputeError:
         return RecomputeError(
             f"{self.layer}: running the layer again gave {difference}. It depends on something that a rerun cannot "
-            "restore, such as a global variable or a kernel that is not deterministic. Use engine='replay', which "
-            "runs the layer's Python once."
+            "restore, such as a global variable, a generator's state that is kept outside the layer, or a kernel that "
+            "is not deterministic. Use engine='replay', which runs the layer's Python once."
         )
 
 

@@ -212,7 +212,7 @@ class Executor:
             raise node.mismatch("fewer tensors")
         if (expected := value.layout) is not None and not storage.is_equivalent(storage.layout_of(tensor), expected):
             raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(expected[1])})")
-        if value.checksum is not None and not storage.matches(tensor, value.checksum):
+        if value.expected is not None and not storage.matches(tensor, value.expected):
             raise node.mismatch("other values")
         if value.rebuilds:  # nested groups: an input that is recomputed on the way to a later one is saved in time
             value.rebuilds -= 1

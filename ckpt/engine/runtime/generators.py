@@ -13,8 +13,8 @@ import torch
 
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import SMALL_BUFFER
-from ckpt.engine.runtime.randomness import default_generator
-from ckpt.integrations import megatron, transformer_engine
+from ckpt.engine.runtime.randomness import Draw, default_generator
+from ckpt.integrations import rng_trackers
 
 _Source = tuple[Callable[[], Any], Callable[[Any], None]]  # how to read a state, and how to set it
 
@@ -30,13 +30,22 @@ class Generators:
                 self.include(item, item.clone_state())
             elif source := _source_of(item):
                 sources.append(source)
-        for table in (megatron.tracker_states, transformer_engine.tracker_states):
-            if table():
-                sources.append((functools.partial(_read_tracker, table), functools.partial(_write_tracker, table)))
+        for table in rng_trackers.tables():
+            sources.append((functools.partial(_read_tracker, table), functools.partial(_write_tracker, table)))
         self.states = [(get, put, get()) for get, put in sources]
 
     def include(self, generator: torch.Generator, state: torch.Generator) -> None:
         self.copies.setdefault(internals.identity_of(generator), (generator, state))
+
+    def were_reset_before(self, draws: Iterable[Draw]) -> bool:
+        """Whether some draw did not start where the last one ended, as under a tracker or after `manual_seed`."""
+        reached = {identity: state for identity, (_, state) in self.copies.items()}
+        for draw in draws:
+            identity = internals.identity_of(draw.generator)
+            if not _same(reached.get(identity, draw.before), draw.before):
+                return True
+            reached[identity] = draw.after
+        return False
 
     def have_moved(self) -> bool:
         now = [*(generator for generator, _ in self.copies.values()), *(get() for get, _, _ in self.states)]

@@ -15,6 +15,7 @@ from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.op_info import custom_kernels_may_differ
 from ckpt.engine.graph.values import Node, Traits, Value
 from ckpt.engine.runtime.saved import Saved
 from ckpt.engine.runtime.settings import call_settings
@@ -108,9 +109,8 @@ class Recorded(Unrecorded):
             recording.graph.values.append(value)
             recording.place(value, node, tensor)
             if recording.checked:
-                value.unordered = program.is_custom or any(source.unordered for source in inputs)
-                value.repeats = not value.unordered and all(source.repeats for source in inputs)
-                value.checksum = storage.checksum(tensor)
+                unordered = program.is_custom and custom_kernels_may_differ(tensor.is_cpu)
+                value.prepare_check(tensor, inputs, comparable=True, unordered=unordered)
         if can_repeat:
             recording.graph.nodes.append(node)
 

@@ -51,10 +51,12 @@ typedef struct Stream {
   uint64_t capture;  // the graph that it is being captured into, or 0
   Clock *seen;
 } Stream;
+extern __thread uint64_t order_started;  // how many kernels this thread has started
 void order_start(Stream *stream);
 void order_access(Stream *stream, const char *what, const void *start, size_t size, bool writes);
 void order_record(Stream *stream, Clock *event);
 void order_wait(Stream *stream, const Clock *event);
+bool order_host_knows(const Clock *event);
 void order_host_waits(const Clock *event);
 void order_host_waits_for_stream(Stream *stream);
 void order_host_waits_for_device(int device);
@@ -64,7 +66,7 @@ const char *order_take_race(void);
 Stream *stream_of(cudaStream_t handle, int device);
 
 // kernels.c
-extern __thread int covered;  // above 0 while Python is about to compute what the launches would have
+extern __thread bool is_inside_a_kernel;  // its host code is running, and Python will compute its result after that
 cudaError_t launch(const char *library_call, const void *kernel);
 
 #pragma GCC visibility pop

@@ -189,6 +189,9 @@ ANSWER(CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int
 
 // --- The driver's functions by name, as torch and Triton ask for them
 
+// NVIDIA's own libraries ask for tables of undocumented functions. NVRTC does without.
+CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 static void *own_function(const char *name) {
   Dl_info self;
   char second_version[256];

@@ -1,7 +1,8 @@
 // Launches, which run nothing, and the calls with which Python says what a kernel would have read and written.
 #include "device.h"
 
-__thread int covered;
+__thread bool is_inside_a_kernel;
+static __thread int covered;  // above 0 where Python answers for what the launches would have computed
 
 // The names of the kernels that libraries have registered, for one error message.
 typedef struct Name {
@@ -88,14 +89,18 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction fun
 
 // --- For values/launch.py. It calls `begin`, lets the real kernel's host code run, and calls `end`.
 
-uint64_t software_gpu_begin(int device, cudaStream_t handle) {
+uint64_t software_gpu_begin(int device, cudaStream_t handle, bool is_inside) {
   Stream *stream = stream_of(handle, device);
   covered++;
+  is_inside_a_kernel = is_inside;
   order_start(stream);
   return stream->capture;
 }
 
-void software_gpu_end(void) { covered--; }
+void software_gpu_end(bool is_inside) {
+  covered--;
+  is_inside_a_kernel = is_inside;
+}
 
 void software_gpu_access(int device, cudaStream_t stream, const char *what, const void *start, size_t size, int writes) {
   order_access(stream_of(stream, device), what, start, size, writes);

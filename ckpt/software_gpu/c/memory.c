@@ -138,15 +138,15 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
   if (source == DEVICE && target != DEVICE) COUNT(bytes_to_host, size);
   if (source != DEVICE && target == DEVICE) COUNT(bytes_to_device, size);
   COUNT(launches, 1);
-  if (stream->capture || (covered && source == DEVICE && target == DEVICE)) return cudaSuccess;
-  if (!covered && software_gpu_values != NO_VALUES) {
+  if (stream->capture) return cudaSuccess;
+  if (!is_inside_a_kernel && software_gpu_values != NO_VALUES) {
     order_start(stream);
     if (source != PAGEABLE) order_access(stream, "a copy", from, size, false);
     if (target != PAGEABLE) order_access(stream, "a copy", to, size, true);
   }
-  if (has_values(to) && has_values(from))
+  if (!is_inside_a_kernel && has_values(to) && has_values(from))
     memmove(to, from, size);
-  else if (target != DEVICE && size <= GRANULE)  // the program reads it, and gets zeros in place of leftovers
+  else if (target != DEVICE && size <= GRANULE)  // the host reads it: zeros pass for "no error", and leftovers do not
     memset(to, 0, size);
   return cudaSuccess;
 }

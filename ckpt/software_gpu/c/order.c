@@ -24,6 +24,7 @@ static int slot_count = 1;
 static Clock host;  // what the host has waited for comes before all that is queued later
 static __thread char race[MESSAGE];
 static __thread bool has_race;
+__thread uint64_t order_started;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void join(Clock *into, const Clock *other) {
@@ -51,7 +52,17 @@ static Clock *clock_of(Stream *stream) {
   statement; \
   pthread_mutex_unlock(&lock)
 
-void order_start(Stream *stream) { LOCKED(Clock *clock = clock_of(stream); join(clock, &host); clock->of[stream->slot]++); }
+void order_start(Stream *stream) {
+  order_started++;
+  LOCKED(join(clock_of(stream), &host); stream->seen->of[stream->slot]++);
+}
+
+bool order_host_knows(const Clock *event) {
+  bool knows = true;
+  LOCKED(for (int slot = 1; slot < slot_count; slot++) knows &= event->of[slot] <= host.of[slot]);
+  return knows;
+}
+
 void order_record(Stream *stream, Clock *event) { LOCKED(*event = *clock_of(stream)); }
 void order_wait(Stream *stream, const Clock *event) { LOCKED(join(clock_of(stream), event)); }
 void order_host_waits(const Clock *event) { LOCKED(join(&host, event)); }
@@ -77,6 +88,7 @@ static const Access *find_conflict(int slot, uint64_t ordered, const Access *now
 void order_access(Stream *stream, const char *what, const void *start, size_t size, bool writes) {
   pthread_mutex_lock(&lock);
   Clock *clock = clock_of(stream);
+  join(clock, &host);  // the allocator may have asked after an event since the kernel started, to reuse a block
   Access now = {start, (const char *)start + size, what, clock->of[stream->slot], writes};
   for (int slot = 1; slot < slot_count && !has_race; slot++) {
     const Access *then = find_conflict(slot, clock->of[slot], &now);

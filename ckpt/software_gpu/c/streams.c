@@ -4,6 +4,7 @@
 typedef struct {
   Clock clock;
   uint64_t capture;
+  uint64_t asked_at, idle_queries;  // see cudaEventQuery
 } Event;
 
 static Stream default_streams[MOST_DEVICES];
@@ -148,6 +149,7 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream) {
   Event *event = (Event *)handle;
   order_record(STREAM(stream), &event->clock);
   event->capture = STREAM(stream)->capture;
+  event->idle_queries = 0;
   return cudaSuccess;
 }
 
@@ -164,15 +166,25 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle, unsigne
   return cudaSuccess;
 }
 
-// It has always happened, and the program may rely on that answer as on a wait.
+// The answer "done" orders all later work after the event, as a wait does, and so would hide a race that a slow stream
+// shows. Where every tensor has values, the streams are therefore as slow as they can be: an event is done only once
+// the host has waited for it, or does nothing but ask. At real sizes it is done at once, so that the allocator can reuse
+// what other streams have finished with.
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
-  order_host_waits(&((Event *)handle)->clock);
+  enum { PATIENCE = 20 };
+  Event *event = (Event *)handle;
+  event->idle_queries = event->asked_at == order_started ? event->idle_queries + 1 : 0;
+  event->asked_at = order_started;
+  if (software_gpu_values == ALL_VALUES && event->idle_queries < PATIENCE && !order_host_knows(&event->clock))
+    return cudaErrorNotReady;
+  order_host_waits(&event->clock);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   COUNT(waits, 1);
-  return cudaEventQuery(handle);
+  order_host_waits(&((Event *)handle)->clock);
+  return cudaSuccess;
 }
 
 // No kernel takes any time. Autotuners divide by this, so it is not zero.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import re
 from collections.abc import Callable
 from types import ModuleType
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import dispatcher
-from ckpt.software_gpu import library
 from ckpt.software_gpu.values import attention, formulas, operators
 from ckpt.software_gpu.values.launch import Launch, has_values, is_inside_a_kernel, on_host, tensors_in
 
@@ -21,6 +21,7 @@ _FORMULAS = formulas.BY_OPERATOR | attention.BY_OPERATOR
 _LEFT_ALONE = re.compile(
     r"aten::(resize_|set_|view|view_as_(real|complex)|as_strided|_reshape_alias|unfold|record_stream|is_set_to"
     r"|_local_scalar_dense|_fused_sdp_choice|_use_\w+|_efficientzerotensor|_cudnn_init_dropout_state)(\..*)?"
+    r"|aten::pow.Tensor_Tensor_out"  # `2 ** x` hands it a kind of tensor that torch cannot pass to Python
 )
 _ALLOCATE = ("aten::empty.memory_format", "aten::empty_strided")
 # The host code of these reads what their kernels computed, to size the result.
@@ -30,18 +31,18 @@ _SIZED_BY_VALUES = re.compile(r"aten::(nonzero|_?unique\w*|masked_select|bincoun
 def install(module: ModuleType) -> None:
     # `copy_` reaches its CUDA kernels with no entry of its own in the dispatcher.
     names = [*dispatcher.cuda_operators("aten"), "aten::copy_"]
-    operators.wrap((name for name in names if not _LEFT_ALONE.fullmatch(name)), _operator_for)
+    operators.wrap((name for name in names if not (_LEFT_ALONE.fullmatch(name) or name in _ALLOCATE)), _operator_for)
+    operators.wrap(_ALLOCATE, lambda name, real: functools.partial(_allocate_zeros, real), settings=["small"])
 
 
-def _operator_for(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
-    if name in _ALLOCATE:
-        return lambda keys, args, kwargs: _cleared(real(keys, *args, **kwargs))
+def _operator_for(name: str, real: Callable[..., Any]) -> operators.Operator:
     return (_SizedByValues if _SIZED_BY_VALUES.fullmatch(name) else operators.Operator)(name, real, _FORMULAS)
 
 
-def _cleared(tensor: Tensor) -> Tensor:
+def _allocate_zeros(real: Callable[..., Tensor], keys: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """With small values, another package's kernel may leave this unfilled. It then holds zeros and not leftovers."""
-    if library.values() == "small" and tensor.numel() and has_values(tensor) and tensor.is_contiguous():
+    tensor = real(keys, *args, **kwargs)
+    if tensor.numel() and has_values(tensor) and tensor.is_contiguous():
         ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
     return tensor
 

@@ -73,19 +73,19 @@ class Launch:
     def __init__(
         self, name: str, device: int, generator: torch.Generator | None = None, inner_values: bool = False
     ) -> None:
-        """`inner_values` is for host code that reads the results of the operators that it calls."""
+        """`inner_values` gives values to the operators that run inside the block, as someone reads them."""
         self.name, self.device, self.generator, self.inner_values = name, device, generator, inner_values
         self.stream = dispatcher.raw_stream(device)
 
     def __enter__(self) -> Launch:
         self.drawn_from = self.generator and Philox.of(self.generator)
-        self.graph = _C.software_gpu_begin(self.device, self.stream)
+        self.graph = _C.software_gpu_begin(self.device, self.stream, not self.inner_values)
         self.was_inside, _THREAD.is_inside = _THREAD.is_inside, not self.inner_values
         return self
 
     def __exit__(self, *error: object) -> None:
         _THREAD.is_inside = self.was_inside
-        _C.software_gpu_end()
+        _C.software_gpu_end(self.was_inside)
 
     def finish(self, reads: Iterable[Tensor], writes: Iterable[Tensor], prepare: Callable[[], Compute]) -> None:
         """`prepare` is called if all the tensors have values. Its result must hold only their `on_host` views."""
@@ -157,8 +157,8 @@ def _replay(graph: int, device: int, stream: int | None) -> int | None:
     """Called by cudaGraphLaunch. By then torch has moved each generator past all that the graph draws."""
     launches = _GRAPHS[graph] if library.values() != "none" else []
     drawn = {launch.generator: launch.drawn_to.offset for launch in launches if launch.drawn_to}
-    _C.software_gpu_begin(device, stream)
-    _C.software_gpu_end()
+    _C.software_gpu_begin(device, stream, False)  # the whole graph is one tick of its stream's clock
+    _C.software_gpu_end(False)
     try:
         with dispatcher.no_torch_function(), dispatcher.bare_kernels():
             for launch in launches:

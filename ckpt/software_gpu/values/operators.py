@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -113,8 +113,12 @@ class Operator:
             _copy(map(given.get, changed), map(arguments.get, changed))
 
 
-def wrap(names: Iterable[str], operator_for: Callable[[str, Callable[..., Any]], Any]) -> None:
-    """Keeps these operators wrapped for as long as the device has values. With none, a launch costs no Python."""
+def wrap(
+    names: Iterable[str],
+    operator_for: Callable[[str, Callable[..., Any]], Any],
+    settings: Collection[str] = ("small", "all"),
+) -> None:
+    """Keeps these operators wrapped under these `settings` of the values. With none, a launch costs no Python."""
     names, unwraps = list(names), []
 
     def wrapper(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,9 +131,9 @@ def wrap(names: Iterable[str], operator_for: Callable[[str, Callable[..., Any]],
         return kernel
 
     def follow(values: str) -> None:
-        if values == "none" and unwraps:
+        if values not in settings and unwraps:
             unwraps.pop()()
-        elif values != "none" and not unwraps:
+        elif values in settings and not unwraps:
             unwraps.append(dispatcher.wrap_cuda_kernels(names, wrapper))
 
     follow(library.values())

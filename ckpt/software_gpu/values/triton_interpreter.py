@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -25,7 +27,9 @@ except ImportError:
 
 _LOCK = threading.RLock()  # the interpreter patches triton.language for the whole process while it runs
 _BUILDER = interpreter.interpreter_builder
-_numpy_dtype = interpreter._get_np_dtype
+# A compiled kernel checks no sum for overflow either, and the check takes half of the interpreter's time.
+_BUILDER.options = dataclasses.replace(_BUILDER.options, sanitize_overflow=False)
+_numpy_dtype, _converted = interpreter._get_np_dtype, interpreter._implicit_cvt
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 # libdevice's functions are known only to the compiler. These are the ones whose name in NumPy is another.
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
@@ -55,7 +59,7 @@ def prepare(
 
     def compute(philox: object) -> None:
         with _LOCK, _interpreting(note), np.errstate(all="ignore"):
-            _InPlace(_interpreted(kernel), kernel.arg_names, grid)(**arguments)
+            _InPlace(_interpreted(kernel.fn), kernel.arg_names, grid)(**arguments)
 
     return compute
 
@@ -71,20 +75,16 @@ class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
 
 
 @functools.cache
-def _interpreted(kernel: Any) -> Callable[..., Any]:
-    return interpreter.InterpretedFunction(kernel.fn).rewrite()  # type: ignore[no-any-return]
+def _interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(function).rewrite()  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
 def _interpreting(note: Callable[[int, int, bool], None]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        patched: set[str] = set()
 
         def call_from_kernel(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if function.__module__ not in patched:  # it may know triton.language by another of its modules
-                patched.add(function.__module__)
-                undo.callback(interpreter._patch_lang(function.fn).restore)
-            return _interpreted(function)(*args, **kwargs)
+            return _interpreted(function.fn)(*args, **kwargs)
 
         def storing(real: Callable[..., Any]) -> Callable[..., Any]:
             def store(pointers: Any, values: Any, mask: Any, *options: Any) -> Any:
@@ -95,9 +95,21 @@ def _interpreting(note: Callable[[int, int, bool], None]) -> Iterator[None]:
 
             return store
 
+        # It patches the modules among a function's globals. Triton's own helpers use `core`, and kernels use `tl`.
+        undo.callback(interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         undo.enter_context(mock.patch.object(triton.JITFunction, "__call__", call_from_kernel))
         undo.enter_context(mock.patch.object(_BUILDER, "create_masked_store", storing(_BUILDER.create_masked_store)))
         yield
+
+
+def _as_argument(item: Any) -> Any:
+    """The compiler passes a Python float as a float32, whose methods a kernel may call."""
+    if isinstance(item, float):
+        return tl.tensor(interpreter.TensorHandle(np.array([item], np.float32), tl.float32), tl.float32)
+    return _converted(item)
+
+
+interpreter._implicit_cvt = _as_argument
 
 
 # --- bfloat16, which the interpreter would store and add as 16-bit integers

@@ -35,7 +35,8 @@ def with_values(
     """`describe` gives the kernel, its grid and its arguments. An autotuner has chosen them only once `real` has run."""
     if library.values() == "none" or is_inside_a_kernel():
         return real()
-    with Launch(name, torch.cuda.current_device()) as launch:
+    # A function mode sees the launcher take each pointer, and may copy a tensor at that moment.
+    with Launch(name, torch.cuda.current_device(), inner_values=True) as launch:
         result = real()
     with dispatcher.no_torch_function():
         kernel, grid, args, kwargs = describe()

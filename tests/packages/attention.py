@@ -1,16 +1,14 @@
 """The arithmetic of a fused attention kernel, on tensors laid out as [batch, sequence, head, dimension].
 
-Like the real kernels it takes one draw from the default generator, and only with dropout. The backward gets its mask
-from that draw, and its probabilities from the saved log-sum-exp, so an error in any saved tensor reaches the gradients.
+`state` is the generator's seed and offset. The backward gets its mask from that, and its probabilities from the saved
+log-sum-exp, so an error in any saved tensor reaches the gradients.
 """
 
 import itertools
 
 import torch
 
-
-def draw(dropout):
-    return torch.randint(2**62, (2,)) if dropout else torch.zeros(2, dtype=torch.int64)
+from ckpt.software_gpu.values.launch import Philox
 
 
 def forward(q, k, v, scale, causal, dropout, state):
@@ -70,5 +68,4 @@ def _scores(q, k, scale, causal):
 def _mask(like, dropout, state):
     if not dropout:
         return 1.0
-    generator = torch.Generator().manual_seed(int(state[0]))
-    return (torch.rand(like.shape, generator=generator) >= dropout) / (1 - dropout)
+    return (torch.rand(like.shape, generator=Philox(*state.tolist()).cpu_generator()) >= dropout) / (1 - dropout)

@@ -8,8 +8,8 @@ import types
 
 import torch
 
-from tests.packages.standins import attention
-from tests.packages.standins.raw import emit, hidden, kernel, write
+from tests.packages import attention
+from tests.packages.kernels import draw, stand_in
 
 
 def _optional(names):
@@ -35,22 +35,18 @@ def install():
         sys.modules[name] = types.ModuleType(name)
     library = sys.modules["flash_attn_3._C"].library = torch.library.Library("flash_attn_3", "DEF")
     for schema, function in ((_FORWARD, fwd_3), (_BACKWARD, bwd_3)):
-        library.impl(library.define(schema), function, "CPU")
+        library.impl(library.define(schema), function, "CUDA")
 
 
-@kernel
+@stand_in
 def fwd_3(q, k, v, k_new, v_new, q_v, out, starts_q, starts_k, *rest):
     scale, causal = rest[14:16]
-    with hidden():
-        out, lse = attention.ragged_forward(q, k, v, starts_q, starts_k, scale, causal, 0, attention.draw(0))
-    return emit(out, q.dtype), emit(lse), lse.new_empty(0), lse.new_empty(0)
+    out, lse = attention.ragged_forward(q, k, v, starts_q, starts_k, scale, causal, 0, draw(0))
+    return out.to(q.dtype), lse, lse.new_empty(0), lse.new_empty(0)
 
 
-@kernel
+@stand_in
 def bwd_3(dout, q, k, v, out, lse, dq, dk, dv, starts_q, starts_k, *rest):
     scale, causal = rest[4:6]
-    with hidden():
-        grads = attention.ragged_backward(
-            dout, q, k, v, out, lse, starts_q, starts_k, scale, causal, 0, attention.draw(0)
-        )
-    return *map(write, (dq, dk, dv), grads), torch.empty_like(lse)
+    grads = attention.ragged_backward(dout, q, k, v, out, lse, starts_q, starts_k, scale, causal, 0, draw(0))
+    return *map(torch.Tensor.copy_, (dq, dk, dv), grads), torch.empty_like(lse)

@@ -1,0 +1,56 @@
+"""Comparing a recomputed tensor with the first one, where the two may differ by rounding.
+
+NOTE [Checksums and sketches]
+A checked call cannot keep the tensors that it will compare, so it keeps a digest of each. Where the bytes must repeat
+that is a checksum. But a GPU's kernel may add in no fixed order, as a scatter does and any custom kernel might, and then
+the last bits differ in all that is made from its result. Those values get a sketch: the tensor folded into 127 sums. Two
+sketches lie about as far apart as their tensors do, so rounding passes, and another dropout mask or weight does not.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckpt.compat import internals
+
+_SUMS = 127  # a prime, so that they do not line up with a tensor's rows; with the norm they fill one 512-byte block
+# TF32 keeps 10 bits of a float32, so after a matmul one changed bit can have grown to about a thousandth.
+LEAST_TOLERANCE = 0.005
+
+
+class Sketch(NamedTuple):
+    numbers: Tensor  # the sums, and then the norm
+    dtype: torch.dtype  # as which the storage was read
+    tolerance: float  # as a share of the norm
+
+    def is_near(self, row: Tensor) -> bool:
+        """A tensor that held an infinity, as masked scores do, passes whatever it holds now."""
+        with internals.kernels_only():
+            then, now = (numbers.cpu().double() for numbers in (self.numbers, _fold(row)))
+            # An error of one sign grows with the sums, which in a tensor of one sign are far above its norm.
+            return not then.isfinite().all() or bool((now - then).norm() <= self.tolerance * then.norm())
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    """Half of a number's digits must agree: to 9% in bfloat16 and 3% in float16."""
+    return max(LEAST_TOLERANCE, torch.finfo(dtype).eps ** 0.5 if dtype.is_floating_point else 0)
+
+
+def can_sketch(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def sketch_of(row: Tensor, tolerance: float) -> Sketch:
+    with internals.kernels_only():
+        return Sketch(_fold(row), row.dtype, tolerance)
+
+
+def _fold(row: Tensor) -> Tensor:
+    rest = len(row) % _SUMS
+    sums = row[rest:].view(-1, _SUMS).sum(0, dtype=torch.float32)
+    sums[:rest] += row[:rest]
+    norm = torch.linalg.vector_norm(row, dtype=torch.promote_types(row.dtype, torch.float32))
+    return torch.cat([sums, norm.float()[None]])

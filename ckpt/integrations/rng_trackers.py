@@ -1,0 +1,34 @@
+"""Generator trackers, which swap the device's generator state around a dropout. Packages are looked up, never imported.
+
+Megatron's is the original. DeepSpeed, Apex, fairscale and others have copied it with its names, so it is found by those.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ckpt.integrations import transformer_engine
+
+_GLOBAL = "_CUDA_RNG_STATE_TRACKER"
+
+Table = Callable[[], dict[str, Any]]  # gives a tracker's live states by name
+
+
+def tables() -> list[Table]:
+    """Of the trackers that hold a state."""
+    found = (functools.partial(_states_in, module) for module in _modules_with_tracker(len(sys.modules)))
+    return [table for table in (*found, transformer_engine.tracker_states) if table()]
+
+
+def _states_in(module: ModuleType) -> dict[str, Any]:
+    return getattr(vars(module).get(_GLOBAL), "states_", {})
+
+
+@functools.lru_cache(maxsize=1)
+def _modules_with_tracker(imported: int) -> list[ModuleType]:
+    """The search takes a millisecond, so it is made again only when more has been `imported`."""
+    return [module for module in list(sys.modules.values()) if type(module) is ModuleType and _GLOBAL in vars(module)]

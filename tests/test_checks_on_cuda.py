@@ -1,0 +1,180 @@
+"""A checked call on CUDA catches what it does on a CPU, and lets rounding pass where a kernel may add in any order."""
+
+import contextlib
+import sys
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ckpt
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.sketch import tolerance_for
+from tests import toys
+from tests.toys import Layer, Net
+
+every_engine = pytest.mark.parametrize("engine", ["replay", "rerun"])
+SETTINGS = {}
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h * SETTINGS["scale"]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Scales(Layer):
+    def act(self, h):
+        return F.gelu(Scaled.apply(h))
+
+
+class ScalesFirst(Layer):
+    """All that this layer makes comes after a custom Function, as in a layer with a fused norm."""
+
+    def forward(self, x):
+        return super().forward(Scaled.apply(x))
+
+
+def step_with_a_change(model, dtype, change):
+    SETTINGS["scale"] = 1.0
+    loss = toys.loss_of(model(toys.batch(device="cuda").to(dtype)))
+    change()
+    loss.backward()
+
+
+@pytest.mark.gpu
+@every_engine
+@pytest.mark.parametrize(
+    ("dtype", "harmless", "harmful"), [(torch.float32, 1e-6, 0.01), (torch.bfloat16, 2**-7, 0.2)], ids=str
+)
+def test_a_function_may_differ_by_rounding_and_by_no_more(dtype, harmless, harmful, engine):
+    def train(error):
+        model = ckpt.apply(Net(Scales).to("cuda", dtype), "full", engine=engine)
+        step_with_a_change(model, dtype, lambda: SETTINGS.update(scale=1 + error))
+
+    train(harmless)
+    with pytest.raises(ckpt.RecomputeError, match=r"layers.2: (applying Scaled|running the layer) again gave"):
+        train(harmful)
+
+
+@pytest.mark.gpu
+@every_engine
+def test_with_deterministic_algorithms_a_function_must_repeat_bit_for_bit(engine, deterministic):
+    model = ckpt.apply(Net(Scales).cuda(), "full", engine=engine)
+    with pytest.raises(ckpt.RecomputeError, match="again gave"):
+        step_with_a_change(model, torch.float32, lambda: SETTINGS.update(scale=1 + 1e-6))
+
+
+@pytest.mark.gpu
+@every_engine
+def test_what_follows_a_function_is_compared_too(engine):
+    model = ckpt.apply(Net(ScalesFirst).cuda(), "full", engine=engine)
+    with pytest.raises(ckpt.RecomputeError, match=r"layers.1: .*(other values|another output)"):
+        step_with_a_change(model, torch.float32, lambda: model.layers[1].up.weight.data.mul_(1.05))
+
+
+# --- Generator trackers
+
+
+class Tracker:
+    """As DeepSpeed's: inside `fork` the device's generator has the tracker's own state, which moves on."""
+
+    def __init__(self, device):
+        self.generator = torch.cuda.default_generators[0] if device.type == "cuda" else torch.default_generator
+        self.states_ = {"model-parallel-rng": self.generator.clone_state().manual_seed(7).get_state()}
+
+    @contextlib.contextmanager
+    def fork(self):
+        before = self.generator.get_state()
+        self.generator.set_state(self.states_["model-parallel-rng"])
+        try:
+            yield
+        finally:
+            self.states_["model-parallel-rng"] = self.generator.get_state()
+            self.generator.set_state(before)
+
+
+class Forks(ScalesFirst):
+    forks = True
+
+    def act(self, h):
+        """So few units are dropped that only the mask tells two draws apart."""
+        with SETTINGS["fork"]() if self.forks else contextlib.nullcontext():
+            return F.dropout(F.gelu(h), 0.001)
+
+
+def tracked(device, start_tracker):
+    def make():
+        SETTINGS.update(scale=1.0, fork=start_tracker().fork)
+        return Net(Forks).to(device)
+
+    return make
+
+
+def test_a_tracker_that_is_unknown_is_refused_by_a_rerun_and_the_remedy_works(device):
+    make = tracked(device, lambda: Tracker(device))
+    with pytest.raises(ckpt.RecomputeError, match=r"a generator's state that is kept outside.*engine='replay'"):
+        toys.trace(make, toys.one_step, "full", engine="rerun")
+    toys.assert_same_training(make, toys.one_step, "full", engine="replay")
+
+
+def test_one_that_comes_into_use_late_gives_one_exact_step_and_is_then_refused(device):
+    def program(model):
+        steps.append(None)
+        for layer in model.layers:
+            layer.forks = len(steps) > 3 and layer is model.layers[-1]
+        return toys.one_step(model)
+
+    def trace(policy, count, **options):
+        steps.clear()
+        return toys.trace(tracked(device, lambda: Tracker(device)), program, policy, count, **options)
+
+    steps = []
+    toys.assert_identical(trace(None, 4), trace("full", 4, engine="rerun"))
+    with pytest.raises(ckpt.RecomputeError, match="running the layer again"):
+        trace("full", 5, engine="rerun")
+
+
+def test_a_copy_of_megatrons_tracker_is_rewound_whatever_its_package(device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "some_fork.random", module := types.ModuleType("some_fork.random"))
+
+    def start_tracker():
+        module._CUDA_RNG_STATE_TRACKER = Tracker(device)
+        return module._CUDA_RNG_STATE_TRACKER
+
+    toys.assert_same_training(tracked(device, start_tracker), toys.one_step, "full", steps=4, engine="rerun")
+
+
+@pytest.mark.gpu
+def test_deepspeeds_tracker_is_rewound():
+    checkpointing = pytest.importorskip("deepspeed.runtime.activation_checkpointing.checkpointing")
+    tracker = checkpointing.get_cuda_rng_tracker()
+
+    def start_tracker():
+        tracker.reset()
+        tracker.add("model-parallel-rng", 7)
+        return tracker
+
+    try:
+        toys.assert_same_training(tracked("cuda", start_tracker), toys.one_step, "full", steps=4, engine="rerun")
+    finally:
+        tracker.reset()
+
+
+# --- Sketches
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("length", [100, 127, 50_000])
+def test_a_sketch_tells_rounding_from_another_tensor(dtype, length, device):
+    exact = torch.randn(length, device=device)
+    tensor, last_bit = exact.to(dtype), torch.finfo(dtype).eps
+    sketch = storage.sketch(tensor, tolerance_for(dtype))
+    assert storage.matches((exact * (1 + last_bit * torch.randn_like(exact))).to(dtype), sketch)
+    for other in (tensor.roll(1), 1.2 * tensor, F.dropout(tensor, 0.1), tensor * torch.nan):
+        assert not storage.matches(other, sketch)
