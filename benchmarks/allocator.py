@@ -7,16 +7,20 @@ measurement is an ordinary loop of three steps, and then torch.cuda.max_memory_a
 """
 
 import argparse
+import contextlib
+import functools
 import gc
 import json
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import ckpt
+from benchmarks.gpu_parts import Cases
 from benchmarks.real_jobs import RealJob
 from ckpt.memory.optimizers import optimizer_maker
 from ckpt.simulation.targets import TARGETS, find_target
@@ -93,7 +97,10 @@ def compare(case: Case) -> dict[str, Any]:
     ckpt.apply(model, case.policy, **({"host_budget": "200GiB"} if "+offload" in case.policy else {}))
     estimate = ckpt.estimate(model, step, target=case.card, optimizer=case.optimizer)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    measured = train(model, step, optimizer_maker(case.optimizer)(trained))
+    # Transformers reads the positions to see whether sequences are packed. Above 1 MiB they have no values here.
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
+    with unpacked if 8 * case.rows * case.tokens > 2**20 else contextlib.nullcontext():
+        measured = train(model, step, optimizer_maker(case.optimizer)(trained))
     errors = {name: getattr(estimate, name) / nbytes - 1 for name, nbytes in measured.items()}
     limits = {"peak": ALLOCATED, "reserved": RESERVED}
     return {
@@ -102,6 +109,14 @@ def compare(case: Case) -> dict[str, Any]:
         "paths": sorted({layer.path for layer in ckpt.status(model).layers}),
         "problems": [f"{name} is {error:+.1%} off" for name, error in errors.items() if abs(error) > limits[name]],
     }
+
+
+def cases(device: torch.device) -> Cases:
+    """For `benchmarks.gpu`. On a card the longest would take an hour, and more host memory than most machines have."""
+    card = card_at_hand() if device.type == "cuda" else None
+    chosen = {name: case for name, case in CASES.items() if case.card == card and case.tokens <= 65536}
+    skipped = {"all": lambda: {"skipped": "the jobs are for a T4, an A100 of 80 GB and an H100"}}
+    return {name: functools.partial(compare, case) for name, case in chosen.items()} or skipped
 
 
 def as_row(name: str, result: dict[str, Any]) -> str:

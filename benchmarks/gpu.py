@@ -13,6 +13,7 @@ short loses one case at most. With --dry-run the script goes through the same st
     long-context                       offload's cost beside its peers, and the longest sequence under a limit
     kernels                            layers with Triton kernels, and with Liger's where that is installed
     host                               host time on tiny models
+    estimates                          `estimate` beside the allocator, on the jobs that the software GPU runs too
 """
 
 import argparse
@@ -31,8 +32,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import auto
+from benchmarks import allocator, auto
 from benchmarks.gpu_parts import Case, Cases, field_case, finetune, host_time, kernels, long_context, peer_shapes, suite
+from ckpt import software_gpu
 
 PACKAGES = (
     "torch",
@@ -53,6 +55,7 @@ PARTS: dict[str, Callable[[torch.device], Cases]] = {
     "long-context": long_context.cases,
     "kernels": kernels.cases,
     "host": host_time.cases,
+    "estimates": allocator.cases,
 }
 
 
@@ -90,6 +93,8 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if not (args.dry_run or torch.cuda.is_available()):
         parser.exit(2, "There is no CUDA device here. Use --dry-run to try the script on the CPU.\n")
+    if not args.dry_run and software_gpu.is_running():
+        parser.exit(2, "The software GPU has no speed to measure. Run this on a card, or use --dry-run.\n")
     if not args.output.parent.is_dir() or (args.output.exists() and not args.output.is_file()):
         parser.exit(2, f"--output {args.output} cannot be written. Name a file in a folder that exists.\n")
     # cuBLAS reads this when it starts, and needs it to be deterministic where gradients are compared.

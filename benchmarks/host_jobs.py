@@ -9,6 +9,7 @@ To profile one:
         job.step(number)(job.model).backward()
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -74,6 +75,10 @@ class Job:
             self.model.zero_grad()
             if handle is not None:
                 handle.remove()
+
+    def kernels(self) -> contextlib.AbstractContextManager[None]:
+        """What its steps must run under. These jobs swap in no other package's kernels."""
+        return contextlib.nullcontext()
 
 
 def _take_norm(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -161,7 +166,7 @@ def _torch_encoder() -> nn.Module:
 
 def _job(make_model: Callable[[], nn.Module], **options: Any) -> Callable[[torch.device], Job]:
     def build(device: torch.device) -> Job:
-        torch.manual_seed(0)  # each contender gets the same weights, and so the same choice of experts
+        torch.manual_seed(0)
         return Job(make_model().to(device).train(), device, **options)
 
     return build

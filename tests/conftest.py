@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import os
@@ -16,14 +17,29 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")  # on CUDA, Transformers would go 
 # The models are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that they start
+EITHER_DEVICE = {"device", "two_ranks", "four_ranks"}  # fixtures
 
 
 def pytest_addoption(parser):
     parser.addoption("--all-operators", action="store_true", help="sweep all of torch's operator database")
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption("--only", choices=("cpu", "gpu"), help="the tests without, or with, the mark gpu")
     parser.addoption("--without-wait", choices=waits.WAITS, help="take one of ckpt's waits out, to see tests fail")
     parser.addoption("--examples", type=int, default=300, help="how many random layers to try")
     parser.addoption("--plans", type=int, default=2, help="how many plans for random models to try")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that a CPU runs too takes four times as long on the software GPU. So most of its cases there are long."""
+    cases = collections.Counter()
+    for item in items:
+        is_twin = item.get_closest_marker("gpu") and not EITHER_DEVICE.isdisjoint(item.fixturenames)
+        if is_twin and not (item.get_closest_marker("long") or item.path.parent.name == "packages"):
+            cases[item.function] += 1
+            if cases[item.function] > 1:
+                item.add_marker(pytest.mark.long)
+    if only := config.getoption("--only"):
+        items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == (only == "gpu")]
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,8 @@ PRECISIONS = {"fp32": (torch.float32, False), "bf16": (torch.bfloat16, False), "
 POLICIES = ["selective", "selective:layernorm", "full", "uniform:3", "block:2"]
 LIMITS = {"full": 0.25, "selective": 0.65}
 # With fused attention and one-byte masks, these have little beside what selective must keep.
-OVER_THE_SHARE_ON_CUDA = ("bert", "bart", "deberta_v2", "opt")
+# The shares are those that an H200 measured.
+SHARES_ON_CUDA = {"bert": 0.67, "bart": 0.69, "deberta_v2": 0.69, "opt": 0.80}
 
 
 def train(name, device, precision, policy, **options):
@@ -64,9 +65,7 @@ def test_the_rerun_engine_trains_them_bit_identically_too(name, device, repeatab
 
 
 @pytest.mark.parametrize("name", zoo.MAIN + zoo.OTHERS)
-def test_selective_and_full_keep_their_share_from_the_first_step(name, device, request):
-    if device.type == "cuda" and name in OVER_THE_SHARE_ON_CUDA:
-        request.applymarker(pytest.mark.xfail(reason="matmul results alone are over 0.65 of what is kept", strict=True))
+def test_selective_and_full_keep_their_share_from_the_first_step(name, device):
     model, step = zoo.build(name, device)
     plain = ckpt.measure(model, step).activations
     layer = plain / zoo.LAYERS / (2 if name in ("t5", "bart") else 1)
@@ -74,7 +73,10 @@ def test_selective_and_full_keep_their_share_from_the_first_step(name, device, r
         ckpt.apply(model, policy)
         first_kept, first_peak = toys.first_step(model, step, device)
         kept, peak = toys.first_step(model, step, device)
-        assert max(first_kept, kept) <= limit * plain, policy
+        if policy == "selective" and device.type == "cuda" and name in SHARES_ON_CUDA:
+            assert max(first_kept, kept) / plain == pytest.approx(SHARES_ON_CUDA[name], abs=0.015)
+        else:
+            assert max(first_kept, kept) <= limit * plain, policy
         assert first_peak <= peak + 2 * layer, policy
 
 

@@ -1,4 +1,4 @@
-"""Spelling `auto`, its status, copies, the compiler, and an accelerator's counters played on a CPU."""
+"""Spelling `auto`, its status, copies, the compiler."""
 
 import argparse
 import copy
@@ -130,118 +130,9 @@ def test_compiled_it_runs_as_full_says_so_and_compiles_no_more():
     assert all(map(torch.equal, auto.gradients, full.gradients))
 
 
-class Allocator:
-    """Has only the calls of `torch.cuda` that neither wait nor reset. A step's peak is whatever the test says."""
-
-    def __init__(self, total):
-        self.total, self.others, self.peak, self.failures, self.counted = total, 0, 0, 0, Gauge()
-
-    def memory_stats_as_nested_dict(self, device):
-        now = {"all": {"current": self.counted.shown, "peak": self.peak}}
-        return {"allocated_bytes": now, "reserved_bytes": now, "num_ooms": self.failures}
-
-    def mem_get_info(self, device):
-        return self.total - self.others - self.counted.shown, self.total
-
-
-@pytest.fixture
-def allocator(monkeypatch):
-    played = Allocator(6_000_000)
-    gauge = AllocatorGauge(played, torch.device("cpu"))
-    monkeypatch.setattr(gauge, "show", played.counted.show)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    for module in (controller, run):
-        monkeypatch.setattr(module, "gauge_for", lambda device: gauge)
-    return played
-
-
-def kept_after(model, steps=2):
-    for _ in range(steps):
-        toy_step(96)(model).backward()
-    return sum(layer.kept for layer in ckpt.status(model).layers)
-
-
-@pytest.mark.parametrize(("policy", "budget"), [("auto", 0.9 * 5_500_000), ("auto:80%", 0.8 * 6_000_000)])
-def test_an_accelerators_budget_leaves_room_for_others(allocator, policy, budget):
-    allocator.others = 500_000
-    kept_after(model := ckpt.apply(Net(depth=6), policy))
-    assert ckpt.status(model).budget == pytest.approx(budget, abs=1)
-
-
-def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less(allocator):
-    model = ckpt.apply(Net(depth=6), "auto")
-    before = kept_after(model)
-    loss = toy_step(96)(model)
-    allocator.peak = 5_900_000  # a kernel with scratch of its own
-    loss.backward()
-    assert (ckpt.status(model).peak, ckpt.status(model).peak_is_measured) == (allocator.peak, True)
-    assert kept_after(model, 1) < before - 300_000
-
-
-def test_a_fixed_surprise_on_a_small_batch_costs_a_large_one_only_its_bytes(allocator):
-    model, allocator.total = ckpt.apply(Net(depth=6), "auto"), 40_000_000
-    for tokens, peak in ((2, 2_000_000), (96, 2_100_000)):  # as cuBLAS's workspace comes with the first backward
-        loss = toy_step(tokens)(model)
-        allocator.peak = peak
-        loss.backward()
-    toy_step(96)(model).backward()
-    assert toys.paths(model) == {"none"}
-
-
-def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less(allocator):
-    model, allocator.total = ckpt.apply(Net(depth=6), "auto"), 4_500_000
-    before = kept_after(model)
-
-    def fail(*_):
-        allocator.failures += 1
-        raise torch.OutOfMemoryError
-
-    with model.layers[4].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
-        toy_step(96)(model)
-    assert kept_after(model, 1) < before - 300_000
-    assert ckpt.status(model).budget == pytest.approx(0.9 * 0.9 * allocator.total, abs=1)
-    for _ in range(12):
-        with model.layers[4].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
-            toy_step(2)(model)
-    assert ckpt.status(model).budget == pytest.approx(0.6 * 0.9 * allocator.total, abs=1)
-
-
-@pytest.mark.real_size
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_on_a_gpu_it_holds_its_budget_waits_for_nothing_and_resets_nothing(device, monkeypatch):
-    def peak_of(model, tokens):
-        x = batch(tokens, device)
-        torch.cuda.reset_peak_memory_stats()
-        loss_of(model(x)).backward()
-        return torch.cuda.max_memory_allocated()
-
-    model = ckpt.apply(Net(depth=12).to(device), "full")
-    peak_of(model, 4096)
-    resident = torch.cuda.memory_allocated()
-    budget = resident + int(1.25 * (peak_of(model, 4096) - resident))
-    ckpt.apply(model, f"auto:{budget}")
-    assert max(peak_of(model, tokens) for tokens in (512, 512, 1024, 4096, 2048, 1024)) <= budget
-    assert ckpt.status(model).recomputed < 0.8 * ckpt.status(model).full_recomputes
-    x = batch(2048, device)
-    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", None)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        model(x).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 def test_a_backward_whose_start_cannot_be_found_leaves_it_lean_and_warns(monkeypatch):
     model, step = Net(), toy_step(32)
     full = flops_of(ckpt.apply(model, "full"), [step] * 2)
     monkeypatch.setattr(frames, "_RUN_BACKWARD", None)
     with pytest.warns(ckpt.RecomputeWarning, match="The loss is not found"):
         assert flops_of(ckpt.apply(model, "auto:1GiB"), [step] * 2) == full
-
-
-def test_an_accelerators_peak_above_the_budget_at_the_leanest_warns(allocator):
-    model = ckpt.apply(Net(depth=6), "auto")
-    loss = toy_step(96)(model)
-    allocator.peak = 5_900_000
-    with pytest.warns(ckpt.RecomputeWarning, match="needs at least 5.63 MiB"):
-        loss.backward()

@@ -24,6 +24,7 @@ from ckpt.memory.verify import Plain
 from ckpt.models.expected import expected_activations
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
+from ckpt.simulation.targets import is_software_gpu
 from ckpt.sizes import format_bytes
 
 _PLAIN = ckpt.Policy()
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace, asked: list[ckpt.Policy], flagged: ckpt.Policy
                 raise ValueError(f"{device} ran out of memory. Use a smaller shape.") from None
     for row in rows:
         row["extra_flops"] = row["flops"] / rows[0]["flops"] - 1
-        row["time_ratio"] = row["step_seconds"] / rows[0]["step_seconds"]
+        row["time_ratio"] = row["step_seconds"] and row["step_seconds"] / rows[0]["step_seconds"]
 
     title = f"{shape_flags.describe(shape)}; measured on {rows[0]['device']}, torch {torch.__version__}"
     if args.json:
@@ -98,10 +99,11 @@ def _row(model: nn.Module, step: Step, plain: Plain, shape: Shape, device: torch
     except ckpt.RecomputeError as error:
         match = "different"
         report = dataclasses.replace(report, findings=(*report.findings, Finding("gradients-differ", str(error))))
+    times = (time_step(model, step, device) for _ in range(steps))
     return {
         **report.to_dict(),
         "expected_activations": expected_activations(shape, report.policy),
         "flops": count_flops(model, step),
-        "step_seconds": statistics.median(time_step(model, step, device) for _ in range(steps)),
+        "step_seconds": None if is_software_gpu(device) else statistics.median(times),
         "gradients_match": match,
     }

@@ -31,7 +31,7 @@ def draw(title: str, rows: Sequence[Mapping[str, Any]], file: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 1.8 + 0.5 * len(rows)), layout="constrained")
-    memory, time = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
+    memory, cost = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     unit, size = ("GiB", 2**30) if rows[0]["peak"] >= 2**31 else ("MiB", 2**20)
     for offset, key, color in ((-0.2, "peak", "#9db4c8"), (0.2, "activations", "#2c6a9e")):
         bars = memory.barh([i + offset for i in range(len(rows))], [row[key] / size for row in rows], 0.38, color=color)
@@ -42,10 +42,11 @@ def draw(title: str, rows: Sequence[Mapping[str, Any]], file: str) -> None:
     memory.set_yticks(range(len(rows)), [row["policy"] for row in rows])
     memory.invert_yaxis()
     memory.set_xlabel(unit)
-    ratios = time.barh(range(len(rows)), [row["time_ratio"] for row in rows], 0.5, color="#777777")
-    time.bar_label(ratios, fmt="%.2f", padding=3, fontsize=8)
-    time.set_xlabel("step time, as a ratio to none")
-    for axes in (memory, time):
+    is_timed = rows[0]["time_ratio"] is not None
+    ratios = [row["time_ratio"] if is_timed else 1 + row["extra_flops"] for row in rows]
+    cost.bar_label(cost.barh(range(len(rows)), ratios, 0.5, color="#777777"), fmt="%.2f", padding=3, fontsize=8)
+    cost.set_xlabel(f"{'step time' if is_timed else 'FLOPs'}, as a ratio to none")
+    for axes in (memory, cost):
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -82,8 +82,10 @@ def shape_from(args: argparse.Namespace, device: torch.device) -> Shape:
 
     from ckpt.models import packaged_attention
     from ckpt.models.shape import Shape
+    from ckpt.simulation.targets import is_software_gpu
 
-    size = {key: getattr(args, key) or default for key, default in _DEFAULTS[device.type].items()}
+    defaults = _DEFAULTS["cpu" if is_software_gpu(device) else device.type]  # whichever does the arithmetic
+    size = {key: getattr(args, key) or default for key, default in defaults.items()}
     dropout = (0.1 if args.arch == "gpt" else 0.0) if args.dropout is None else args.dropout
     attention, dtype = args.attention, args.dtype and getattr(torch, args.dtype)
     if attention == "auto":

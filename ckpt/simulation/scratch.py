@@ -1,6 +1,6 @@
 """What a kernel allocates for itself beside its results, by formula. No mode can see it, yet it may set the peak.
 
-The CPU's figures follow ATen's kernels and are tested against the profiler. CUDA's follow the source.
+The CPU's figures follow ATen's kernels and are tested against the profiler. Most of CUDA's are in `cuda_scratch`.
 Where a matmul or attention goes through oneDNN, `trials` takes over.
 """
 
@@ -15,7 +15,7 @@ import torch
 
 from ckpt.compat import backends
 from ckpt.engine.graph.op_info import OpInfo
-from ckpt.simulation import lstm
+from ckpt.simulation import cuda_scratch, lstm
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -55,7 +55,7 @@ def inside(target: Target, info: OpInfo, args: Any, kwargs: dict[str, Any], resu
     name = info.name.removeprefix("aten::")
     inputs = extents_in([args, kwargs])
     nbytes = sum(x.nbytes for x in inputs if not _is_contiguous(x)) if info.name in _COPY_STRIDED else 0
-    if rule := (_CUDA if target.is_cuda else _CPU).get(name) or _ANY.get(name):
+    if rule := _rule_for(target, name):
         nbytes += rule(results, *args, **kwargs)
     if target.is_cuda:
         return nbytes
@@ -71,11 +71,17 @@ def assumption(target: Target, info: OpInfo, inputs: Sequence[Extent]) -> str:
         return lstm.ASSUMPTION
     if target.is_cuda and name in ("convolution", "convolution_backward"):
         return _CUDNN_ASSUMPTION
-    has_formula = name in _ANY or name in (_CUDA if target.is_cuda else _CPU) or f"aten::{name}" in _COPY_STRIDED
+    has_formula = _rule_for(target, name) is not None or f"aten::{name}" in _COPY_STRIDED
     needs_none = name in _NEED_NONE or name.startswith(_NEED_NONE_FAMILIES) or name.endswith("_like")
     if has_formula or needs_none or torch.Tag.pointwise in info.op.tags or not inputs:
         return ""
     return f"The scratch of {name} is not known and is taken to be zero, so the peak may be too low."
+
+
+def _rule_for(target: Target, name: str) -> Rule | None:
+    if target.is_cuda and name in cuda_scratch.RULES:
+        return functools.partial(cuda_scratch.RULES[name], target)
+    return (_CUDA if target.is_cuda else _CPU).get(name) or _ANY.get(name)
 
 
 def _is_contiguous(x: Extent) -> bool:
@@ -202,17 +208,8 @@ def _cudnn_convolution(results: Sequence[Extent], *args: Any) -> int:
     return 0 if channels_last else x.nbytes + weight.nbytes + output.nbytes
 
 
-def _cuda_attention_backward(
-    results: Sequence[Extent], grad: Extent, query: Extent, key: Extent, *a: Any, **k: Any
-) -> int:
-    """The query's gradient is summed in float32, and grouped keys and values get one for each head first."""
-    rows = query.numel // query.shape[-1]
-    expanded = 2 * key.nbytes * query.shape[1] // key.shape[1] if key.shape[1] != query.shape[1] else 0
-    return 4 * (query.numel + rows) + expanded
-
-
 def _flash_attn_backward(results: Sequence[Extent], grad: Extent, query: Extent, key: Extent, *a: Any, **k: Any) -> int:
-    """As in `_cuda_attention_backward`, but heads come after tokens."""
+    """The query's gradient in float32, and one for each head of grouped keys and values. Heads come after tokens."""
     return 4 * query.numel + (2 * query.nbytes * key.shape[-3] // query.shape[-3]) * (key.shape[-2] != query.shape[-2])
 
 
@@ -227,13 +224,13 @@ _ANY: dict[str, Rule] = {
     "roll": _roll,
     "mkldnn_rnn_layer": lstm.scratch,
     "mkldnn_rnn_layer_backward": lstm.scratch,
-    "sort": _sort,
 }
 _CPU: dict[str, Rule] = {
     **dict.fromkeys(("cumsum", "cumprod", "prod", "linalg_vector_norm"), _cast_first),
     **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
     **dict.fromkeys(("scatter_add", "scatter_add_"), _scatter_add),
     "gather": _gather,
+    "sort": _sort,
     "sum": _sum,
     "mean": _mean,
     "native_layer_norm_backward": _layer_norm_backward,
@@ -247,12 +244,4 @@ _CPU: dict[str, Rule] = {
     "_scaled_dot_product_flash_attention_for_cpu": _cpu_attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _cpu_attention_backward,
 }
-_CUDA: dict[str, Rule] = {
-    **dict.fromkeys(("convolution", "convolution_backward"), _cudnn_convolution),
-    "_softmax_backward_data": lambda results, grad, *args: grad.nbytes,  # the product of gradient and output
-    "embedding_dense_backward": lambda results, grad, *args: 4 * grad.numel,  # partial sums, in float32
-    **{
-        f"_scaled_dot_product_{kernel}_attention_backward": _cuda_attention_backward
-        for kernel in ("flash", "efficient", "cudnn")
-    },
-}
+_CUDA: dict[str, Rule] = dict.fromkeys(("convolution", "convolution_backward"), _cudnn_convolution)

@@ -114,4 +114,4 @@ def test_a_dispatch_mode_sees_only_the_allocations_of_te_kernels(recipe):
         linear(x)
         with Log():
             linear(x)
-    assert seen == {"aten::empty.memory_format"}
+    assert seen - {"aten::zeros"} == {"aten::empty.memory_format"}  # current scaling clears a place for the maximum

@@ -1,6 +1,7 @@
 """Ways to spread a model over ranks, and what a rank can observe of its training."""
 
 import functools
+import gc
 from dataclasses import dataclass
 
 import torch
@@ -197,15 +198,19 @@ def train(layout, policy, shape=SHAPE, first=False, **options):
                     local_part(parameter).sub_(local_part(parameter.grad), alpha=0.1)
         model.zero_grad()
     count, x, meter = collectives() - before, batch(shape), Meter(device())
+    gc.collect()  # CUDA's allocator would count an earlier model's bytes, if they were freed during the forward
     with meter as mark:
         loss = model(x)
         mark("forward")
     del loss
-    return Run(found, meter.readings["forward"].allocated, count)
+    # The loss and the 32 or 64 weights of `loss_of` take a few bytes on a CPU, and a block each on CUDA.
+    return Run(found, meter.readings["forward"].allocated - 2 * 512 * x.is_cuda, count)
 
 
 @functools.cache
 def plain(layout, shape):
+    if layout is fsdp_and_sequence:  # on CUDA, DTensor's first draw in a process gives every rank rank 0's generator
+        train(layout, "none", shape)
     return train(layout, "none", shape)
 
 

@@ -1,5 +1,7 @@
 """Under `auto` each rank chooses for its own batch, and no choice adds a collective that another rank lacks."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,7 +28,10 @@ def train(layout, policy):
 
 
 def compare(layout):
-    (plain, _), (chosen, paths) = train(layout, None), train(layout, ("auto:1GiB", "auto:4MiB"))
+    plain, _ = train(layout, None)
+    gc.collect()
+    there = torch.cuda.memory_allocated() if layouts.device().type == "cuda" else 0  # such as cuBLAS's workspaces
+    chosen, paths = train(layout, ("auto:1GiB", f"auto:{there + 4 * 2**20}"))
     assert all(map(torch.equal, plain, chosen))
     return paths
 

@@ -1,12 +1,14 @@
 """`+offload` and `+tile` on two ranks whose batches differ in length, so that one tiles and the other may not."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ckpt
+from ckpt.engine.tiling import sizes
 from tests import tiles, toys
 from tests.ranks import layouts
 
@@ -31,6 +33,7 @@ def train(layout, policy):
     return found, used, layouts.collectives() - before
 
 
+@mock.patch.object(sizes, "_LEAST_ON_ACCELERATOR", sizes._LEAST_ON_CPU)
 def compare(layout, policy):
     (expected, _, collectives), (found, used, under_policy) = train(layout, "none"), train(layout, policy)
     if "tile" in policy and layout is layouts.fsdp_mixed:
@@ -50,10 +53,9 @@ def compare(layout, policy):
 @pytest.mark.parametrize("layout", [layouts.ddp, layouts.fsdp, layouts.fsdp_mixed, toys.long(layouts.fsdp_frozen)])
 def test_ranks_of_different_lengths(two_ranks, layout, policy):
     first, second = two_ranks(compare, layout, policy)
-    if layouts.device().type == "cpu":
-        may_tile = "tile" in policy
-        assert first == [(True, may_tile), (True, False), (True, may_tile)]
-        assert second == [(True, may_tile), (True, may_tile), (True, False)]
+    may_tile = "tile" in policy
+    assert first == [(True, may_tile), (True, False), (True, may_tile)]
+    assert second == [(True, may_tile), (True, may_tile), (True, False)]
 
 
 def test_groups_that_span_sharded_layers(two_ranks):

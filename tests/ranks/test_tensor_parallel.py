@@ -1,5 +1,7 @@
 """The paper's parallel rows, inputs split across ranks, and collectives inside a layer."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -167,9 +169,11 @@ def verify_and_measure():
     model, x = ckpt.apply(layouts.sequence(Model()), "selective"), layouts.batch()
     before = [layouts.local_part(weight).clone() for weight in model.parameters()]
     ckpt.verify(model, lambda model: model(x))
-    report = ckpt.measure(model, lambda model: model(x), optimizer="sgd")
+    # On CUDA torch's optimizers would take all weights in one call, which refuses a mix of DTensors and plain ones.
+    report = ckpt.measure(model, lambda model: model(x), optimizer=functools.partial(torch.optim.SGD, foreach=False))
     assert toys.same(before, [layouts.local_part(weight) for weight in model.parameters()])
-    assert report.parameters == sum(weight.nbytes for weight in before)
+    block = 512 if x.is_cuda else 1
+    assert report.parameters == sum(-(-weight.nbytes // block) * block for weight in before)
 
 
 def test_verify_and_measure_take_dtensors(two_ranks):

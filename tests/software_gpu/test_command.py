@@ -1,0 +1,123 @@
+"""`python -m ckpt.software_gpu`: its cards, its processes, its build, and what it says where it cannot run."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ckpt
+from ckpt.simulation.targets import TARGETS
+from ckpt.software_gpu import Unavailable, build
+from tests import toys
+from tests.software_gpu.launching import needs_the_build, on_software_gpu
+
+CARDS = [name for name, target in TARGETS.items() if target.is_cuda]
+DESCRIBE = """
+import json, torch
+from ckpt.simulation.targets import find_target
+card = torch.cuda.get_device_properties(0)
+x = torch.arange(3000.0, device="cuda").flip(0).sort().values.cumsum(0)
+try:
+    torch.empty(card.total_memory - 700 * 2**20, dtype=torch.uint8, device="cuda")
+except torch.OutOfMemoryError:
+    torch.empty(card.total_memory - 800 * 2**20, dtype=torch.uint8, device="cuda")
+    print(json.dumps([card.name, card.total_memory, card.major + card.minor / 10, find_target("cuda").tflops, x[3].item()]))
+"""
+
+
+def refusal(*words, **environment):
+    command = [sys.executable, "-m", "ckpt.software_gpu", *words]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert (done.returncode, done.stdout, done.stderr.count("Traceback")) == (2, "", 0)
+    return done.stderr
+
+
+@needs_the_build
+@pytest.mark.parametrize("name", [name if name == "t4" else toys.long(name) for name in CARDS])
+def test_each_target_of_estimate_is_a_card_that_computes_and_runs_out_of_memory_at_its_limit(name):
+    card, memory, capability, tflops, value = json.loads(on_software_gpu("-c", DESCRIBE, target=name))
+    assert card == f"NVIDIA {name.upper()} (software GPU)"
+    assert (memory, capability, tflops, value) == (*(getattr(TARGETS[name], key) for key in FIELDS), 6)
+
+
+FIELDS = "memory", "capability", "tflops"
+FRAGMENT = """
+import torch
+gib = lambda count: torch.empty(count * 2**30, dtype=torch.uint8, device="cuda")
+whole = gib(12)
+del whole
+low, held = gib(6), gib(1)
+del low
+try:
+    gib(10)
+    print(torch.ones(2**20, device="cuda").sum().item())
+except torch.OutOfMemoryError:
+    print("out of memory")
+"""
+
+
+@needs_the_build
+@pytest.mark.parametrize(("expandable", "outcome"), [toys.long(False, "out of memory"), (True, "1048576.0")])
+def test_expandable_segments_fit_what_a_split_segment_does_not(expandable, outcome):
+    settings = {"PYTORCH_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    assert on_software_gpu("-c", FRAGMENT, target="t4", **settings).strip() == outcome
+
+
+@needs_the_build
+def test_the_command_keeps_its_status_and_its_children_see_the_cards():
+    count = "import ctypes; n = ctypes.c_int(); ctypes.pythonapi.cudaGetDeviceCount(ctypes.byref(n)); print(n.value)"
+    script = f"for cards in 0,1,2,3 2,0 ''; do CUDA_VISIBLE_DEVICES=$cards {sys.executable} -c '{count}'; done; exit 7"
+    command = [sys.executable, "-m", "ckpt.software_gpu", "--gpus", "3", "--", "sh", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split(), done.stderr) == (7, ["3", "2", "0"], "")
+
+
+@needs_the_build
+def test_it_is_compiled_once_also_in_a_folder_with_a_space_and_a_missing_compiler_is_named(tmp_path):
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "my cache")}
+    assert re.search("no absent-cc here.*apt-get install gcc", refusal("true", CC="absent-cc", **cache))
+    assert "false could not compile" in refusal("true", CC="false", **cache)
+    ask = "from ckpt import software_gpu; print(software_gpu.is_running())"
+    assert on_software_gpu("-c", ask, **cache) == on_software_gpu("-c", ask, CC="absent-cc", **cache) == "True\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is refused for the system first")
+@pytest.mark.parametrize(("cuda", "cause"), [(None, r"torch 2\.13\.0 has no CUDA"), ("12.8", r"built for CUDA 12\.8")])
+def test_another_build_of_torch_is_refused(cuda, cause, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text(f"__version__, cuda = '2.13.0', {cuda!r}")
+    assert re.search(f"{cause}.*pip install torch", refusal("true", PYTHONPATH=str(tmp_path)))
+
+
+def test_another_system_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(Unavailable, match="needs Linux"):
+        build.library_folder()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is refused for the system first")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Give the command"),
+        ("train.py", "Write: python train.py"),
+        ("--target h10 true", "Did you mean 'h100'"),
+        ("--target cpu true", "plays a CUDA card"),
+        ("--gpus 65 true", "64 cards at most"),
+        ("--values some true", "invalid choice"),
+    ],
+)
+def test_bad_input_is_refused(words, message):
+    assert message in refusal(*words.split())
+
+
+def test_the_rest_of_ckpt_never_imports_it():
+    package = Path(ckpt.__file__).parent
+    importing = re.compile(r"^\s*(from|import) ckpt\S*(\.| import .*\b)software_gpu\b", re.MULTILINE)
+    users = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if importing.search(path.read_text())}
+    assert users == {"software_gpu"}
