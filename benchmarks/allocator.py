@@ -12,6 +12,7 @@ import functools
 import gc
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,6 +25,7 @@ from benchmarks.gpu_parts import Cases
 from benchmarks.real_jobs import RealJob
 from ckpt.memory.optimizers import optimizer_maker
 from ckpt.simulation.targets import TARGETS, find_target
+from ckpt.software_gpu import StreamRace
 
 ALLOCATED, RESERVED = 0.01, 0.05  # the errors that are allowed
 STEPS = 3
@@ -140,6 +142,7 @@ def main() -> int:
         print(f"Measured on {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
         print("| Card | Job | Tokens | Policy | Allocated, GiB | Error | Reserved, GiB | Error |")
     failed = False
+    warnings.simplefilter("error", StreamRace)
     for name in names:
         result = compare(CASES[name])
         print(json.dumps({"job": name, **result}) if args.json else as_row(name, result), flush=True)

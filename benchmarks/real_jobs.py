@@ -16,7 +16,9 @@ from transformers.quantizers.auto import AutoHfQuantizer
 import ckpt
 
 
-def _decoder(kind: str, layers: int, hidden: int, ffn: int, heads: int, groups: int, vocabulary: int, **more: Any) -> Any:
+def _decoder(
+    kind: str, layers: int, hidden: int, ffn: int, heads: int, groups: int, vocabulary: int, **more: Any
+) -> Any:
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": ffn, "vocab_size": vocabulary}
     return {"model_type": kind, **sizes, "num_attention_heads": heads, "num_key_value_heads": groups, **more}
 

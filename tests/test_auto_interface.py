@@ -15,12 +15,10 @@ from torch.optim import optimizer as optimizers
 import ckpt
 from ckpt.attach.forward import layers_in
 from ckpt.compat import frames
-from ckpt.engine.auto import controller, run
-from ckpt.engine.auto.gauge import AllocatorGauge, Gauge
 from tests import compiled, toys
 from tests.budgets import peaks_of
 from tests.test_auto import budget_for, flops_of, toy_step
-from tests.toys import Net, batch, loss_of
+from tests.toys import Net, loss_of
 
 
 @pytest.mark.parametrize(

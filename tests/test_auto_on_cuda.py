@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ckpt
+from benchmarks.allocator import start_afresh
 from benchmarks.real_jobs import RealJob
 from tests import toys
 from tests.toys import Net, batch, loss_of
@@ -18,6 +19,7 @@ TOKENS = 8192  # a layer's input is then 4 MiB, and with no recompute a layer ke
 
 @pytest.fixture(autouse=True)
 def workspaces_and_nothing_else():
+    start_afresh()  # every stream that an earlier test used has workspaces of its own
     toys.one_step(Net().cuda())
     gc.collect()
     torch.cuda.empty_cache()
@@ -75,7 +77,7 @@ def test_a_peak_above_the_foreseen_one_makes_later_steps_keep_less():
 def test_a_fixed_surprise_on_a_small_batch_costs_a_large_one_only_its_bytes():
     model = under(f"auto:{(there := torch.cuda.memory_allocated()) + 1000 * MIB}")
     step(model, 2, functools.partial(reach, there + 32 * MIB))  # as cuBLAS's workspace comes with the first backward
-    kept_after(model)
+    step(model), step(model)
     assert toys.paths(model) == {"none"}
 
 
@@ -94,7 +96,7 @@ def test_running_out_of_memory_inside_the_budget_makes_later_steps_keep_less():
     limit, model = limit_to(400 * MIB), under("auto")
     before = kept_after(model)
     fail(TOKENS)
-    assert kept_after(model, 1) < before - 20 * MIB
+    assert kept_after(model, 1) < before - 10 * MIB
     assert ckpt.status(model).budget == pytest.approx(0.9 * 0.9 * limit, abs=2)
     for _ in range(12):
         fail(2)

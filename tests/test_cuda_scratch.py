@@ -16,7 +16,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.real_size]
 def attention(kernel):
     def attend(q, k, v):
         with sdpa_kernel(kernel):
-            return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True).transpose(1, 2)
+            return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True).transpose(
+                1, 2
+            )
 
     return attend
 

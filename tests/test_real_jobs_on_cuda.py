@@ -18,7 +18,9 @@ QUICK = ("1B, all weights, autocast", "Mixtral, 4 layers")
 )
 def test_estimate_is_within_1_percent_of_the_allocated_peak_and_5_of_the_reserved(names):
     jobs = (f"--job={name}" for name in names)
-    printed = on_software_gpu("-m", "benchmarks.allocator", "--json", *jobs, target=CASES[names[0]].card, values="small")
+    printed = on_software_gpu(
+        "-m", "benchmarks.allocator", "--json", *jobs, target=CASES[names[0]].card, values="small"
+    )
     results = [json.loads(line) for line in printed.splitlines()]
     assert [result["job"] for result in results] == list(names)
     for result in results:
@@ -34,7 +36,10 @@ def test_bench_prints_the_allocators_bytes_and_no_time(tmp_path):
     assert "bfloat16, fused attention; measured on NVIDIA A100-80GB (software GPU)" in printed
     rows = re.findall(r"^(\S+) +(\S+ \S+) +(\S+ \S+) .* no time +identical$", printed, re.MULTILINE)
     assert [row[0] for row in rows] == ["none", "selective", "full"]
-    assert rows[2][1:] == ("384.00 KiB", "384.50 KiB")  # three inputs of 2 x 256 x 128 in bfloat16, and the loss's block
+    assert rows[2][1:] == (
+        "384.00 KiB",
+        "384.50 KiB",
+    )  # three inputs of 2 x 256 x 128 in bfloat16, and the loss's block
     assert not re.search(r"\d ms", printed)
 
 
@@ -46,7 +51,8 @@ def test_the_example_fine_tunes_smollm2_under_plain_auto_to_the_losses_of_no_pol
     except OSError:
         pytest.skip("SmolLM2 cannot be downloaded")
     plain, auto = (
-        on_software_gpu("examples/finetune_lora.py", "--steps", "6", "--recompute", policy) for policy in ("none", "auto")
+        on_software_gpu("examples/finetune_lora.py", "--steps", "6", "--recompute", policy)
+        for policy in ("none", "auto")
     )
     losses = re.findall(r": loss (\S+)", auto)
     assert losses == re.findall(r": loss (\S+)", plain)

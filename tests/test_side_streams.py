@@ -64,6 +64,19 @@ def test_a_branch_on_a_slow_side_stream_trains_the_same(policy, deterministic):
     toys.assert_same_training(make, step, policy_for(policy))
 
 
+@pytest.mark.parametrize("policy", ["full", "uniform:2"])
+def test_what_was_recomputed_on_a_layers_own_stream_is_freed_when_its_backward_ends(policy):
+    def held_at_the_first_layer(depth):
+        model, seen = ckpt.apply(Net(Branches, depth).cuda(), policy), []
+        model.layers[0].norm1.weight.register_hook(lambda _: seen.append(torch.cuda.memory_allocated()))
+        for _ in range(2):  # the second finds the gradients, and each stream's workspace for cuBLAS
+            before = torch.cuda.memory_allocated()
+            toys.one_step(model)
+        return seen[-1] - before
+
+    assert held_at_the_first_layer(8) == held_at_the_first_layer(4)
+
+
 @pytest.mark.software_gpu
 @pytest.mark.parametrize(
     ("policy", "wait"),

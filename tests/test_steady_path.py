@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 import ckpt
-from ckpt.engine.graph import storage
 from ckpt.plans import LayerPlan
 from tests import toys, zoo
 from tests.toys import Layer, Net, batch, loss_of

@@ -90,7 +90,7 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
     if len(targets) and _suits_torchs_kernel(formula):
         hidden, weight, *bias = formula.tensors
         arguments = head, ignore_index, size, targets, hidden.flatten(0, -2), weight, *bias
-        total: Tensor = _LinearLoss.apply(*arguments)  # type: ignore[no-untyped-call]
+        total: Tensor = _LinearLoss.apply(*arguments)
     else:
         total = _by_chunks(head, formula, targets, ignore_index, size)
     if first_node is not None:

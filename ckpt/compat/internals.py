@@ -426,7 +426,7 @@ def _holders_if_alone() -> tuple[int, int, int]:
     modes = [pop_mode() for _ in range(count_modes())]
     try:
         with only_function_modes(), torch.enable_grad():
-            (-Counting.apply(torch.zeros((), device="cpu", requires_grad=True))[0]).backward()  # type: ignore[no-untyped-call]
+            (-Counting.apply(torch.zeros((), device="cpu", requires_grad=True))[0]).backward()
     finally:
         for mode in reversed(modes):
             push_mode(mode)

@@ -88,7 +88,7 @@ class Ending:
         else:
             self._leave_to_rerun(self.rerun, staying, outputs)
         for value in recording.graph.values if recording.checked else ():
-            value.checksum, value.expected = None, value.node and value.expected
+            value.checksum, value.expected = None, None if value.node is None else value.expected
         for tensor, output in handed_over:
             self._drop_saved_input(storages.find(tensor), output, staying)
         if recording.peers or self.inner_units:

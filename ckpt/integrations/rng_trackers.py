@@ -1,6 +1,6 @@
 """Generator trackers, which swap the device's generator state around a dropout. Packages are looked up, never imported.
 
-Megatron's is the original. DeepSpeed, Apex, fairscale and others have copied it with its names, so it is found by those.
+DeepSpeed and others have copied Megatron's with its names, so any package's is found by those.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ Table = Callable[[], dict[str, Any]]  # gives a tracker's live states by name
 
 def tables() -> list[Table]:
     """Of the trackers that hold a state."""
-    found = (functools.partial(_states_in, module) for module in _modules_with_tracker(len(sys.modules)))
-    return [table for table in (*found, transformer_engine.tracker_states) if table()]
+    found: list[Table] = [functools.partial(_states_in, module) for module in _modules_with_tracker(len(sys.modules))]
+    return [table for table in [*found, transformer_engine.tracker_states] if table()]
 
 
 def _states_in(module: ModuleType) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from ckpt.memory.report import Estimate
 from ckpt.memory.timeline import Timeline
 from ckpt.memory.trace import Trace, Work
 from ckpt.memory.tracer import Job, Tracer
-from ckpt.simulation.reserved import reserved_for
 
 
 class Summary(NamedTuple):
@@ -29,7 +28,7 @@ class Summary(NamedTuple):
     def of(job: Job, trace: Trace) -> Summary:
         target, timeline = job.target, trace.timeline
         top = int(trace.allocated[trace.start :].argmax())
-        reserved = max(reserved_for(trace.log.blocks), timeline.peak) if target.is_cuda else None
+        reserved = max(trace.reserved(), timeline.peak) if target.is_cuda else None
         figures = Estimate(
             policy=trace.attached.policy,
             peak=timeline.peak,

@@ -16,6 +16,7 @@ from ckpt.memory.attached import Attached
 from ckpt.memory.timeline import Mark, Phase, Timeline
 from ckpt.memory.watch import Watch
 from ckpt.simulation.allocation_log import AllocationLog, Block
+from ckpt.simulation.reserved import Ticks, reserved_for
 
 CATEGORIES = (
     "parameters", "buffers", "optimizer", "gradients", "gathered", "activations",
@@ -75,6 +76,12 @@ class Trace:
         first_kept = int(allocated[first[-1][1]] - allocated[first[0][1]])
         self.first_surplus = max(first_kept - replaced - self.timeline.activations, 0)
         self.work = Work(sum(log.seconds[self.start : self.end]), sum(log.flops[self.start : self.end]))
+
+    def reserved(self) -> int:
+        """By CUDA's caching allocator."""
+        first = {mark.event: tick for mark, tick in reversed(cast(list[tuple[Mark, int]], self.log.marks))}
+        steps = (Ticks(ticks["start"], ticks["forward"], ticks["optimizer"]) for ticks in (first, self.ticks))
+        return reserved_for(self.log.blocks, *steps)
 
     @functools.cached_property
     def kept(self) -> dict[int, list[Block]]:

@@ -173,7 +173,7 @@ def _save_inputs_of_frozen_linears(model: nn.Module) -> None:
 class _FrozenLinear(torch.autograd.Function):
     @classmethod
     def call(cls, module: nn.Linear, x: Tensor) -> Any:
-        return cls.apply(x, module.weight, module.bias)  # type: ignore[no-untyped-call]
+        return cls.apply(x, module.weight, module.bias)
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -124,7 +124,7 @@ class Stage(nn.Module):
         return dropout(scatter(x, self.launch.sequence_ranks), self.launch.hidden_dropout, self.training)
 
     def _loss(self, x: Tensor) -> Tensor:
-        return _CrossEntropy.apply(self.output_layer(x), self.launch.fused_loss)  # type: ignore[no-any-return,no-untyped-call]
+        return _CrossEntropy.apply(self.output_layer(x), self.launch.fused_loss)  # type: ignore[no-any-return]
 
 
 def _lasting_buffers(stage: Stage) -> dict[str, int]:

@@ -73,7 +73,7 @@ class _Core(nn.Module):
         if self.launch.float32_softmax:
             weights = scores.float().softmax(-1).to(scores.dtype)
         else:
-            weights = _FusedSoftmax.apply(scores)  # type: ignore[no-untyped-call]
+            weights = _FusedSoftmax.apply(scores)
         weights = dropout(weights, self.launch.attention_dropout, self.training)
         return torch.bmm(weights, v).view(batch, -1, *q.shape[1:2], v.shape[-1])
 

@@ -100,7 +100,7 @@ class Linear(nn.Linear):
         if self.is_plain:
             return super().forward(input)
         kept = input.detach().to(torch.float8_e4m3fn) if self.saves_fp8 else input
-        return _Product.apply(input, kept, self.weight, self.bias, self)  # type: ignore[no-any-return,no-untyped-call]
+        return _Product.apply(input, kept, self.weight, self.bias, self)  # type: ignore[no-any-return]
 
 
 class ColumnLinear(Linear):
@@ -116,7 +116,7 @@ class NormedLinear(ColumnLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         weights = self.layer_norm_weight, self.layer_norm_bias, self.weight, self.bias
-        return _NormAndProduct.apply(input, *weights, self)  # type: ignore[no-any-return,no-untyped-call]
+        return _NormAndProduct.apply(input, *weights, self)  # type: ignore[no-any-return]
 
 
 class IdentityNorm(nn.Identity):

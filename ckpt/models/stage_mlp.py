@@ -29,7 +29,7 @@ class _FusedGate(torch.autograd.Function):
 
 def _activate(launch: Launch, x: Tensor, probabilities: Tensor | None = None) -> Tensor:
     if launch.gated and launch.fused_gate:
-        return _FusedGate.apply(x, probabilities)  # type: ignore[no-any-return,no-untyped-call]
+        return _FusedGate.apply(x, probabilities)  # type: ignore[no-any-return]
     if launch.gated:
         gate, linear = x.chunk(2, -1)
         x = F.silu(gate) * (linear + 0.0)  # Megatron adds an offset, so this half is saved as a copy

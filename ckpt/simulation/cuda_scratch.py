@@ -51,7 +51,9 @@ def _sum(target: Target, results: Sequence[Extent], x: Extent, dims: Any = None,
     resident = 2048 if _has_large_processors(target) else 1024 if (target.capability or 0) < 8 else 1536
     wanted, across = target.processors * (resident // (width * height)), _ceil(columns, width)
     each = _ceil(rows, height)  # numbers for a thread to add
-    blocks = max(min(_ceil(wanted, across), _ceil(each, 16)), _ceil(each, 256)) if each >= 256 and across <= wanted else 1
+    blocks = (
+        max(min(_ceil(wanted, across), _ceil(each, 16)), _ceil(each, 256)) if each >= 256 and across <= wanted else 1
+    )
     return cast + (blocks > 1) * max(result.dtype.itemsize, _FLOAT) * result.numel * blocks * width * vector
 
 

@@ -36,7 +36,7 @@ class Repeats:
         for loss, times in zip(losses, (1, 1 + others), strict=True):  # the backward takes the chunks last first
             if loss.requires_grad:
                 loss.register_hook(lambda _, times=times: setattr(self.log, "repeats", times))
-        return torch.stack([*losses, _Skipped.apply(losses[0].detach(), *skipped), loss_of(*final)]).sum()  # type: ignore[no-untyped-call]
+        return torch.stack([*losses, _Skipped.apply(losses[0].detach(), *skipped), loss_of(*final)]).sum()
 
 
 class _Skipped(torch.autograd.Function):

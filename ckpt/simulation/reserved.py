@@ -6,7 +6,8 @@ It takes the smallest free piece that fits, splits it if the rest is of use, and
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ckpt.simulation.allocation_log import NEVER, Block
 
@@ -60,16 +61,55 @@ def _segment_for(nbytes: int) -> int:
     return 20 * _MIB if nbytes < 10 * _MIB else -(-nbytes // (2 * _MIB)) * 2 * _MIB
 
 
-def reserved_for(blocks: Sequence[Block]) -> int:
-    """On a card with room to spare. A full one gives its cached segments back before it fails."""
-    small, large = _Pool(512), _Pool(_MIB + 1)
-    events = [(block.born, False, index) for index, block in enumerate(blocks) if block.nbytes]
-    events += [(blocks[index].died, True, index) for _, _, index in events if blocks[index].died != NEVER]
-    pieces: dict[int, tuple[int, int]] = {}
-    for _, freed, index in sorted(events):
-        pool = small if blocks[index].nbytes <= _MIB else large
-        if freed:
-            pool.give(*pieces.pop(index))
-        else:
-            pieces[index] = pool.take(blocks[index].nbytes)
-    return small.reserved + large.reserved
+class _Allocator:
+    def __init__(self) -> None:
+        self.pools = _Pool(512), _Pool(_MIB + 1)  # for sizes up to 1 MiB, and above
+        self.pieces: dict[Block, tuple[int, int]] = {}
+
+    def play(self, blocks: Iterable[Block], until: int = NEVER - 1) -> None:
+        """Allocates them in their order, and frees those that die by the tick `until`."""
+        taken = [block for block in blocks if block.nbytes and block.born <= until]
+        events = [(block.born, False, index) for index, block in enumerate(taken)]
+        events += [(block.died, True, index) for index, block in enumerate(taken) if block.died <= until]
+        for _, is_freed, index in sorted(events):
+            block = taken[index]
+            pool = self.pools[block.nbytes > _MIB]
+            if is_freed:
+                pool.give(*self.pieces.pop(block))
+            else:
+                self.pieces[block] = pool.take(block.nbytes)
+
+    def free(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            if block in self.pieces:
+                self.pools[block.nbytes > _MIB].give(*self.pieces.pop(block))
+
+
+class Ticks(NamedTuple):
+    """Where a step's parts begin in the log."""
+
+    start: int
+    backward: int
+    optimizer: int
+
+
+def reserved_for(blocks: Sequence[Block], first: Ticks, steady: Ticks) -> int:
+    """After two training steps, on a card with room to spare. A full one gives back its cache before it fails.
+
+    The log's first step has no real backward. So the steady step's is played in its place, as the optimizer's state
+    must land among the holes that a real backward leaves. That order moves the result by up to 5%.
+    """
+
+    def born(start: int, stop: int = NEVER) -> list[Block]:
+        return [block for block in blocks if start <= block.born < stop]
+
+    allocator, forward, step = _Allocator(), born(first.start, first.backward), born(steady.start)
+    allocator.play(born(0, first.start))
+    allocator.play(forward, until=first.backward)
+    allocator.free(forward)
+    allocator.play(block for block in born(first.start, first.optimizer) if block.died == NEVER)  # what accumulates
+    allocator.play(step, until=steady.optimizer)
+    allocator.play(born(first.optimizer, steady.start))
+    allocator.free(step)
+    allocator.play(step)
+    return sum(pool.reserved for pool in allocator.pools)

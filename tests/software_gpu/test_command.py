@@ -25,7 +25,8 @@ try:
     torch.empty(card.total_memory - 700 * 2**20, dtype=torch.uint8, device="cuda")
 except torch.OutOfMemoryError:
     torch.empty(card.total_memory - 800 * 2**20, dtype=torch.uint8, device="cuda")
-    print(json.dumps([card.name, card.total_memory, card.major + card.minor / 10, find_target("cuda").tflops, x[3].item()]))
+    capability = card.major + card.minor / 10
+    print(json.dumps([card.name, card.total_memory, capability, find_target("cuda").tflops, x[3].item()]))
 """
 
 
@@ -40,11 +41,11 @@ def refusal(*words, **environment):
 @pytest.mark.parametrize("name", [name if name == "t4" else toys.long(name) for name in CARDS])
 def test_each_target_of_estimate_is_a_card_that_computes_and_runs_out_of_memory_at_its_limit(name):
     card, memory, capability, tflops, value = json.loads(on_software_gpu("-c", DESCRIBE, target=name))
+    target = TARGETS[name]
     assert card == f"NVIDIA {name.upper()} (software GPU)"
-    assert (memory, capability, tflops, value) == (*(getattr(TARGETS[name], key) for key in FIELDS), 6)
+    assert (memory, capability, tflops, value) == (target.memory, target.capability, target.tflops, 6)
 
 
-FIELDS = "memory", "capability", "tflops"
 FRAGMENT = """
 import torch
 gib = lambda count: torch.empty(count * 2**30, dtype=torch.uint8, device="cuda")

@@ -129,7 +129,11 @@ def test_the_allocator_and_the_counters_move_alike_under_every_setting():
 
 
 def test_a_kernel_whose_values_cannot_be_computed_is_refused():
-    with pytest.raises(NotImplementedError, match=r"cannot compute the values of aten::_cudnn_rnn.*--values none"):
+    with pytest.raises(
+        NotImplementedError, match=r"cannot compute the values of aten::batch_norm_stats.*--values none"
+    ):
+        torch.batch_norm_stats(torch.ones(2, 4, device="cuda"), 1e-5)
+    with pytest.raises(RuntimeError, match="no recurrent nets"):
         nn.LSTM(4, 4).cuda()(torch.ones(2, 1, 4, device="cuda"))
     kernel = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return 2 * x; }")
     with pytest.raises(RuntimeError, match=r"cannot compute the values of .* --values small"):

@@ -2,9 +2,9 @@
 
 NOTE [Checksums and sketches]
 A checked call cannot keep the tensors that it will compare, so it keeps a digest of each. Where the bytes must repeat
-that is a checksum. But a GPU's kernel may add in no fixed order, as a scatter does and any custom kernel might, and then
-the last bits differ in all that is made from its result. Those values get a sketch: the tensor folded into 127 sums. Two
-sketches lie about as far apart as their tensors do, so rounding passes, and another dropout mask or weight does not.
+that is a checksum. But a GPU's kernel may add in no fixed order, as a scatter does and any custom kernel might, and
+then the last bits differ in all that is made from its result. Those values get a sketch: the tensor folded into 127
+sums. Two sketches lie about as far apart as their tensors do, so rounding passes, and other weights or draws do not.
 """
 
 from __future__ import annotations

@@ -134,7 +134,7 @@ def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
     """A bound for storages of these sizes. Taking a checksum needs a few rows of sums. It then stays."""
     summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
     rows = 4 * (max(summed) // _ROW + 16 * _ROW) if summed else 0
-    if summed and on_cuda:  # where a sum down the columns takes a buffer for its blocks' partial sums
+    if on_cuda and max(sizes, default=0) > 1 << 20:  # a long sum down the columns takes a buffer for partial sums
         rows += min(max(summed) // 4, 5 << 20) + max(summed) // 64
     return rows + 4 * len(summed) * (512 if on_cuda else 8)
 

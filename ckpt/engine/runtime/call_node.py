@@ -135,7 +135,7 @@ def results_of(result: Any) -> dict[int, Tensor]:
 def requiring_grad(tensor: Tensor, writable: bool = False) -> Tensor:
     if writable:
         with torch.enable_grad():
-            return _NotALeaf.apply(tensor.detach(), torch.empty(0, requires_grad=True))  # type: ignore[no-any-return,no-untyped-call]
+            return _NotALeaf.apply(tensor.detach(), torch.empty(0, requires_grad=True))  # type: ignore[no-any-return]
     return tensor.detach().requires_grad_()
 
 

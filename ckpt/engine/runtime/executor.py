@@ -54,6 +54,10 @@ class Executor:
     def begin(self, group: object, readers: dict[int, Value]) -> None:
         """Autograd has moved on to another group, so whatever is left of the last belongs to branches it skipped."""
         self.clear()
+        if self.device is not None:  # or to branches that ran on another stream, where no later group may come
+            for other in list(_EXECUTORS.values()):
+                if other.group is not group and (other.backward, other.thread) == (self.backward, self.thread):
+                    other.clear()
         self.group, self.unread = group, readers
         self._expect(list(readers.values()))
         for part in sorted(filter(_WHOLE, self.pending), key=_BY_ORDER):

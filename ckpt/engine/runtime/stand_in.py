@@ -92,7 +92,7 @@ def weights_as_they_were(stand_ins: Iterable[StandIn]) -> Iterator[None]:
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage() is other.untyped_storage() and one.storage_offset() == other.storage_offset()
+    return one.untyped_storage() is other.untyped_storage() and bool(one.storage_offset() == other.storage_offset())
 
 
 def _shows(tensor: Tensor, content: Tensor, layout: storage.Layout) -> bool:

@@ -51,7 +51,7 @@ class Pending:
         formulas = [Formula(self.context, term, sources) for term in terms]
         if any(term.form.requires_grad for term in terms):
             with self._computing():
-                made = Tiled.apply(formulas, None, *(source.tensor for source in sources.values()))  # type: ignore[no-untyped-call]
+                made = Tiled.apply(formulas, None, *(source.tensor for source in sources.values()))
         else:
             made = [*map(deferred.stand_in, formulas)]
         self.alive.update(zip(terms, made, strict=True))
@@ -121,7 +121,7 @@ class Pending:
             tensors = deferred.unchanged(self.context.layer, sources)
         with self._computing():
             described = [Formula(self.context, term, sources) for term in terms]
-            real = dict(zip(terms, Tiled.apply(described, program, *tensors), strict=True))  # type: ignore[no-untyped-call]
+            real = dict(zip(terms, Tiled.apply(described, program, *tensors), strict=True))
         with self._unseen(), Unwatched():
             for term in terms:
                 if (tensor := self.alive.pop(term, None)) is not None:

@@ -14,8 +14,7 @@ from ckpt.compat import internals
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Kind
-from ckpt.engine.graph.op_info import custom_kernels_may_differ
+from ckpt.engine.graph.op_info import Kind, custom_kernels_may_differ
 from ckpt.engine.graph.values import Node, Traits, Value
 from ckpt.engine.runtime.saved import Saved
 from ckpt.engine.runtime.settings import call_settings

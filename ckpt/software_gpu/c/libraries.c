@@ -8,9 +8,20 @@
 size_t cublasLtGetVersion(void) { return CUBLAS_VERSION; }
 size_t cudnnGetVersion(void) { return CUDNN_VERSION; }
 size_t cudnnGetCudartVersion(void) { return CUDA_VERSION; }
-const char *cudnnGetErrorString(cudnnStatus_t status) { return cudaGetErrorString(cudaPeekAtLastError()); }
+
+// It refuses recurrent nets, and any other error is that of a launch.
+const char *cudnnGetErrorString(cudnnStatus_t status) {
+  if (status == CUDNN_STATUS_NOT_SUPPORTED) return "the software GPU has no recurrent nets of cuDNN's. Use a real card";
+  return cudaGetErrorString(cudaPeekAtLastError());
+}
+
 const char *cublasGetStatusString(cublasStatus_t status) { return cudaGetErrorString(cudaPeekAtLastError()); }
 void cudnnGetLastErrorString(char *text, size_t size) { snprintf(text, size, "%s", cudnnGetErrorString(0)); }
+
+cudnnStatus_t cudnnGetProperty(libraryPropertyType part, int *number) {
+  *number = part == MAJOR_VERSION ? CUDNN_MAJOR : part == MINOR_VERSION ? CUDNN_MINOR : CUDNN_PATCHLEVEL;
+  return CUDNN_STATUS_SUCCESS;
+}
 
 cublasStatus_t cublasGetVersion(cublasHandle_t handle, int *version) {
   *version = CUBLAS_VERSION;
@@ -26,6 +37,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
   *found = 1;
   return CUBLAS_STATUS_SUCCESS;
 }
+
+// torch would go on to ask how cuDNN lays out the weights, which only the real one knows.
+cudnnStatus_t cudnnCreateRNNDescriptor(cudnnRNNDescriptor_t *descriptor) { return CUDNN_STATUS_NOT_SUPPORTED; }
 
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type, cudnnBackendDescriptor_t *descriptor) {
   *descriptor = new_handle();

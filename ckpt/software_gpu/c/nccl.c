@@ -163,14 +163,14 @@ static ncclResult_t run_queue(void) {
   for (int sends = 1; sends >= 0; sends--)
     for (Transfer *t = queue; t < queue + queued && !result; t++) {
       if (t->sends != sends) continue;
-      if (t->stream) {
+      if (t->stream && software_gpu_values != NO_VALUES) {
         order_start(t->stream);
         order_access(t->stream, "a collective", t->data, t->count * size_of(t->type), !sends);
       }
       result = sends ? send_message(t) : receive_message(t);
     }
   queued = 0;
-  const char *race = order_take_race();
+  const char *race = software_gpu_values == ALL_VALUES ? order_take_race() : NULL;  // else the next kernel warns
   return race ? refuse(race) : result;
 }
 

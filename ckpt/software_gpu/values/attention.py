@@ -1,7 +1,7 @@
 """SDPA's three fused kernels, on tensors of [batch, head, token, width].
 
-As the real ones do, the backward takes its probabilities from the saved log-sum-exp, and its dropout mask from the saved
-seed and offset. So a fault in any saved tensor reaches the gradients.
+As the real ones do, the backward takes its probabilities from the saved log-sum-exp, and its dropout mask from the
+saved seed and offset. So a fault in any saved tensor reaches the gradients.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ import hashlib
 import struct
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ class Launch:
         self.stream = dispatcher.raw_stream(device)
 
     def __enter__(self) -> Launch:
-        self.drawn_from = self.generator and Philox.of(self.generator)
+        self.drawn_from = self._position()
         self.graph = _C.software_gpu_begin(self.device, self.stream, not self.inner_values)
         self.was_inside, _THREAD.is_inside = _THREAD.is_inside, not self.inner_values
         return self
@@ -100,7 +101,7 @@ class Launch:
                 blanks = [on_host(t) for t in writes if has_values(t) and (t.is_cuda or t.nbytes <= 1 << 20)]
                 self.compute = functools.partial(_zero, blanks)
             if self.graph:
-                self.drawn_to = self.generator and Philox.of(self.generator)
+                self.drawn_to = self._position()
                 _GRAPHS[self.graph].append(self)
             else:
                 self.run(self.drawn_from)
@@ -110,7 +111,12 @@ class Launch:
             self.note_access(start, size, writes)
         self.compute(philox)
         if race := _C.software_gpu_take_race():
-            raise StreamRace(race.decode())
+            if library.values() == "all":
+                raise StreamRace(race.decode())
+            warnings.warn(race.decode(), StreamRace, stacklevel=1)
+
+    def _position(self) -> Philox | None:
+        return None if self.generator is None else Philox.of(self.generator)
 
     def note_access(self, start: int, size: int, writes: bool) -> None:
         _C.software_gpu_access(self.device, self.stream, _encoded(self.name), start, size, writes)
@@ -152,7 +158,6 @@ def _zero(tensors: list[Tensor], philox: Philox | None) -> None:
         tensor.zero_()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_uint64, ctypes.c_int, ctypes.c_void_p)
 def _replay(graph: int, device: int, stream: int | None) -> int | None:
     """Called by cudaGraphLaunch. By then torch has moved each generator past all that the graph draws."""
     launches = _GRAPHS[graph] if library.values() != "none" else []
@@ -168,8 +173,10 @@ def _replay(graph: int, device: int, stream: int | None) -> int | None:
                     philox = Philox(seed, end - drawn[launch.generator] + launch.drawn_from.offset)
                 launch.run(philox)
     except BaseException:  # it cannot pass through C, so it becomes a CUDA error
-        return ctypes.cast(_encoded(f"in a graph's replay, {sys.exception()!r}"), ctypes.c_void_p).value
+        text = _encoded(f"in a graph's replay, {sys.exception()!r}")
+        return ctypes.cast(ctypes.c_char_p(text), ctypes.c_void_p).value
     return None
 
 
-ctypes.c_void_p.in_dll(_C, "software_gpu_replay").value = ctypes.cast(_replay, ctypes.c_void_p).value
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int, ctypes.c_void_p)(_replay)
+ctypes.c_void_p.in_dll(_C, "software_gpu_replay").value = ctypes.cast(_CALLBACK, ctypes.c_void_p).value

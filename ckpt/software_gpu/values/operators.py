@@ -119,7 +119,8 @@ def wrap(
     settings: Collection[str] = ("small", "all"),
 ) -> None:
     """Keeps these operators wrapped under these `settings` of the values. With none, a launch costs no Python."""
-    names, unwraps = list(names), []
+    names = list(names)
+    unwraps: list[Callable[[], None]] = []
 
     def wrapper(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         operator = functools.cache(lambda: operator_for(name, real))  # few of them are ever called

@@ -1,4 +1,4 @@
-"""Triton's interpreter, made to run beside its compiler, on the device's own addresses, in bfloat16 and with libdevice."""
+"""Triton's interpreter, made to run beside its compiler, on the device's memory, in bfloat16 and with libdevice."""
 
 from __future__ import annotations
 

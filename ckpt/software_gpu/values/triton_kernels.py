@@ -32,7 +32,7 @@ def install(triton: ModuleType) -> None:
 def with_values(
     real: Callable[[], Any], name: str, describe: Callable[[], tuple[Any, Any, Sequence[Any], Mapping[str, Any]]]
 ) -> Any:
-    """`describe` gives the kernel, its grid and its arguments. An autotuner has chosen them only once `real` has run."""
+    """`describe` gives the kernel, its grid and its arguments. An autotuner chooses them while `real` runs."""
     if library.values() == "none" or is_inside_a_kernel():
         return real()
     # A function mode sees the launcher take each pointer, and may copy a tensor at that moment.
