@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ckpt
+import ckpt.compat.frames
 from tests import raw_kernels, toys
 from tests.toys import BATCH, TOKENS, WIDTH, Net
 
@@ -13,11 +14,12 @@ INPUT_BYTES = 4 * BATCH * TOKENS * WIDTH
 # These can be seen before they overwrite anything that has to be kept.
 REPEATABLE = [
     *(name for name in raw_kernels.LAYERS if name.startswith(("fills", "overwrites by numpy", "custom"))),
-    "overwrites by extension, dirty 0",
     "overwrites the input by numpy",
-    "clamp in a Function that bites later",
     "clamp in a Function with no context",
 ]
+# The forwards of these make no torch call. From torch 2.14 `apply` has no Python frame either, to show their arguments.
+if ckpt.compat.frames.FUNCTION_APPLY is not None:
+    REPEATABLE += "overwrites by extension, dirty 0", "clamp in a Function that bites later"
 
 
 @pytest.mark.parametrize("policy", ["selective", "selective:up,down", "full", "uniform:2"])
@@ -133,6 +135,9 @@ def test_what_a_function_allocates_through_numpy_is_dropped_too():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])], indirect=True
+)
 def test_full_drops_what_inductor_allocates_inside_a_layer(device):
     gated = torch.compile(lambda h: (h * h.sigmoid()).softmax(-1))
 

@@ -38,7 +38,7 @@ def read(tmp_path, monkeypatch):
     ("flags", "settings"),
     [
         ("--optim adamw_bnb_8bit", {"optimizer": "adamw8bit"}),
-        ("--optim paged_adamw_32bit", {"optimizer": "adamw32bit"}),
+        ("--optim paged_adamw_32bit", {"optimizer": "paged-adamw32bit"}),
         ("--use_lora False --lora_r 8 --lora_dropout 0.1 --double_quant --bits 16", {}),
         ("--finetuning_type full --lora_rank 8 --stage sft --plot_loss --val_size 0.1", {}),
         ("--lora_enable True --lora_r 4 --lora_target q_proj", {"lora_rank": 4, "lora_targets": ["q_proj"]}),
@@ -185,6 +185,14 @@ def test_bitsandbytes_32_bit_adamw_has_float32_states_beside_16_bit_weights(tmp_
     pytest.importorskip("bitsandbytes")
     report = estimate(f"--model {config_file(tmp_path)} --bf16 --optimizer paged_adamw_32bit --policy none")["none"]
     assert report["optimizer"] == pytest.approx(4 * report["parameters"], rel=0.01)
+
+
+def test_a_paged_optimizers_large_states_are_not_the_allocators_on_cuda(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    flags = f"--model {config_file(tmp_path, vocab_size=2000, tie_word_embeddings=True)} --policy none --optimizer"
+    whole, paged = (estimate(f"{flags} {name} --target a100")["none"] for name in ("adamw32bit", "paged_adamw_32bit"))
+    assert whole["optimizer"] - paged["optimizer"] == 2 * 4 * 2000 * 64  # no other weight has 100,000 elements
+    assert any("keeps 1000.00 KiB of state outside torch's allocator" in note for note in paged["assumptions"])
 
 
 def test_a_variable_that_the_script_never_uses_is_pointed_out(read, tmp_path):

@@ -21,8 +21,8 @@ from ckpt.software_gpu.errors import Unavailable
 _SOURCES = Path(__file__).with_name("c")
 _NAME = "libcuda.so.1"
 _CUDA = "13"
-# cuDNN's front end opens these by name, which goes past what is preloaded. Empty libraries lead it back to ours.
-_ALIASES = (f"libcudart.so.{_CUDA}", "libcudnn.so.9")
+# torch and cuDNN's front end open these by name, which goes past what is preloaded. Empty libraries lead it back to ours.
+_ALIASES = (f"libcudart.so.{_CUDA}", "libcudnn.so.9", "libnvidia-ml.so.1")
 PRELOADED = (_NAME, *_ALIASES)
 _INSTALL = "Install PyPI's build for Linux, in a new virtual environment: pip install torch"
 # Each header that c/ includes, or that one of those does, with the distribution that ships it.
@@ -114,7 +114,8 @@ def _compile(includes: list[Path], folder: Path) -> None:
         options = "-pthread", "-Wl,-Bsymbolic", *(f"-I{path}" for path in includes)
         link(_NAME, *options, *_SOURCES.glob("*.c"), "stubs.c", "-ldl")
         for alias in _ALIASES:
-            Path(draft, "versions").write_text(f"{alias} {{}};")  # what links against NVIDIA's asks for this version
+            # What links against NVIDIA's asks for a version of this name. Nothing links against the one with a hyphen.
+            Path(draft, "versions").write_text(f"{alias.replace('-', '_')} {{}};")
             link(alias, "-Wl,--no-as-needed,--version-script=versions", _NAME)
         Path(draft, "libcuda.so").symlink_to(_NAME)  # Triton links against this name
         for name in (*_ALIASES, "libcuda.so", _NAME):

@@ -16,7 +16,7 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 
 
 def distance(actual, expected):
-    actual, expected = (torch.cat([t.double().flatten().cpu() for t in side]) for side in (actual, expected))
+    actual, expected = (torch.cat([t.detach().double().flatten().cpu() for t in side]) for side in (actual, expected))
     return float((actual - expected).norm() / expected.norm())
 
 

@@ -30,8 +30,9 @@ cudaError_t launch(const char *library_call, const void *kernel) {
   if (covered || software_gpu_values != ALL_VALUES) return cudaSuccess;
   const char *name = library_call ?: name_of(kernel);
   if (strstr(name, "spin_kernel")) return cudaSuccess;  // that of torch.cuda._sleep, which has no result
-  return fail(cudaErrorNotSupported, "the software GPU cannot compute the values of %.600s. Use --values small, which "
-              "leaves such results at zero, or a real card", name);
+  fail(cudaErrorNotSupported, "the software GPU cannot compute the values of %.600s. Use --values small, which leaves "
+       "such results at zero, or a real card", name);
+  return kernel ? cudaErrorNotSupported : cudaGetLastError();  // only the runtime's own launches leave their error set
 }
 
 int __cudaLaunchKernel(const void *kernel) { return launch(NULL, kernel); }

@@ -12,10 +12,10 @@ size_t cudnnGetCudartVersion(void) { return CUDA_VERSION; }
 // It refuses recurrent nets, and any other error is that of a launch.
 const char *cudnnGetErrorString(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_NOT_SUPPORTED) return "the software GPU has no recurrent nets of cuDNN's. Use a real card";
-  return cudaGetErrorString(cudaPeekAtLastError());
+  return cudaGetErrorString(cudaErrorNotSupported);
 }
 
-const char *cublasGetStatusString(cublasStatus_t status) { return cudaGetErrorString(cudaPeekAtLastError()); }
+const char *cublasGetStatusString(cublasStatus_t status) { return cudaGetErrorString(cudaErrorNotSupported); }
 void cudnnGetLastErrorString(char *text, size_t size) { snprintf(text, size, "%s", cudnnGetErrorString(0)); }
 
 cudnnStatus_t cudnnGetProperty(libraryPropertyType part, int *number) {

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import re
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -33,6 +35,9 @@ def install(module: ModuleType) -> None:
     names = [*dispatcher.cuda_operators("aten"), "aten::copy_"]
     operators.wrap((name for name in names if not (_LEFT_ALONE.fullmatch(name) or name in _ALLOCATE)), _operator_for)
     operators.wrap(_ALLOCATE, lambda name, real: functools.partial(_allocate_zeros, real), settings=["small"])
+    # Autograd's thread for the device frees a finished backward's Python objects a moment after `backward` returns. If
+    # Python has begun to shut down by then, the process aborts. With a card the host is seldom so short of cores.
+    atexit.register(lambda: torch.cuda.is_initialized() and time.sleep(0.1))
 
 
 def _operator_for(name: str, real: Callable[..., Any]) -> operators.Operator:
