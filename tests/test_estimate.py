@@ -216,7 +216,7 @@ def test_reserved_memory_counts_the_holes_that_no_block_fits():
     log.advance()
     for nbytes in (16 * MIB, 6 * MIB, 6 * MIB, 1024):  # a new segment, the hole in two halves, and the small pool
         log.allocate(nbytes, "")
-    assert reserved_for(log.blocks, Ticks(0, 0, 0), Ticks(0, 0, 0)) == (12 + 12 + 16 + 2) * MIB
+    assert reserved_for(log.blocks, Ticks(0, 0, 0, 0), Ticks(0, 0, 9, 9)) == (12 + 12 + 16 + 2) * MIB
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])

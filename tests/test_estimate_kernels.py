@@ -13,37 +13,15 @@ from tests import raw_kernels, toys
 ROWS, WIDTH = 512, 256
 
 
-@pytest.fixture
-def kernel(monkeypatch):
-    """Triton's way to launch, with no Triton. As with no GPU, a launch raises."""
+def test_a_triton_kernel_is_traced_by_what_its_function_allocates():
+    pytest.importorskip("triton")
+    from benchmarks.gpu_parts.triton_layers import TritonRMSNorm
 
-    class KernelInterface:
-        def __getitem__(self, grid):
-            raise RuntimeError("0 active drivers ([]). There should only be one.")
-
-    monkeypatch.setitem(sys.modules, "triton.runtime.jit", types.SimpleNamespace(KernelInterface=KernelInterface))
-    return KernelInterface()
-
-
-def test_a_triton_kernel_is_traced_by_what_its_function_allocates(kernel):
-    class Activation(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            out, scales = torch.empty_like(x), x.new_empty(len(x))
-            kernel[(len(x),)](x, out, scales)
-            ctx.save_for_backward(x, scales)
-            return out
-
-        @staticmethod
-        def backward(ctx, grad):
-            kernel[(1,)](*ctx.saved_tensors, result := torch.empty_like(grad))
-            return result
-
-    model, x = nn.Linear(WIDTH, WIDTH), torch.ones(ROWS, WIDTH)
-    report = ckpt.estimate(model, lambda model: Activation.apply(model(x)).sum(), target="h100")
-    assert report.activations == 4 * ROWS * (WIDTH + 1) + 512  # its two saves, and the loss
-    with pytest.raises(RuntimeError, match="drivers"):
-        kernel[(1,)]
+    model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), TritonRMSNorm(WIDTH, 1e-6)), torch.ones(ROWS, WIDTH)
+    report = ckpt.estimate(model, lambda model: model(x).sum(), target="h100", layers=[model[1]])
+    assert report.activations == 4 * ROWS * (WIDTH + 1) + 512  # its input and its scales, and the loss
+    with pytest.raises((RuntimeError, ValueError), match=r"drivers|cpu tensor"):  # a launch is a launch again
+        model(x)
 
 
 def test_a_kernel_that_follows_a_pointer_gets_one_line_that_points_to_auto():

@@ -80,3 +80,19 @@ def test_full_keeps_each_layers_input_and_peaks_as_transformers_checkpointing_do
     assert max(kept) <= one_input + mask_and_rotation
     # An unknown kernel might write to its argument, so each input is kept as a copy. Autograd holds the first one too.
     assert ours.peak <= stock.peak + one_input * (family == "triton")
+
+
+@pytest.mark.real_size
+def test_an_estimate_knows_that_the_first_forward_holds_more_and_does_not_say_that_it_fits():
+    pytest.importorskip("liger_kernel")
+    job = RealJob("Llama 3.2 1B", {"num_hidden_layers": 3}, lora=16, chunk_loss=True)
+    step = job.step(4, 2048, device := torch.device("cuda"))
+    with using("liger"):
+        step(model := job.build(device)).backward()  # cuBLAS takes its workspaces
+        model.zero_grad()
+        estimate = ckpt.estimate(ckpt.apply(model, "full"), step)
+        first, steady = (estimate.parameters + toys.first_step(model, step, device)[1] for _ in range(2))
+        between = {"like": "a100", "context": 0, "memory": (first + steady) // 2}
+        verdict = ckpt.estimate(model, step, target=between)
+    assert (estimate.first_peak, estimate.peak) == pytest.approx((first, steady), rel=0.01)
+    assert (verdict.fits, verdict.findings[0].code) == ("no", "does-not-fit")

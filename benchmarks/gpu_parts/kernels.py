@@ -7,7 +7,6 @@ rotate queries and keys in place, and overwrite saved tensors in the backward.
 import contextlib
 import functools
 import importlib.util
-import os
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -33,10 +32,8 @@ def cannot_run(family: str, device: torch.device) -> str | None:
     for package in FAMILIES[family]:
         if not importlib.util.find_spec(package):
             return f"{package} is not installed"
-    if family == "liger" and device.type == "cpu":
-        return "Liger's kernels need a GPU"  # Triton's interpreter lacks the rsqrt that they use
-    if family == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        return "Triton needs a GPU, or TRITON_INTERPRET=1"
+    if family != "torch" and device.type == "cpu":
+        return "Triton needs CUDA; tests/test_triton_kernels.py runs these kernels on the software GPU"
     return None
 
 

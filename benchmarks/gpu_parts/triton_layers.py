@@ -1,7 +1,7 @@
 """RMSNorm and SwiGLU as Triton kernels inside custom autograd Functions, the way kernel libraries write them.
 
 Such a kernel writes through a raw pointer. torch's dispatcher sees a tensor being allocated and never sees it filled,
-so recomputing the operators that it saw would give garbage. With TRITON_INTERPRET=1 the kernels run on a CPU.
+so recomputing the operators that it saw would give garbage.
 """
 
 from typing import Any

@@ -29,7 +29,7 @@ def line(work: Workload, reports: Sequence[Estimate], traced: Mapping[Policy, Su
 
 
 def _quickest(work: Workload, reports: Sequence[Estimate], limit: int) -> str | None:
-    fitting = [report for report in reports if report.peak <= limit]
+    fitting = [report for report in reports if report.highest_peak <= limit]
     if not fitting:
         return None
     best = min(fitting, key=lambda report: ((report.reserved or 0) > limit, report.extra_time))

@@ -35,7 +35,7 @@ class Changed(NamedTuple):
 
     @property
     def peak(self) -> int:
-        return self.summary.timeline.peak
+        return self.summary.figures.highest_peak
 
     @property
     def flags(self) -> str:

@@ -51,7 +51,7 @@ def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> No
 
 def _row(report: Estimate) -> list[str]:
     fits = report.fits or ""
-    sizes = (report.activations, report.peak, report.reserved, report.process, report.host or None)
+    sizes = (report.activations, report.highest_peak, report.reserved, report.process, report.host or None)
     return [str(report.policy), *("" if n is None else size(n) for n in sizes), f"{report.extra_time:.1%}", fits]
 
 

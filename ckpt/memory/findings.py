@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ckpt.memory import remedies
-from ckpt.memory.report import Finding, Report
+from ckpt.memory.report import Estimate, Finding, Report
 from ckpt.memory.timeline import Timeline
 from ckpt.plans import Plan
 from ckpt.sizes import format_bytes as size
@@ -126,10 +126,12 @@ def _peak_elsewhere(evidence: Evidence) -> str | None:
 
 def _does_not_fit(evidence: Evidence) -> str | None:
     report, limit = evidence.report, evidence.limit
-    if limit is None or report.peak <= limit:
+    peak = report.highest_peak if isinstance(report, Estimate) else report.peak
+    if limit is None or peak <= limit:
         return None
+    place = evidence.timeline.place_of_peak if peak == report.peak else "the first step's forward, which is checked"
     return (
-        f"The peak of {size(report.peak)}, in {evidence.timeline.place_of_peak}, is {size(report.peak - limit)} over "
+        f"The peak of {size(peak)}, in {place}, is {size(peak - limit)} over "
         f"the {size(limit)} that {report.device} leaves for tensors. " + _remedy(evidence)
     )
 

@@ -99,6 +99,11 @@ class Estimate(Report):
     assumptions: tuple[str, ...] = ()
     timeline: Mapping[str, tuple[float, ...]] = field(default_factory=dict, repr=False, hash=False)
     unmodelled: tuple[str, ...] = ()  # what could change whether it fits
+    first_peak: int = 0  # of the forward in which the layers are checked; `peak` is that of the later steps
+
+    @property
+    def highest_peak(self) -> int:
+        return max(self.peak, self.first_peak)
 
     @property
     def fits(self) -> str | None:
@@ -107,13 +112,17 @@ class Estimate(Report):
             return None
         if self.unmodelled:
             return "unknown"
-        return "no" if self.peak > self.limit else "barely" if (self.reserved or 0) > self.limit else "yes"
+        if self.highest_peak > self.limit:
+            return "no"
+        return "barely" if (self.reserved or 0) > self.limit else "yes"
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "fits": self.fits}
 
     def _figures(self, source: str) -> Iterator[str]:
         yield from super()._figures("predicted for")
+        if self.first_peak > self.peak:
+            yield f"{'first step':<13}{format_bytes(self.first_peak):>11}"
         if self.process is not None:
             yield f"{'nvidia-smi':<13}{format_bytes(self.process):>11}"
         yield f"{'extra time':<13}{self.extra_time:>11.1%}"

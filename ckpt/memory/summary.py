@@ -48,6 +48,7 @@ class Summary(NamedTuple):
             kept=kept.listing(trace),
             assumptions=trace.assumptions,
             timeline=kept.timeline(trace),
+            first_peak=max(phase.peak for phase in trace.first_forward),
             unmodelled=tuple(dict.fromkeys([*job.unmodelled, *(job.zero.unmodelled if job.zero else ())])),
         )
         setup = Setup(trace.one_sequence, job.is_sharded, trace.is_long, weights_of(job.model), job.is_megatron)

@@ -80,7 +80,7 @@ class Trace:
     def reserved(self) -> int:
         """By CUDA's caching allocator."""
         first = {mark.event: tick for mark, tick in reversed(cast(list[tuple[Mark, int]], self.log.marks))}
-        steps = (Ticks(ticks["start"], ticks["forward"], ticks["optimizer"]) for ticks in (first, self.ticks))
+        steps = (Ticks(at["start"], at["forward"], at["optimizer"], at["end"]) for at in (first, self.ticks))
         return reserved_for(self.log.blocks, *steps)
 
     @functools.cached_property

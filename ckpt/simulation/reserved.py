@@ -9,6 +9,7 @@ import bisect
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ckpt.engine.graph.op_info import MATMULS
 from ckpt.simulation.allocation_log import NEVER, Block
 
 _MIB = 2**20
@@ -62,12 +63,14 @@ def _segment_for(nbytes: int) -> int:
 
 
 class _Allocator:
-    def __init__(self) -> None:
+    def __init__(self, last_tick: int) -> None:
+        self.last_tick = last_tick  # what dies later, such as the weights, dies only because the simulation ends
         self.pools = _Pool(512), _Pool(_MIB + 1)  # for sizes up to 1 MiB, and above
         self.pieces: dict[Block, tuple[int, int]] = {}
 
-    def play(self, blocks: Iterable[Block], until: int = NEVER - 1) -> None:
+    def play(self, blocks: Iterable[Block], until: int = NEVER) -> None:
         """Allocates them in their order, and frees those that die by the tick `until`."""
+        until = min(until, self.last_tick)
         taken = [block for block in blocks if block.nbytes and block.born <= until]
         events = [(block.born, False, index) for index, block in enumerate(taken)]
         events += [(block.died, True, index) for index, block in enumerate(taken) if block.died <= until]
@@ -91,10 +94,11 @@ class Ticks(NamedTuple):
     start: int
     backward: int
     optimizer: int
+    end: int
 
 
 def reserved_for(blocks: Sequence[Block], first: Ticks, steady: Ticks) -> int:
-    """After two training steps, on a card with room to spare. A full one gives back its cache before it fails.
+    """After three training steps, on a card with room to spare. A full one gives back its cache before it fails.
 
     The log's first step has no real backward. So the steady step's is played in its place, as the optimizer's state
     must land among the holes that a real backward leaves. That order moves the result by up to 5%.
@@ -103,13 +107,25 @@ def reserved_for(blocks: Sequence[Block], first: Ticks, steady: Ticks) -> int:
     def born(start: int, stop: int = NEVER) -> list[Block]:
         return [block for block in blocks if start <= block.born < stop]
 
-    allocator, forward, step = _Allocator(), born(first.start, first.backward), born(steady.start)
-    allocator.play(born(0, first.start))
-    allocator.play(forward, until=first.backward)
+    allocator, forward, step = _Allocator(steady.end - 1), born(first.start, first.backward), born(steady.start)
+    workspaces = [block for block in born(0, first.start) if block.role == "workspaces"]
+    allocator.play(block for block in born(0, first.start) if block not in workspaces)
+    allocator.play([*forward, *_one_threads(workspaces, forward)], until=first.backward)
     allocator.free(forward)
-    allocator.play(block for block in born(first.start, first.optimizer) if block.died == NEVER)  # what accumulates
-    allocator.play(step, until=steady.optimizer)
+    accumulated = [block for block in born(first.start, first.optimizer) if block.died >= steady.end]
+    allocator.play(accumulated)
+    allocator.play([*step, *_one_threads(workspaces, born(steady.backward))], until=steady.optimizer)
     allocator.play(born(first.optimizer, steady.start))
-    allocator.free(step)
-    allocator.play(step)
+    for _ in range(2):
+        allocator.free(step)
+        allocator.play(step)
     return sum(pool.reserved for pool in allocator.pools)
+
+
+def _one_threads(workspaces: Sequence[Block], blocks: Sequence[Block]) -> list[Block]:
+    """The forward's thread and the backward's each take cuBLAS's workspace at their first matmul, and never free it.
+
+    It is cut from a cached segment, which is then too small for the tensors that it was made for.
+    """
+    ticks = [block.born for block in blocks if block.op in MATMULS]
+    return [Block(both.nbytes // 2, min(ticks), both.op, (), both.dtype) for both in workspaces if ticks]

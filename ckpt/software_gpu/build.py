@@ -21,7 +21,7 @@ from ckpt.software_gpu.errors import Unavailable
 _SOURCES = Path(__file__).with_name("c")
 _NAME = "libcuda.so.1"
 _CUDA = "13"
-# torch and cuDNN's front end open these by name, which goes past what is preloaded. Empty libraries lead it back to ours.
+# torch and cuDNN's front end open these by name, past what is preloaded. Empty libraries lead them back to ours.
 _ALIASES = (f"libcudart.so.{_CUDA}", "libcudnn.so.9", "libnvidia-ml.so.1")
 PRELOADED = (_NAME, *_ALIASES)
 _INSTALL = "Install PyPI's build for Linux, in a new virtual environment: pip install torch"

@@ -59,13 +59,13 @@ class Link:
 
 
 class StreamLink(Link):
-    """An accelerator's. `streams` is its module, such as `torch.cuda`."""
+    """A CUDA device's."""
 
     overlaps = True
 
-    def __init__(self, device: torch.device, streams: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.streams, self.side = streams, streams.Stream(device)
+        self.side = torch.cuda.Stream(device)
 
     def new_slab(self, nbytes: int) -> Any:
         with internals.outside_modes(), torch.inference_mode(False):
@@ -74,13 +74,13 @@ class StreamLink(Link):
     def copy(self, row: Tensor, pieces: Sequence[Any], to_host: bool) -> Any:
         # A kernel may still be making the row, or be using the memory that the allocator has just handed out for it.
         self.side.wait_stream(self.current_stream())
-        with self.streams.stream(self.side):
+        with torch.cuda.stream(self.side):
             super().copy(row, pieces, to_host)
         return self.side.record_event()
 
     def current_stream(self) -> Any:
         """Asked each time, since FSDP and the backward run layers on streams of their choice."""
-        return self.streams.current_stream(self.device)
+        return torch.cuda.current_stream(self.device)
 
     def wait(self, stream: Any, copy: Any) -> None:
         stream.wait_event(copy)
@@ -88,4 +88,4 @@ class StreamLink(Link):
 
 @functools.cache
 def link_for(device: torch.device) -> Link:
-    return StreamLink(device, torch.cuda) if device.type == "cuda" else Link(device)
+    return StreamLink(device) if device.type == "cuda" else Link(device)
