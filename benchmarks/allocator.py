@@ -141,6 +141,7 @@ def main() -> int:
     if not args.json:
         print(f"Measured on {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
         print("| Card | Job | Tokens | Policy | Allocated, GiB | Error | Reserved, GiB | Error |")
+        print("|---" * 8 + "|")
     failed = False
     warnings.simplefilter("error", StreamRace)
     for name in names:

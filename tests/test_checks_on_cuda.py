@@ -1,8 +1,10 @@
 """A checked call on CUDA catches what it does on a CPU, and lets rounding pass where a kernel may add in any order."""
 
 import contextlib
+import itertools
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +12,13 @@ import torch.nn.functional as F
 
 import ckpt
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.sketch import tolerance_for
+from ckpt.engine.graph.sketch import Sketch, tolerance_for
 from tests import toys
 from tests.toys import Layer, Net
 
 every_engine = pytest.mark.parametrize("engine", ["replay", "rerun"])
 SETTINGS = {}
+LEFTOVERS = itertools.cycle([1e3, -1e4, 1e5, 0.0, 7e6, -3e7, 5e2])
 
 
 class Scaled(torch.autograd.Function):
@@ -76,6 +79,43 @@ def test_what_follows_a_function_is_compared_too(engine):
     model = ckpt.apply(Net(ScalesFirst).cuda(), "full", engine=engine)
     with pytest.raises(ckpt.RecomputeError, match=r"layers.1: .*(other values|another output)"):
         step_with_a_change(model, torch.float32, lambda: model.layers[1].up.weight.data.mul_(1.05))
+
+
+class Padded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        padded = h.new_empty(len(h) + 1, *h.shape[1:])
+        padded[:-1], padded[-1] = 2 * h, next(LEFTOVERS)
+        return padded
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad[:-1]
+
+
+class Pads(Layer):
+    def act(self, h):
+        return F.gelu(Padded.apply(h)[:-1])
+
+
+@pytest.mark.parametrize("engine", ["auto", "rerun"])
+def test_padding_in_a_functions_result_may_hold_anything(engine, device):
+    toys.assert_same_training(lambda: Net(Pads).to(device), toys.one_step, "full", engine=engine)
+
+
+@pytest.mark.gpu
+def test_what_a_16_bit_scatter_reaches_is_not_compared():
+    class Pools(Layer):
+        def act(self, h):
+            return torch.zeros_like(h).index_add(0, torch.zeros(len(h), dtype=torch.long, device=h.device), h)
+
+    def sketches_compared(dtype):
+        model = ckpt.apply(Net(Pools).to("cuda", dtype), "full", engine="replay")
+        with mock.patch.object(Sketch, "is_near", autospec=True, side_effect=Sketch.is_near) as compared:
+            step_with_a_change(model, dtype, lambda: None)
+        return compared.call_count
+
+    assert sketches_compared(torch.bfloat16) == 0 < sketches_compared(torch.float32)
 
 
 # --- Generator trackers
@@ -178,3 +218,10 @@ def test_a_sketch_tells_rounding_from_another_tensor(dtype, length, device):
     assert storage.matches((exact * (1 + last_bit * torch.randn_like(exact))).to(dtype), sketch)
     for other in (tensor.roll(1), 1.2 * tensor, F.dropout(tensor, 0.1), tensor * torch.nan):
         assert not storage.matches(other, sketch)
+
+
+def test_a_sketch_tells_apart_two_tensors_of_one_sign_with_one_mean(device):
+    h = torch.randn(2**16, device=device)
+    sketch = storage.sketch(h.sigmoid().bfloat16(), tolerance_for(torch.bfloat16))
+    assert storage.matches((h.sigmoid() * (1 + 2**-7)).bfloat16(), sketch)
+    assert not storage.matches((-h).sigmoid().bfloat16(), sketch)

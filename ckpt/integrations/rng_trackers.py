@@ -20,7 +20,8 @@ Table = Callable[[], dict[str, Any]]  # gives a tracker's live states by name
 
 def tables() -> list[Table]:
     """Of the trackers that hold a state."""
-    found: list[Table] = [functools.partial(_states_in, module) for module in _modules_with_tracker(len(sys.modules))]
+    modules = _modules_with_tracker(len(sys.modules), id(next(reversed(sys.modules.values()))))
+    found: list[Table] = [functools.partial(_states_in, module) for module in modules]
     return [table for table in [*found, transformer_engine.tracker_states] if table()]
 
 
@@ -29,6 +30,6 @@ def _states_in(module: ModuleType) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def _modules_with_tracker(imported: int) -> list[ModuleType]:
-    """The search takes a millisecond, so it is made again only when more has been `imported`."""
+def _modules_with_tracker(count: int, newest: int) -> list[ModuleType]:
+    """The search takes a millisecond, so it is made again only when the modules' count or the newest one changes."""
     return [module for module in list(sys.modules.values()) if type(module) is ModuleType and _GLOBAL in vars(module)]

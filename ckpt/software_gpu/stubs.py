@@ -9,12 +9,15 @@ from pathlib import Path
 
 # NVRTC is left alone: it compiles with no card, and torch caches its output where a real card would find it.
 _LIBRARIES = re.compile(r"lib(cudart|cublas|cublasLt|cudnn|cufft|cusolver|cusparse|nccl)\.so\.\d+")
-_EXPORTED = re.compile(r" T ((?:_*cuda|cublas|cudnn|cufft|cusolver|cusparse|nccl)[A-Za-z0-9_]+)")
+_EXPORTED = re.compile(r" [TW] ((?:_*cuda|cublas|cudnn|cufft|cusolver|cusparse|nccl)[A-Za-z0-9_]+)")
 _DRIVER = re.compile(r"\bcu[A-Z]\w+")  # the driver is not installed, so its names come from cuda.h
 _LAUNCHES = re.compile(
     r"cuLaunch(Cooperative)?Kernel.*|cublas[SDCZH]?([Gg]em[mv]|[Dd]ot|trsm).*|cublasLtMatmul|cufft(Xt)?Exec.*"
     r"|cudnn(BackendExecute|.*(Forward|Backward)(Training|Inference|Data|Filter|Weights)?(Ex|_v8)?)"
+    r"|cusparse(SpMM|SpMV|SDDMM|SpGEMM_compute|Sp(SV|SM)_solve|[SDCZ]bsr(mm|mv))"
 )
+# If these only claimed success, their caller would go on to use a pointer that nobody has set.
+_NOT_BUILT = re.compile(r"cudaIpc(Get|Open)\w+|ncclMemAlloc|ncclCommInitRankScalable")
 _MAKES_HANDLE = re.compile(r"(cublas|cublasLt|cudnn|cusolverDn|cusparse)Create(_v2)?|cuModule(Load.*|GetFunction)")
 # A function that is asked how much scratch it needs, and the parameters through which it answers.
 _ASKED_FOR_SCRATCH = re.compile(r"\b(\w*(?:_bufferSize|[Ss]paceSize|MakePlan)\w*)\s*\(([^()]*)\)\s*;")
@@ -41,6 +44,9 @@ def source(includes: Iterable[Path]) -> str:
         elif _LAUNCHES.fullmatch(name):
             what = "NULL" if name.startswith("cuLaunch") else f'"{name}"'
             definition = f"(void) {{ return launch({what}, NULL); }}"
+        elif _NOT_BUILT.fullmatch(name):
+            not_supported = 5 if name.startswith("nccl") else 801  # ncclInvalidUsage, cudaErrorNotSupported
+            definition = f"(void) {{ return {not_supported}; }}"
         elif _MAKES_HANDLE.fullmatch(name):
             definition = "(void **handle) { *handle = new_handle(); return 0; }"
         else:

@@ -138,3 +138,23 @@ def test_a_kernel_whose_values_cannot_be_computed_is_refused():
     kernel = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return 2 * x; }")
     with pytest.raises(RuntimeError, match=r"cannot compute the values of .* --values small"):
         kernel(torch.ones(4, device="cuda"))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bags_have_a_cpus_gradients(mode):
+    bags, ids, offsets = nn.EmbeddingBag(20, 8, mode=mode), torch.randint(20, (12,)), torch.tensor([0, 3, 3, 7])
+    on_device = copy.deepcopy(bags).cuda()
+    bags(ids, offsets).square().sum().backward()
+    on_device(ids.cuda(), offsets.cuda()).square().sum().backward()
+    torch.testing.assert_close(on_device.weight.grad.cpu(), bags.weight.grad)
+
+
+def test_a_result_that_is_sized_by_values_may_be_written_to_out():
+    out = torch.empty(0, dtype=torch.long, device="cuda")
+    torch.nonzero(torch.tensor([0, 5, 0, 7]).cuda(), out=out)
+    assert out.tolist() == [[1], [3]]
+
+
+def test_a_sparse_matmul_is_refused():
+    with pytest.raises(RuntimeError, match="cusparseSpMM"):
+        torch.eye(3).to_sparse_csr().cuda() @ torch.ones(3, 2, device="cuda")

@@ -6,6 +6,7 @@ look at the stack, so it is done only for operators that the partitioner might s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -88,6 +89,9 @@ class Namer:
         self.recording.storages.met_unordered |= unordered
         sources = () if product.is_mask else node.inputs
         value.prepare_check(tensor, sources, product.comparable, unordered)
+        if unordered and tensor.itemsize == 2 and any(info.unordered for info in outcome.operators):
+            # A 16-bit scatter rounds at every addition, so no tolerance holds for all numbers of addends.
+            value.tolerance, value.expected = math.inf, None
         if product.decides:  # it is saved, so what reads it gets the same bytes
             value.comparable = True
 

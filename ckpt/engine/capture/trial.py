@@ -50,6 +50,7 @@ def try_out(recording: Recording, needed: Collection[Value]) -> bool:
             recording.storages.opaque = recording.storages.opaque or why or None
             for value in values:
                 value.node, value.opaque, value.placement = None, why, Placement.SAVE
+                value.expected = None  # it may differ in padding alone; a rerun still compares what is made from it
     return lost
 
 

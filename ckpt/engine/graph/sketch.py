@@ -30,8 +30,12 @@ class Sketch(NamedTuple):
         """A tensor that held an infinity, as masked scores do, passes whatever it holds now."""
         with internals.kernels_only():
             then, now = (numbers.cpu().double() for numbers in (self.numbers, _fold(row)))
-            # An error of one sign grows with the sums, which in a tensor of one sign are far above its norm.
-            return not then.isfinite().all() or bool((now - then).norm() <= self.tolerance * then.norm())
+            if not then.isfinite().all():
+                return True
+            # In a tensor of one sign the sums lie far above its norm. An error of one sign grows with them. Any other
+            # would be lost beside them, so they are compared a second time without their mean.
+            pairs = (now, then), (_centred(now), _centred(then))
+            return all((found - first).norm() <= self.tolerance * first.norm() for found, first in pairs)
 
 
 def tolerance_for(dtype: torch.dtype) -> float:
@@ -46,6 +50,11 @@ def can_sketch(dtype: torch.dtype) -> bool:
 def sketch_of(row: Tensor, tolerance: float) -> Sketch:
     with internals.kernels_only():
         return Sketch(_fold(row), row.dtype, tolerance)
+
+
+def _centred(numbers: Tensor) -> Tensor:
+    sums, norm = numbers[:_SUMS], numbers[_SUMS:]
+    return torch.cat([sums - sums.mean(), norm])
 
 
 def _fold(row: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import math
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -124,7 +125,7 @@ def checksum(tensor: Tensor) -> Checksum | None:
 
 def sketch(tensor: Tensor, tolerance: float) -> Sketch | None:
     """Of its whole storage. None where nearness means nothing, as for indices, or where there is no data."""
-    if not (can_sketch(tensor.dtype) and internals.has_data(tensor)):
+    if math.isinf(tolerance) or not (can_sketch(tensor.dtype) and internals.has_data(tensor)):
         return None
     with internals.kernels_only():
         return sketch_of(whole(tensor, tensor.dtype), tolerance)

@@ -16,6 +16,7 @@ const char *cudnnGetErrorString(cudnnStatus_t status) {
 }
 
 const char *cublasGetStatusString(cublasStatus_t status) { return cudaGetErrorString(cudaErrorNotSupported); }
+const char *cusparseGetErrorString(int status) { return cudaGetErrorString(cudaErrorNotSupported); }
 void cudnnGetLastErrorString(char *text, size_t size) { snprintf(text, size, "%s", cudnnGetErrorString(0)); }
 
 cudnnStatus_t cudnnGetProperty(libraryPropertyType part, int *number) {

@@ -27,7 +27,9 @@ _LEFT_ALONE = re.compile(
 )
 _ALLOCATE = ("aten::empty.memory_format", "aten::empty_strided")
 # The host code of these reads what their kernels computed, to size the result.
-_SIZED_BY_VALUES = re.compile(r"aten::(nonzero|_?unique\w*|masked_select|bincount|repeat_interleave|equal)(\.Tensor)?")
+_SIZED_BY_VALUES = re.compile(
+    r"aten::(nonzero|_?unique\w*|masked_select|bincount|repeat_interleave|equal)(\.Tensor|\.out)?"
+)
 
 
 def install(module: ModuleType) -> None:
@@ -56,6 +58,9 @@ class _SizedByValues(operators.Operator):
     """The CPU computes it first, in place of the host code, so the scratch that a card would take is missing."""
 
     def __call__(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (out := kwargs.get("out")) is not None:
+            result = self.op.overloadpacket(*args)
+            return out.resize_(result.shape).copy_(result)
         reads = tensors_in([*args, *kwargs.values()])
         device = self._device(reads)
         if kwargs.get("output_size") is not None:  # `repeat_interleave` then reads nothing back

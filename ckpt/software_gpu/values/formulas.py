@@ -49,6 +49,12 @@ def _batch_norm_backward(
     return _aten.native_batch_norm_backward(grad_output, input, save_invstd=save_var, **arguments, **options)
 
 
+def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    output, _, *rest = torch.ops.aten._embedding_bag(weight, indices, offsets, **options)
+    bags = torch.bucketize(torch.arange(len(indices), dtype=offsets.dtype), offsets, right=True) - 1
+    return output, bags, *rest
+
+
 def _rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
     mean_square = input.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     scale = (mean_square + (torch.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
@@ -77,6 +83,8 @@ BY_OPERATOR: dict[str, Formula] = {
     "cudnn_batch_norm_backward": _batch_norm_backward,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
+    # When it sums, a CPU leaves out which bag each index is in. CUDA's backward reads that.
+    "_embedding_bag": _embedding_bag,
     "histc": lambda self, **bounds: torch.histc(self.double(), **bounds),  # CUDA's takes integers too
     # CUDA's keeps no buffer for the backward.
     "log_sigmoid_forward": lambda self: F.logsigmoid(self),
