@@ -122,3 +122,14 @@ def test_the_rest_of_ckpt_never_imports_it():
     importing = re.compile(r"^\s*(from|import) ckpt\S*(\.| import .*\b)software_gpu\b", re.MULTILINE)
     users = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if importing.search(path.read_text())}
     assert users == {"software_gpu"}
+
+
+def test_an_nccl_group_can_be_destroyed():
+    program = (
+        "import torch, torch.distributed as dist;"
+        "dist.init_process_group('nccl', store=dist.HashStore(), rank=0, world_size=1);"
+        "dist.all_reduce(torch.ones(9, device='cuda'));"
+        "dist.destroy_process_group();"
+        "print(dist.is_initialized())"
+    )
+    assert on_software_gpu("-c", program).split() == ["False"]
