@@ -118,6 +118,24 @@ def test_what_a_16_bit_scatter_reaches_is_not_compared():
     assert sketches_compared(torch.bfloat16) == 0 < sketches_compared(torch.float32)
 
 
+class BreaksTies(Layer):
+    """Its two best scores are equal, so its output is the same whichever it picks. Its gradient is not."""
+
+    def act(self, h):
+        scores = torch.stack([h, h.detach()], -1)
+        order = torch.tensor([1.0, 0.0] if SETTINGS["first"] else [0.0, 1.0], device=h.device)
+        return scores.gather(-1, order.expand_as(scores).topk(1).indices).squeeze(-1)
+
+
+def test_a_rerun_that_picks_other_indices_is_refused(device):
+    SETTINGS["first"] = True
+    model = ckpt.apply(Net(BreaksTies).to(device), "full", engine="rerun")
+    loss = toys.loss_of(model(toys.batch(device=device)))
+    SETTINGS["first"] = False
+    with pytest.raises(ckpt.RecomputeError, match="running the layer again gave other values"):
+        loss.backward()
+
+
 # --- Generator trackers
 
 

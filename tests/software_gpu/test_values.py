@@ -106,6 +106,21 @@ def test_a_capture_refuses_to_read_the_device():
         x.item()
 
 
+def test_a_capture_refuses_to_wait_for_its_own_event():
+    x = torch.ones(1, device="cuda")
+    with pytest.raises(RuntimeError, match="when stream is capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.add_(1)
+        torch.cuda.current_stream().record_event().synchronize()
+
+
+@pytest.mark.parametrize(("pinned", "non_blocking", "waits"), [(0, 0, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0)])
+def test_a_copy_to_the_host_waits_once_unless_it_is_pinned_and_not_blocking(pinned, non_blocking, waits):
+    x, host = torch.ones(8, device="cuda"), torch.empty(8, pin_memory=bool(pinned))
+    before = software_gpu.counters()
+    host.copy_(x, non_blocking=bool(non_blocking))
+    assert (software_gpu.counters() - before).waits == waits
+
+
 def test_with_small_values_what_comes_of_a_large_tensor_is_zero_and_with_none_every_read_is():
     with software_gpu.values_for("small"):
         assert (torch.ones(2**18, device="cuda").sum(), torch.ones(2**20, device="cuda").sum()) == (2**18, 0)

@@ -92,8 +92,8 @@ class Namer:
         if unordered and tensor.itemsize == 2 and any(info.unordered for info in outcome.operators):
             # A 16-bit scatter rounds at every addition, so no tolerance holds for all numbers of addends.
             value.tolerance, value.expected = math.inf, None
-        if product.decides:  # it is saved, so what reads it gets the same bytes
-            value.comparable = True
+        if product.decides:  # it is saved, so what reads it gets the same bytes. A rerun must choose the same again.
+            value.comparable, value.expected = True, value.checksum
 
 
 def _is_intensive(node: Node, outcome: Outcome) -> bool:

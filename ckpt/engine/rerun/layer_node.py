@@ -134,7 +134,7 @@ class LayerNode(Node):
         slot = handle.slot
         value = Value(0 if slot is None else slot.value.nbytes, self)
         value.position, value.layout = SAVES + position, slot and storage.layout_of(handle.tensor)
-        if slot is not None and slot.value.name is not None:
+        if slot is not None and (slot.value.name is not None or not handle.tensor.is_floating_point()):
             value.expected = slot.value.expected
         handle.drop(recording.group, value, None)
 

@@ -64,6 +64,7 @@ const char *order_take_race(void);
 
 // streams.c
 Stream *stream_of(cudaStream_t handle, int device);
+extern __thread bool has_just_waited;  // in a copy, with no launch since, so waiting for its stream now adds nothing
 
 // kernels.c
 extern __thread bool is_inside_a_kernel;  // its host code is running, and Python will compute its result after that

@@ -139,6 +139,8 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
   if (source != DEVICE && target == DEVICE) COUNT(bytes_to_device, size);
   COUNT(launches, 1);
   if (stream->capture) return cudaSuccess;
+  // A copy to memory that is not pinned returns only when it is done, even if it was asked not to block.
+  if ((has_just_waited = source == DEVICE && target == PAGEABLE)) COUNT(waits, 1);
   if (!is_inside_a_kernel && software_gpu_values != NO_VALUES) {
     order_start(stream);
     if (source != PAGEABLE) order_access(stream, "a copy", from, size, false);

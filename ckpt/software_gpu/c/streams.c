@@ -7,6 +7,7 @@ typedef struct {
   uint64_t asked_at, idle_queries;  // see cudaEventQuery
 } Event;
 
+__thread bool has_just_waited;
 static Stream default_streams[MOST_DEVICES];
 static Stream *capturing[MOST_STREAMS];  // every stream whose `capture` is set
 static int capturing_count;
@@ -57,7 +58,8 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
-  COUNT(waits, 1);
+  if (!has_just_waited) COUNT(waits, 1);
+  has_just_waited = false;
   return cudaStreamQuery(handle);
 }
 
@@ -182,6 +184,8 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
+  for (int i = 0; i < capturing_count; i++)
+    if (capturing[i]->capture == ((Event *)handle)->capture) return cudaStreamQuery((cudaStream_t)capturing[i]);
   COUNT(waits, 1);
   order_host_waits(&((Event *)handle)->clock);
   return cudaSuccess;

@@ -37,9 +37,16 @@ def install(module: ModuleType) -> None:
     names = [*dispatcher.cuda_operators("aten"), "aten::copy_"]
     operators.wrap((name for name in names if not (_LEFT_ALONE.fullmatch(name) or name in _ALLOCATE)), _operator_for)
     operators.wrap(_ALLOCATE, lambda name, real: functools.partial(_allocate_zeros, real), settings=["small"])
-    # Autograd's thread for the device frees a finished backward's Python objects a moment after `backward` returns. If
-    # Python has begun to shut down by then, the process aborts. With a card the host is seldom so short of cores.
-    atexit.register(lambda: torch.cuda.is_initialized() and time.sleep(0.1))
+    atexit.register(_wait_for_autograd)
+
+
+def _wait_for_autograd() -> None:
+    """Its thread for the device frees a finished backward's Python objects a moment after `backward` returns.
+
+    If Python has begun to shut down by then, the process aborts. With a card the host is seldom so short of cores.
+    """
+    if torch.cuda.is_initialized():
+        time.sleep(0.1)
 
 
 def _operator_for(name: str, real: Callable[..., Any]) -> operators.Operator:

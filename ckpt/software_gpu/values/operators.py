@@ -86,7 +86,7 @@ class Operator:
         if not self.has_values:
             raise NotImplementedError(
                 f"The software GPU cannot compute the values of {self.name}, which has no CPU kernel. Use --values "
-                "none, or a real card."
+                "none, which computes nothing, or a real card."
             )
         has_halves = any(tensor.dtype in _HALVES for tensor in tensors_in(given.values()))
         if not (has_halves and self.widens):
