@@ -10,8 +10,9 @@ import transformers as hf
 
 import ckpt
 from ckpt.cli.plan_search import largest
-from tests import toys
+from tests import tiles, toys
 from tests.commands import assert_refused, config_file, estimate, output_of, run
+from tests.tiles import no_dropout  # noqa: F401
 from tests.toys import Net, batch, loss_of
 
 STORED = Path(__file__).parent / "stored" / "plan-v1.json"  # of Net(depth=8), with every kind of choice
@@ -43,6 +44,31 @@ def test_a_file_of_version_1_opens_whole_and_trains_the_same():
     layers = [ckpt.measure(ckpt.apply(Net(depth=1), policy), step).activations for policy in ("none", "selective")]
     kept = ckpt.measure(ckpt.apply(Net(depth=8), plan), step).activations
     assert kept == pytest.approx(sum(layers) + (2 + 4 + 1 - 1) * batch().nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize("option", ["offload", "tile"])
+def test_a_file_of_version_2_opens_whole_holds_its_budget_and_trains_the_same(option, request):
+    """Commit 0abadc5 wrote them, with ckpt.plan for Net(depth=4) and 256 tokens. Never make them with newer code."""
+    file = STORED.parent / "0abadc5" / f"plan-{option}.json"
+    plan, written = ckpt.Plan.load(file), json.loads(file.read_text())
+    assert (json.loads(json.dumps(plan.to_dict())), written["version"]) == (written, 2)
+
+    def long_step(model):
+        return loss_of(model(batch(256)))
+
+    def program(model):
+        (loss := long_step(model)).backward()
+        return loss
+
+    model = ckpt.apply(Net(depth=4), plan)
+    report = ckpt.measure(model, long_step)
+    assert report.peak <= written["budget"] < 0.6 * ckpt.measure(Net(depth=4), long_step).peak
+    assert (report.host > 0, all(tiles.tiles_of(model))) == (option == "offload", option == "tile")
+    if option == "tile":
+        request.getfixturevalue("no_dropout")
+        tiles.assert_same_to_rounding(lambda: Net(depth=4), program, plan)
+    else:
+        toys.assert_same_training(lambda: Net(depth=4), program, plan)
 
 
 @pytest.mark.parametrize(

@@ -16,15 +16,29 @@ It was given a policy, took one step of SGD, had its gradients cleared, and went
                     lists the result of its first linear, and layer 3 keeps what selective does
     wrapped         ckpt.wrap(model[1], "full")
     warned          ckpt.apply(model, "block:9"), which warned that there are only four layers
+
+The files tests/stored/0abadc5/*.pt were written in the same way with the code of commit 0abadc5, on torch 2.14. Each
+holds a `stored_classes.CausalLM`, under the policy that `STORED_LMS` lists for it, and:
+
+    auto            took no step, since that policy needs an accelerator
+    plan            from ckpt.plan with half the plain peak, offload=True and host_budget="1MiB"; every layer offloads
+    offload         host_budget="1MiB"
+    wrapped         ckpt.wrap(model.layers[1], "full")
+    rerun           engine="rerun", check="always"
+    chunk-loss      ckpt.chunk_loss(model), after the policy
+    switched        model._set_gradient_checkpointing(), before the policy
 """
 
 import copy
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
 import ckpt
+from tests import stored_classes, tiles, toys
+from tests.tiles import no_dropout  # noqa: F401
 
 ROWS = 256
 # The bytes of a layer's input, and of a tensor inside its MLP.
@@ -48,7 +62,7 @@ def step(model):
     return model(torch.randn(ROWS, 4)).square().mean()
 
 
-def train(model):
+def train(model, step=step):
     """Each step's loss and gradients, and the weights at the end."""
     torch.manual_seed(0)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -110,3 +124,102 @@ def test_a_stored_plan_remembers_what_each_layer_keeps():
 def test_a_stored_warning_is_reported_but_not_given_again():
     """The suite turns a RecomputeWarning into an error."""
     assert "count-above-depth" in [finding.code for finding in ckpt.measure(load("warned"), step).findings]
+
+
+LOGITS = ROWS * stored_classes.VOCABULARY * 4
+STORED_LMS = {
+    # name: (the policy, the layers under it, the bytes that it must save at least)
+    "none": ("none", [], 0),
+    "selective": ("selective", [0, 1, 2, 3], 8 * WIDE),  # GELU's input is a matmul's result, and stays
+    "named-parts": ("selective:mlp", [0, 1, 2, 3], 12 * WIDE),
+    "full": ("full", [0, 1, 2, 3], 12 * WIDE + 4 * NARROW),  # the norm's result too
+    "uniform": ("uniform:2", [0, 1, 2, 3], 12 * WIDE + 6 * NARROW),  # and two of the inputs
+    "block": ("block:3", [0, 1, 2], 9 * WIDE + 3 * NARROW),
+    "plan": ("plan:c9af576b9670", [0, 1, 2, 3], 12 * WIDE + 8 * NARROW),
+    "offload": ("full+offload", [0, 1, 2, 3], 12 * WIDE + 7 * NARROW),  # the last layer's input stays
+    "tile": ("full+tile", [0, 1, 2, 3], 12 * WIDE + 5 * NARROW),  # the final norm keeps only its input
+    "wrapped": ("full", [1], 3 * WIDE + NARROW),
+    "rerun": ("full", [0, 1, 2, 3], 12 * WIDE + 4 * NARROW),
+    "chunk-loss": ("full", [0, 1, 2, 3], 12 * WIDE + 3 * NARROW + LOGITS),
+    "switched": ("selective", [0, 1, 2, 3], 8 * WIDE),
+}
+EQUAL_TO_ROUNDING = ("tile", "chunk-loss")
+
+
+def load_lm(name):
+    return torch.load(Path(__file__).parent / "stored" / "0abadc5" / f"{name}.pt", weights_only=False)
+
+
+def plain_copy(model):
+    """The same weights in a model that ckpt has never touched."""
+    plain = stored_classes.CausalLM()
+    plain.load_state_dict(model.state_dict())
+    return plain
+
+
+def lm_step(model):
+    ids = torch.randint(stored_classes.VOCABULARY, (1, ROWS), device=model.head.weight.device)
+    return model(ids, labels=ids)["loss"]
+
+
+@pytest.fixture(scope="module")
+def plain_lm():
+    return ckpt.measure(stored_classes.CausalLM(), lm_step)
+
+
+@pytest.mark.parametrize("name", STORED_LMS)
+def test_a_stored_lm_has_its_policy_and_saves_memory(name, plain_lm):
+    policy, layers, saved = STORED_LMS[name]
+    model = load_lm(name)
+    assert [index for index, layer in enumerate(model.layers) if isinstance(layer, ckpt.Checkpointed)] == layers
+    report = ckpt.measure(model, lm_step)
+    assert report.policy == policy
+    assert report.activations <= plain_lm.activations - saved
+    assert {layer.engine for layer in report.layers} <= {"rerun" if name == "rerun" else "replay"}
+    assert (report.host > 0) == (name in ("offload", "plan"))
+    assert tiles.tiles_of(model) == [2 * (name == "tile")] * len(layers)
+
+
+@pytest.mark.parametrize("name", [*STORED_LMS, "auto-budget"])
+def test_a_stored_lm_trains_as_it_does_with_no_policy_and_can_be_stored_again(name, request):
+    if name == "tile":
+        request.getfixturevalue("no_dropout")
+    tolerance = dict.fromkeys(("rtol", "atol"), 1e-3 if name in EQUAL_TO_ROUNDING else 0)
+    expected = train(plain_copy(load_lm(name)), lm_step)
+    again = pickle.loads(pickle.dumps(load_lm(name)))
+    assert ckpt.status(again).policy == ckpt.status(load_lm(name)).policy
+    for model in (load_lm(name), again, ckpt.remove(load_lm(name))):
+        torch.testing.assert_close(train(model, lm_step), expected, **tolerance)
+
+
+def test_a_stored_auto_holds_its_budget(plain_lm):
+    model, budget = load_lm("auto-budget"), 400 * 1024
+    assert ckpt.status(model).policy == "auto:400KiB"
+    peaks = [toys.first_step(model, lm_step, torch.device("cpu"))[1] for _ in range(3)]
+    assert max(peaks) <= budget < plain_lm.peak
+    assert ckpt.status(model).budget == budget
+
+
+@pytest.mark.gpu
+def test_a_stored_auto_with_no_budget_takes_the_cards(deterministic):
+    model = load_lm("auto").cuda()
+    expected = train(plain_copy(model).cuda(), lm_step)
+    torch.testing.assert_close(train(model, lm_step), expected, rtol=0, atol=0)
+    status = ckpt.status(model)
+    assert status.policy == "auto"
+    assert 0 < status.budget < torch.cuda.mem_get_info()[1]
+
+
+@pytest.mark.parametrize("name", ["switched", "selective"])
+def test_a_stored_policy_stays_in_place_of_the_models_own_checkpointing(name):
+    """torch's checkpoint would run a matmul of each layer again, and `selective` runs none."""
+
+    def matmuls(model):
+        return toys.operators_of(model, lm_step).count("mm")
+
+    model, plain = load_lm(name), matmuls(stored_classes.CausalLM())
+    assert model.gradient_checkpointing == (name == "switched")
+    assert matmuls(model) == plain
+    model._set_gradient_checkpointing()
+    assert matmuls(model) == plain
+    assert matmuls(ckpt.remove(model)) > plain
