@@ -9,7 +9,7 @@ from torch import nn
 
 import ckpt
 from benchmarks import stock
-from ckpt.memory.trial import Step
+from ckpt.memory.isolated_step import StepFunction
 
 SHARES = (0.0, 0.15, 0.3, 0.45, 0.6)
 
@@ -37,7 +37,7 @@ def budgets() -> dict[str, stock.Setting]:
     return {str(share): functools.partial(compile_layers, budget=share) for share in (*SHARES, 1.0)}
 
 
-def plans_beside(peers: Mapping[str, stock.Measured], model: nn.Module, step: Step) -> dict[str, stock.Setting]:
+def plans_beside(peers: Mapping[str, stock.Measured], model: nn.Module, step: StepFunction) -> dict[str, stock.Setting]:
     """Plans are made for the uncompiled model. Below its peak under `full`, layers compiled one by one gain nothing."""
     floor = stock.measure_all(model, step, {"full": stock.under("full")}, flops=False)["full"].peak
     settings = {}

@@ -22,7 +22,7 @@ from torch import nn
 
 import ckpt
 from benchmarks import compiled, frontier_plot, stock
-from ckpt.memory.trial import Step
+from ckpt.memory.isolated_step import StepFunction
 
 LAYERS, VOCABULARY = 8, 256
 BUDGETS = [percent / 100 for percent in range(25, 61, 5)]
@@ -31,7 +31,7 @@ COMPILED, COMPILED_PLAN = "activation_memory_budget", "compiled ckpt plan"
 Name = tuple[str, str]  # a family, and a setting in it
 
 
-def build(name: str, hidden: int, tokens: int) -> tuple[nn.Module, Step]:
+def build(name: str, hidden: int, tokens: int) -> tuple[nn.Module, StepFunction]:
     common = {"vocab_size": VOCABULARY, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
     sizes = {"hidden_size": hidden, "num_hidden_layers": LAYERS, "num_attention_heads": 8}
     if name == "gpt2":
@@ -62,25 +62,25 @@ def best_mixes(known: dict[str, stock.Measured]) -> dict[str, stock.Setting]:
     }
 
 
-def gradients(model: nn.Module, step: Step) -> list[torch.Tensor]:
+def gradients(model: nn.Module, step: StepFunction) -> list[torch.Tensor]:
     torch.manual_seed(1)
     return list(torch.autograd.grad(step(model), list(model.parameters())))
 
 
-def seconds(model: nn.Module, step: Step) -> float:
+def seconds(model: nn.Module, step: StepFunction) -> float:
     start = time.process_time()
     step(model).backward()
     return time.process_time() - start
 
 
-def measure_compiled(model: nn.Module, step: Step) -> dict[Name, stock.Measured]:
+def measure_compiled(model: nn.Module, step: StepFunction) -> dict[Name, stock.Measured]:
     """With no FLOPs, as their counter would send compiled code to eager."""
     peers = stock.measure_all(model, step, compiled.budgets(), flops=False)
     ours = stock.measure_all(model, step, compiled.plans_beside(peers, model, step), flops=False)
     return named(COMPILED, peers) | named(COMPILED_PLAN, ours)
 
 
-def measure_eager(name: str, model: nn.Module, step: Step) -> dict[Name, stock.Measured]:
+def measure_eager(name: str, model: nn.Module, step: StepFunction) -> dict[Name, stock.Measured]:
     known = stock.measure_all(model, step, stock.settings(LAYERS))
     plain = known["none"]
     plans = {

@@ -179,7 +179,7 @@ def _time_round(jobs: dict[str, Any], number: int) -> dict[str, Timed]:
     return {name: _time_step(jobs[name], step) for name in order}
 
 
-def _time_step(job: Any, step: stock.Step) -> Timed:
+def _time_step(job: Any, step: stock.StepFunction) -> Timed:
     if not software_gpu.is_running():
         return Timed(time_step(job.model, step, job.device), None)
     before, start = software_gpu.counters(), time.perf_counter()

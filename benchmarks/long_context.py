@@ -16,8 +16,8 @@ from torch import nn
 import ckpt
 from benchmarks import stock
 from ckpt.memory.cost import count_flops
+from ckpt.memory.isolated_step import StepFunction
 from ckpt.memory.meter import Meter
-from ckpt.memory.trial import Step
 
 HIDDEN, ROWS, TOKENS, VOCABULARY = 256, 2, 1024, 256
 BASELINE, POLICIES = "torch checkpoint", ("full", "full+offload", "full+tile+offload")
@@ -38,7 +38,7 @@ def build(name: str, layers: int) -> nn.Module:
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
-def peak_of_next_step(model: nn.Module, step: Step) -> int:
+def peak_of_next_step(model: nn.Module, step: StepFunction) -> int:
     """Above the weights and their gradients, which are there already."""
     for weight in model.parameters():
         weight.grad = torch.zeros_like(weight)
@@ -48,7 +48,7 @@ def peak_of_next_step(model: nn.Module, step: Step) -> int:
     return meter.readings["end"].peak
 
 
-def seconds_of(model: nn.Module, step: Step) -> float:
+def seconds_of(model: nn.Module, step: StepFunction) -> float:
     start = time.perf_counter()
     step(model).backward()
     return time.perf_counter() - start

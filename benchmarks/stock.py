@@ -12,7 +12,7 @@ import ckpt
 from ckpt.attach.find import find_stacks
 from ckpt.integrations.attention import FUSED_OPERATORS
 from ckpt.memory.cost import count_flops
-from ckpt.memory.trial import Step
+from ckpt.memory.isolated_step import StepFunction
 
 Setting = Callable[[nn.Module], object]
 _MATMULS = ("aten::mm", "aten::addmm")
@@ -92,7 +92,7 @@ class Measured(NamedTuple):
 
 
 def measure_all(
-    original: nn.Module, step: Step, chosen: Mapping[str, Setting], flops: bool = True
+    original: nn.Module, step: StepFunction, chosen: Mapping[str, Setting], flops: bool = True
 ) -> dict[str, Measured]:
     measured = {}
     for name, prepare in chosen.items():

@@ -33,9 +33,9 @@ def both(model, policy, accumulate=False, fsdp=1, **inputs):
     for index, layer in enumerate(model.train().model.layers):
         layer.input_layernorm.forward = functools.partial(noting, index, layer.input_layernorm.forward)
 
-    def report(abridges):
+    def report(skips_layers):
         step = lambda model: model(IDS, labels=IDS, **inputs).loss  # noqa: E731
-        tracer = Tracer(job_for(model, step, "h100", "adamw", accumulate, None, None, fsdp), abridges)
+        tracer = Tracer(job_for(model, step, "h100", "adamw", accumulate, None, None, fsdp), skips_layers)
         tracer.plain  # noqa: B018
         ran.clear()
         return report_on(tracer, tracer.trace(ckpt.Policy.parse(policy))).to_dict()
@@ -90,5 +90,5 @@ def test_a_layers_result_that_the_model_reads_later_is_not_skipped():
 
     x = torch.ones(64, 64, toys.WIDTH)
     job = job_for(Model(), lambda model: model(x), "h100", None, False, None, None, 1)
-    abridged, whole = (Tracer(job, abridges).plain.allocated.tolist() for abridges in (True, False))
+    abridged, whole = (Tracer(job, skips_layers).plain.allocated.tolist() for skips_layers in (True, False))
     assert abridged == whole

@@ -8,7 +8,7 @@ from torch import nn
 import ckpt
 from ckpt.compat import backends
 from ckpt.memory.meter import Meter
-from ckpt.simulation import trials
+from ckpt.simulation import onednn_scratch
 
 HALVES = [torch.bfloat16, torch.float16]
 CALLS = {
@@ -41,9 +41,9 @@ def threads(request):
 
 @pytest.fixture
 def tried_anywhere(monkeypatch):
-    """So that a processor without oneDNN's kernels tests the trials too."""
+    """So that a processor without oneDNN's kernels tests measuring the scratch too."""
     monkeypatch.setattr(backends, "uses_onednn", HALVES.__contains__)
-    trials._try.cache_clear()
+    onednn_scratch._measure.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -58,18 +58,18 @@ def test_a_kernels_scratch_is_in_the_peak(name, dtype, threads):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_too_large_to_try_gets_a_bound_and_says_so(name, dtype, tried_anywhere, monkeypatch):
-    monkeypatch.setattr(trials, "MOST_FLOPS", 0)
+    monkeypatch.setattr(onednn_scratch, "MOST_FLOPS", 0)
     model, step, options = build(name, dtype)
     predicted = ckpt.estimate(model, step, **options)
     assert predicted.peak >= ckpt.measure(model, step).peak
-    assert predicted.assumptions == (trials.ASSUMPTION,)
-    assert trials._try.cache_info().misses == 0
+    assert predicted.assumptions == (onednn_scratch.ASSUMPTION,)
+    assert onednn_scratch._measure.cache_info().misses == 0
 
 
 def test_a_trial_runs_once_and_a_running_meter_does_not_see_it(tried_anywhere):
     model, step, options = build("linear", torch.bfloat16)
     ckpt.estimate(model, step, target="h100", **options)
-    assert trials._try.cache_info().misses == 0
+    assert onednn_scratch._measure.cache_info().misses == 0
 
     def metered():
         meter = Meter(torch.device("cpu"))
@@ -78,10 +78,10 @@ def test_a_trial_runs_once_and_a_running_meter_does_not_see_it(tried_anywhere):
             _held = torch.empty(2**20, dtype=torch.uint8)
             mark("end")
         assert 2**20 <= meter.readings["end"].peak < 2**20 + 2**14
-        return report.peak, meter.readings["end"], trials._try.cache_info().misses
+        return report.peak, meter.readings["end"], onednn_scratch._measure.cache_info().misses
 
     first = metered()
     assert first[-1] > 0
     assert metered() == first
-    trials._try.cache_clear()
+    onednn_scratch._measure.cache_clear()
     assert ckpt.estimate(model, step, **options).peak == first[0]

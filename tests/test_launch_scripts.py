@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ckpt.cli import estimate, pasted, plan
+from ckpt.cli import argv, estimate, plan
 
 TRAIN = "python pretrain_gpt.py --lr 1e-4"
 TP = "--tensor-model-parallel-size"
@@ -21,7 +21,7 @@ def read(tmp_path, monkeypatch):
     def read(text, *typed, command=estimate):
         (tmp_path / "run.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
         command.define(parser := argparse.ArgumentParser())
-        arguments, unmodelled, notes = pasted.sort_flags(parser, ["@run.sh", *" ".join(typed).split()])
+        arguments, unmodelled, notes = argv.classify(parser, ["@run.sh", *" ".join(typed).split()])
         return " ".join(arguments).replace("=", " "), unmodelled, " ".join(notes)
 
     return read

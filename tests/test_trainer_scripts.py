@@ -5,8 +5,8 @@ import dataclasses
 
 import pytest
 
+from ckpt.cli import argv, trainer_run
 from ckpt.cli import estimate as command
-from ckpt.cli import pasted, trainer_run
 from tests.commands import assert_refused, config_file, estimate, output_of
 
 RUN = "--model_name_or_path m --per_device_train_batch_size 2 --max_length 96 --optim adamw_torch"
@@ -21,7 +21,7 @@ def read(tmp_path, monkeypatch):
     def read(text, typed="@run.sh"):
         (tmp_path / "run.sh").write_text(text)
         command.define(parser := argparse.ArgumentParser())
-        arguments, unmodelled, _ = pasted.sort_flags(parser, typed.split())
+        arguments, unmodelled, _ = argv.classify(parser, typed.split())
         args = parser.parse_args(arguments, argparse.Namespace(unmodelled=unmodelled, notes=[]))
         trainer_run.fill_in(args)
         args.dtype, args.autocast = trainer_run.precision(args)

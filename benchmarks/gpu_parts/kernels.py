@@ -65,7 +65,7 @@ def build(device: torch.device) -> nn.Module:
         return transformers.AutoModel.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32).train()
 
 
-def step_on(length: int, model: nn.Module) -> stock.Step:
+def step_on(length: int, model: nn.Module) -> stock.StepFunction:
     generator = torch.Generator().manual_seed(length)
     tokens = torch.randint(model.config.vocab_size, (2, length), generator=generator).to(model.device)
     # The last norm fixes the size of the output, so the loss has to depend on its direction.
@@ -86,7 +86,7 @@ def deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def gradients(model: nn.Module, step: stock.Step) -> list[Tensor]:
+def gradients(model: nn.Module, step: stock.StepFunction) -> list[Tensor]:
     with deterministic():
         step(model).backward()
     found = [weight.grad for weight in model.parameters()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ckpt.cli import changes
+from ckpt.cli import flag_search
 from ckpt.cli.megatron_launch import replicas
 from ckpt.cli.workload import Workload
 from ckpt.memory.report import Estimate
@@ -21,7 +21,9 @@ def line(work: Workload, reports: Sequence[Estimate], traced: Mapping[Policy, Su
     limit = reports[0].limit
     if limit is None:
         lowest = min(reports, key=lambda report: (report.peak, report.extra_time))
-        return f"{work.target.name} has no set memory. The lowest peak is under: {_to_paste(lowest.policy, work)}"
+        return (
+            f"{work.target.name} has no set memory. The lowest peak is under: {_flags_or_code_for(lowest.policy, work)}"
+        )
     text = _quickest(work, reports, limit) or _change(work, traced, limit)
     if work.unmodelled:
         return f"Whether it fits is unknown, for what is not modelled. Leaving that out: {text[0].lower()}{text[1:]}"
@@ -36,19 +38,19 @@ def _quickest(work: Workload, reports: Sequence[Estimate], limit: int) -> str | 
     setting = f", with {EXPANDABLE}" * ((best.reserved or 0) > limit)
     if best.policy == "none":
         return f"It fits with no recompute{setting}: --recompute none"
-    if best.policy == "selective" and work.run is None:
+    if best.policy == "selective" and work.hub_run is None:
         setting += " (ckpt's selective; Megatron's own drops less)"
-    return f"The quickest that fits{setting}: {_to_paste(best.policy, work)}"
+    return f"The quickest that fits{setting}: {_flags_or_code_for(best.policy, work)}"
 
 
 def _change(work: Workload, traced: Mapping[Policy, Summary], limit: int) -> str:
-    found = changes.find(work, limit, _FULL, traced.get(_FULL))
+    found = flag_search.find(work, limit, _FULL, traced.get(_FULL))
     if found is None:
         return "None fits, and no change of flags that was tried makes it. Use a larger --target or a smaller model."
     setting = f", with {EXPANDABLE}" * ((found.summary.figures.reserved or 0) > limit)
     flags = f"{found.flags} --recompute {found.policy}".strip()
     args = found.work.args
-    if found.work.run is None and (ranks := replicas(args)) and found.flags:
+    if found.work.hub_run is None and (ranks := replicas(args)) and found.flags:
         splits = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.context_parallel_size
         setting += f", on {ranks * math.prod(filter(None, splits))} GPUs"
     setting += ", in place of the recompute flags" * (Policy.from_args(args) not in ("none", found.policy))
@@ -56,11 +58,11 @@ def _change(work: Workload, traced: Mapping[Policy, Summary], limit: int) -> str
     return f"None of these fits. This would, at a peak of {format_bytes(found.peak)}{setting}: {flags}"
 
 
-def _to_paste(policy: Policy, work: Workload) -> str:
+def _flags_or_code_for(policy: Policy, work: Workload) -> str:
     if policy.kind == "plan":
         return f"--recompute-plan {work.args.recompute_plan}"
     in_megatron = policy.kind in ("full", "uniform", "block") and not (policy.offload or policy.tile)
-    if work.run is None and in_megatron:
+    if work.hub_run is None and in_megatron:
         method = "block" if policy.kind == "block" else "uniform"
         flags = f"--recompute-granularity full --recompute-method {method} --recompute-num-layers {policy.count or 1}"
         return flags + " --distribute-saved-activations" * policy.distribute

@@ -15,12 +15,12 @@ from rich.progress import Progress
 from torch import nn
 
 import ckpt
-from ckpt.cli import plot, shape_flags, table
+from ckpt.cli import bench_table, plot, shape_flags
 from ckpt.memory.cost import count_flops, time_step
+from ckpt.memory.isolated_step import StepFunction
 from ckpt.memory.meter import capacity_of
 from ckpt.memory.report import Finding, reports_as_json
-from ckpt.memory.trial import Step
-from ckpt.memory.verify import Plain
+from ckpt.memory.verify import PlainReference
 from ckpt.models.expected import expected_activations
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace, asked: list[ckpt.Policy], flagged: ckpt.Policy
             ckpt.apply(model, policy)
         with Progress(console=messages, transient=True, disable=not messages.is_terminal) as progress:
             try:
-                plain = Plain(model, step, layers=())
+                plain = PlainReference(model, step, layers=())
                 for policy in progress.track(policies, description="Measuring"):
                     rows.append(_row(ckpt.apply(model, policy), step, plain, shape, device, args.steps))
             except torch.OutOfMemoryError:
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace, asked: list[ckpt.Policy], flagged: ckpt.Policy
         described = {**dataclasses.asdict(shape), "dtype": str(shape.dtype).removeprefix("torch.")}
         print(reports_as_json(rows, model=described, torch=torch.__version__))
     else:
-        table.show(title, rows)
+        bench_table.show(title, rows)
     if args.plot is not None:
         plot.draw(title, rows, args.plot)
     if any(row["gradients_match"] == "different" for row in rows):
@@ -92,7 +92,9 @@ def _require_room(shape: Shape, device: torch.device) -> None:
         )
 
 
-def _row(model: nn.Module, step: Step, plain: Plain, shape: Shape, device: torch.device, steps: int) -> dict[str, Any]:
+def _row(
+    model: nn.Module, step: StepFunction, plain: PlainReference, shape: Shape, device: torch.device, steps: int
+) -> dict[str, Any]:
     report = ckpt.measure(model, step)
     try:
         match = "identical" if plain.compare() else "within spread"

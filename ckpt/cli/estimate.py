@@ -55,8 +55,8 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
     from ckpt.memory.tracer import Tracer
 
     work, batch = workload.Workload(args), args.micro_batch_size or 1
-    tracers = [Tracer(job, abridges=True) for job in work.jobs(batch)]
-    policies = asked or _one_of_each(tracers[0])
+    tracers = [Tracer(job, skips_layers=True) for job in work.jobs(batch)]
+    policies = asked or _default_policies(tracers[0])
     if flagged != "none" and flagged not in policies:
         policies.append(flagged)
 
@@ -96,7 +96,7 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
     return 0
 
 
-def _one_of_each(tracer: Tracer) -> list[Policy]:
+def _default_policies(tracer: Tracer) -> list[Policy]:
     depth = max(map(len, tracer.stacks), default=1)
     return list(map(Policy.parse, ("none", "selective", f"block:{max(depth // 2, 1)}", "full", "uniform:2")))
 

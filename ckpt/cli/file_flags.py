@@ -7,10 +7,10 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ckpt.cli import harmless, megatron_flags
-from ckpt.cli.script import NO, YES, Flag, Flags, NoTrainingCommand, Script, Word, read_script
+from ckpt.cli import ignored_flags, megatron_flags
+from ckpt.cli.launch_script import NO, YES, Flag, Flags, NoTrainingCommand, Script, Word, read_script
 from ckpt.cli.shell.unknowns import ScriptError, Unknown
-from ckpt.cli.synonyms import in_our_words
+from ckpt.cli.synonyms import translate_synonyms
 from ckpt.errors import PolicyError, suggest
 from ckpt.flags import add_arguments, policy_from_args
 
@@ -22,7 +22,7 @@ def _names_from(define: Callable[[argparse.ArgumentParser], object]) -> frozense
 
 _RECOMPUTE = _names_from(add_arguments)
 # All that a file may set. What is asked about the run, what is written and whose code is trusted is the user's to say.
-DESCRIBING = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) | _RECOMPUTE | {
+SETTABLE_BY_FILE = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) | _RECOMPUTE | {
     "--model", "--num-layers", "--encoder-num-layers", "--seq-length", "--encoder-seq-length", "--decoder-seq-length",
     "--image-size", "--micro-batch-size", "--bf16", "--fp16", "--fp32", "--autocast", "--attention", "--optimizer",
     "--accumulate", "--fsdp", "--zero-stage", "--chunk-loss", "--load-in-4bit", "--load-in-8bit", "--lora-rank",
@@ -48,7 +48,7 @@ class FileFlags:
     taken: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     unmodelled: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
-    doubts: dict[str, Unknown] = dataclasses.field(default_factory=dict)  # by the flag that depends on it
+    unresolved: dict[str, Unknown] = dataclasses.field(default_factory=dict)  # by the flag that depends on it
     reads_arguments: bool = False  # as flags, as "$@" does
 
 
@@ -56,19 +56,19 @@ def flags_in(
     name: str, parser: argparse.ArgumentParser, typed: Mapping[str, Sequence[str]], variables: Mapping[str, str]
 ) -> FileFlags:
     """`typed` has the flags that win over the file's."""
-    sorter = _Sorter(name, parser, typed)
+    classifier = _FlagClassifier(name, parser, typed)
     try:
         script, cautious = _read_both_ways(name, variables)
     except ScriptError as error:
         raise ValueError(f"{name} {error}. Give the flags themselves, or a model's config with --model.") from None
-    result = sorter.sort(script.flags)
-    if result.doubts:
-        raise ValueError(_question(name, result.doubts))
+    result = classifier.classify(script.flags)
+    if result.unresolved:
+        raise ValueError(_unresolved_message(name, result.unresolved))
     result.notes += script.notes
     assumed = ["$@"] if result.reads_arguments else []
     if cautious is not None:
-        other = sorter.sort(cautious.flags)
-        assumed += [doubt.cause for doubt in other.doubts.values()]
+        other = classifier.classify(cautious.flags)
+        assumed += [depends_on.cause for depends_on in other.unresolved.values()]
         assumed += [
             words[0]
             for flag, words in other.taken.items()
@@ -82,19 +82,19 @@ def flags_in(
 
 def _read_both_ways(name: str, variables: Mapping[str, str]) -> tuple[Script, Script | None]:
     """With the script's defaults, as in ${TP:-2}; and with none, which tells the defaults that matter."""
-    describing = DESCRIBING | {"--model-name-or-path"}
+    run_flags = SETTABLE_BY_FILE | {"--model-name-or-path"}
     try:
-        script = read_script(name, describing, variables, takes_defaults=True)
+        script = read_script(name, run_flags, variables, takes_defaults=True)
     except NoTrainingCommand:  # as it may only print its usage when it has no arguments
-        return read_script(name, describing, variables, takes_defaults=False), None
+        return read_script(name, run_flags, variables, takes_defaults=False), None
     try:
-        return script, read_script(name, describing, variables, takes_defaults=False) if script.took_default else None
+        return script, read_script(name, run_flags, variables, takes_defaults=False) if script.took_default else None
     except ScriptError:
         script.notes.append(f"{name} is read with its own defaults. To change one, use --set NAME=VALUE.")
         return script, None
 
 
-class _Sorter:
+class _FlagClassifier:
     def __init__(self, file: str, parser: argparse.ArgumentParser, typed: Mapping[str, Sequence[str]]) -> None:
         self.file, self.actions, self.typed = file, parser._option_string_actions, typed
         dests = {self.actions[name].dest for name in typed if name in self.actions}
@@ -110,38 +110,48 @@ class _Sorter:
             is_full = [word.lower() for word in typed.get("--recompute-granularity", ())] == ["full"]
             self.overridden |= _RECOMPUTE - ({"--recompute-method", "--recompute-num-layers"} if is_full else set())
 
-    def sort(self, flags: Flags) -> FileFlags:
+    def classify(self, flags: Flags) -> FileFlags:
         result, own = FileFlags(), []
-        for name, flag in in_our_words(flags, self.typed).items():
-            action = self.actions.get(name) if name in DESCRIBING else None
-            self._loose(name, flag, action, result)
+        for name, flag in translate_synonyms(flags, self.typed).items():
+            action = self.actions.get(name) if name in SETTABLE_BY_FILE else None
+            self._note_unknown_words(name, flag, action, result)
             if action is not None:
                 if name not in self.overridden:
                     self._take(name, flag, action, result)
             elif name in _OWN_OPTIONS:
                 own.append(name)
-            elif name and name not in _RECOMPUTE and not all(harmless.is_harmless(name, one) for one in flag.variants):
+            elif (
+                name
+                and name not in _RECOMPUTE
+                and not all(ignored_flags.is_ignored(name, one) for one in flag.variants)
+            ):
                 result.unmodelled.append(name)  # a plan replaces the recompute flags
-                if len(result.unmodelled) < 100 and (hint := suggest(name[:100], DESCRIBING - {name}, cutoff=0.9)):
+                if len(result.unmodelled) < 100 and (
+                    hint := suggest(name[:100], SETTABLE_BY_FILE - {name}, cutoff=0.9)
+                ):
                     result.notes.append(f"{self.file} has the unknown flag {name}.{hint}")
         if own:
             result.notes.append(f"Only the command line sets {_listed(own)}, so that in {self.file} is passed over.")
         if "--policy" in self.typed:
-            self._yield_to_policy(result)
+            self._drop_unusable_recompute_flags(result)
         return result
 
     def _take(self, name: str, flag: Flag, action: argparse.Action, result: FileFlags) -> None:
         readings = {_values(action, variant) for variant in flag.variants} | (set() if flag.always else {None})
         values = next(iter(readings))
-        doubt = (
-            flag.doubt if len(readings) > 1 else next((one for one in values or () if not isinstance(one, str)), None)
+        depends_on = (
+            flag.depends_on
+            if len(readings) > 1
+            else next((one for one in values or () if not isinstance(one, str)), None)
         )
-        if doubt and megatron_flags.may_be_unexpanded(name) and action.nargs != 0:
-            result.taken[name] = [doubt.cause]
-        elif doubt and action.metavar == "FILE" and name not in _RECOMPUTE:  # as a rule, the script has yet to write it
+        if depends_on and megatron_flags.may_be_unexpanded(name) and action.nargs != 0:
+            result.taken[name] = [depends_on.cause]
+        elif (
+            depends_on and action.metavar == "FILE" and name not in _RECOMPUTE
+        ):  # as a rule, the script has yet to write it
             result.unmodelled.append(name)
-        elif doubt:
-            result.doubts[name] = doubt
+        elif depends_on:
+            result.unresolved[name] = depends_on
         elif values is not None:
             words = result.taken[name] = [word for word in values if isinstance(word, str)]
             if action.nargs not in (0, "?", "*") and not any(words):
@@ -150,12 +160,12 @@ class _Sorter:
                 shown = " ".join(word if isinstance(word, str) else word.cause for word in before or ())
                 result.notes.append(f"{name} is given as {shown} and as {' '.join(words)}; the last holds.")
 
-    def _loose(self, name: str, flag: Flag, action: argparse.Action | None, result: FileFlags) -> None:
+    def _note_unknown_words(self, name: str, flag: Flag, action: argparse.Action | None, result: FileFlags) -> None:
         """An unknown word that is no flag's value may hold any flags."""
         if action is not None:
             count, is_list = int(action.nargs != 0), action.nargs in ("+", "*")
         else:
-            count, is_list = int(bool(name) and not harmless.is_switch(name)), harmless.takes_list(name)
+            count, is_list = int(bool(name) and not ignored_flags.is_switch(name)), ignored_flags.takes_list(name)
         for words in (*flag.replaced, *flag.variants):
             for word in words[count:]:
                 if isinstance(word, str) or word.options:
@@ -166,11 +176,16 @@ class _Sorter:
                 elif not is_list or _MAY_HOLD_FLAGS.search(label):
                     result.unmodelled.append(label)
 
-    def _yield_to_policy(self, result: FileFlags) -> None:
+    def _drop_unusable_recompute_flags(self, result: FileFlags) -> None:
         """The file's recompute flags would only add a row to those that were asked for."""
         settings = {name: " ".join(words) or True for name, words in result.taken.items() if name in _RECOMPUTE}
         reason = next(
-            (f"they depend on {doubt.cause}." for name, doubt in result.doubts.items() if name in _RECOMPUTE), ""
+            (
+                f"they depend on {depends_on.cause}."
+                for name, depends_on in result.unresolved.items()
+                if name in _RECOMPUTE
+            ),
+            "",
         )
         try:
             if not _RECOMPUTE.intersection(self.typed):
@@ -181,7 +196,7 @@ class _Sorter:
             result.notes.append(f"The recompute flags in {self.file} are passed over: {reason}")
             for name in _RECOMPUTE:
                 result.taken.pop(name, None)
-                result.doubts.pop(name, None)
+                result.unresolved.pop(name, None)
 
 
 def _values(action: argparse.Action, words: tuple[Word, ...]) -> tuple[Word, ...] | None:
@@ -197,14 +212,14 @@ def _values(action: argparse.Action, words: tuple[Word, ...]) -> tuple[Word, ...
     return words[:1]
 
 
-def _question(file: str, doubts: Mapping[str, Unknown]) -> str:
-    first = next(iter(doubts.values()))
-    flags = [name for name, doubt in doubts.items() if doubt.cause == first.cause]
+def _unresolved_message(file: str, unresolved: Mapping[str, Unknown]) -> str:
+    first = next(iter(unresolved.values()))
+    flags = [name for name, depends_on in unresolved.items() if depends_on.cause == first.cause]
     holder = first.holder if first.holder != first.variable else ""
     through = f" (through ${holder})" if holder else ""
     variable = first.variable or holder
     remedy = f"give the variable a value, as in --set {variable}=VALUE" if variable else "settle it in the script"
-    others = [doubt.cause for doubt in doubts.values() if doubt.cause != first.cause]
+    others = [depends_on.cause for depends_on in unresolved.values() if depends_on.cause != first.cause]
     return (
         f"In {file}, {_listed(flags)} depend{'s' * (len(flags) == 1)} on {first.cause}{through}, which is not known. "
         f"Give {flags[0] if len(flags) == 1 else 'those that the run has'} on the command line, or {remedy}."

@@ -18,7 +18,7 @@ import ckpt
 from ckpt.cli import trainer_run, workload_flags
 from ckpt.models import finetune
 from ckpt.models.hub import HubModel
-from ckpt.models.hub_inputs import Inputs, Sizes
+from ckpt.models.hub_inputs import Inputs, InputSizes
 from ckpt.simulation.targets import Target
 
 
@@ -38,7 +38,7 @@ class HubRun:
         )
         if args.attention == "fused" and not getattr(hub.base, "_supports_sdpa", True):
             raise ValueError(f"{type(hub.base).__name__} has no fused attention in Transformers. Drop --attention.")
-        self.inputs = Inputs(hub, Sizes(args.seq_length, args.decoder_seq_length, args.image_size, args.images))
+        self.inputs = Inputs(hub, InputSizes(args.seq_length, args.decoder_seq_length, args.image_size, args.images))
         bits = 4 if args.load_in_4bit else 8 if args.load_in_8bit else None
         self.quantized = finetune.quantize(hub, bits, args.bnb_4bit_use_double_quant, self.compute_dtype)
         if args.lora_rank is not None:  # DeepSpeed casts the whole model to one dtype

@@ -20,11 +20,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
-def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+def main(words: Sequence[str] | None = None, owns_process: bool = False) -> int:
     """Only a command that `owns_process` may fork it: a caller's threads and locks would not survive that."""
     parser = _Parser(prog="ckpt", description="Activation checkpointing for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = list(sys.argv[1:] if words is None else words)
     for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
         command = importlib.import_module(f"ckpt.cli.{name}")
         command.define(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY, allow_abbrev=False))
@@ -32,10 +32,10 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         chosen = commands.choices.get(arguments[0]) if arguments else None
-        if chosen is not None and chosen.get_default("takes_pasted_flags") and "-h" not in arguments:
-            from ckpt.cli import pasted
+        if chosen is not None and chosen.get_default("takes_trainer_flags") and "-h" not in arguments:
+            from ckpt.cli import argv
 
-            arguments[1:], unmodelled, notes = pasted.sort_flags(chosen, arguments[1:])
+            arguments[1:], unmodelled, notes = argv.classify(chosen, arguments[1:])
             chosen.set_defaults(unmodelled=unmodelled, notes=notes)
         args = parser.parse_args(arguments)
         args.owns_process = owns_process

@@ -108,7 +108,7 @@ _BESIDE_ANY_MODEL = {
 # These bear only on the number of replicas and of micro-batches, so they may be unexpanded variables.
 _LAUNCHER = ("global-batch-size", "nproc-per-node", "nnodes")
 # These look as if they bore on memory. They change only values, or tensors as small as a router's scores.
-_PASSED_OVER = {
+_IGNORED = {
     **_each(
         {},
         "moe-z-loss-coeff moe-router-score-function moe-router-num-groups moe-router-group-topk moe-token-drop-policy "
@@ -130,7 +130,7 @@ _PASSED_OVER = {
     ),
 }
 # These are not modelled, and so close to one that is that they would be taken for slips of the pen.
-_LEFT_OUT = {
+_UNMODELLED = {
     **_each({}, "fp4-recipe moe-expert-rank-capacity-factor decoder-num-layers"),
     "fp4-param-gather": _SWITCH,
 }
@@ -154,21 +154,21 @@ def define(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", **options)
     for name in _LAUNCHER:
         group.add_argument(f"--{name}", metavar="N", type=_count_if_known)
-    for name, options in (_PASSED_OVER | _LEFT_OUT).items():
+    for name, options in (_IGNORED | _UNMODELLED).items():
         group.add_argument(f"--{name}", **options, help=argparse.SUPPRESS)
 
 
 def may_be_unexpanded(flag: str) -> bool:
-    return flag.removeprefix("--") in (*_LAUNCHER, *_PASSED_OVER, "tokenizer-type")
+    return flag.removeprefix("--") in (*_LAUNCHER, *_IGNORED, "tokenizer-type")
 
 
 def given(args: argparse.Namespace) -> list[str]:
-    found = (flag for flags in (*_GROUPS.values(), _LEFT_OUT) for flag in _set_among(args, flags))
+    found = (flag for flags in (*_GROUPS.values(), _UNMODELLED) for flag in _set_among(args, flags))
     return [flag for flag in found if not flag.endswith("-parallel-size") or getattr(args, _dest(flag[2:])) != 1]
 
 
-def left_out(args: argparse.Namespace) -> list[str]:
-    return _set_among(args, _LEFT_OUT)
+def unmodelled(args: argparse.Namespace) -> list[str]:
+    return _set_among(args, _UNMODELLED)
 
 
 def _set_among(args: argparse.Namespace, flags: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from ckpt.cli import plot, workload_flags
 from ckpt.sizes import parse_bytes
 
 SUMMARY = "find the quickest way to fit a model in a memory budget, with no GPU"
-_SLIP = 1000  # a bare number below this was not meant as bytes
+_LEAST_BARE_BUDGET = 1000  # a bare number below this was not meant as bytes
 _MARGIN = 0.1  # of the target's memory, for CUDA's context and for what the allocator reserves and cannot use
 
 
@@ -31,7 +31,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     asked = None if args.budget is None else parse_bytes(args.budget, "A budget")
-    if asked is not None and asked < _SLIP and re.fullmatch(r"[\d. ]+", args.budget):
+    if asked is not None and asked < _LEAST_BARE_BUDGET and re.fullmatch(r"[\d. ]+", args.budget):
         raise ValueError(f"--budget {args.budget} is a number of bytes. Add a unit, as in {args.budget.strip()}GiB.")
     if args.plot is not None:
         plot.require_writable(args.plot)

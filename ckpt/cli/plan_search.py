@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from ckpt.cli import changes, estimate_table, timeline_plot, workload
+from ckpt.cli import estimate_table, flag_search, timeline_plot, workload
 from ckpt.cli.console import print_paragraph, printable
 from ckpt.errors import BudgetError
 from ckpt.memory.report import reports_as_json
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace, asked: int | None, margin: float) -> int:
             f"The budget is the target's memory less a margin of {margin:.0%}, or less its context if that is more. "
             "Set another with --budget."
         )
-    if work.run is None:
+    if work.hub_run is None:
         work.notes.append(_NOT_FOR_MEGATRON)
 
     @functools.lru_cache(2)
@@ -130,27 +130,27 @@ def _show_layers(found: Traced) -> None:
 
 def _last_line(work: workload.Workload, plan: Plan, batch: int) -> str:
     args = work.args
-    doubt = "Whether it fits is unknown, for what is not modelled. " * bool(work.unmodelled)
+    caveat = "Whether it fits is unknown, for what is not modelled. " * bool(work.unmodelled)
     sizes = f"--micro-batch-size {batch} " * args.largest_batch + f"--seq-length {work.seq} " * args.longest_sequence
     chunks = "Call ckpt.chunk_loss(model). " * args.chunk_loss
     if args.output is not None:
         return (
-            f'{doubt}Wrote {args.output}. {chunks}Call ckpt.apply(model, ckpt.Plan.load("{args.output}")), or where '
+            f'{caveat}Wrote {args.output}. {chunks}Call ckpt.apply(model, ckpt.Plan.load("{args.output}")), or where '
             f"ckpt reads the flags, as in ckpt run, train with {sizes}--recompute-plan {args.output}"
         )
     if all(layer.keeps == "everything" and not (layer.offloads or layer.tiled) for layer in plan.layers):
-        return f"{doubt}{chunks}It fits with no recompute: {sizes}--recompute none"
-    if work.run is None:
+        return f"{caveat}{chunks}It fits with no recompute: {sizes}--recompute none"
+    if work.hub_run is None:
         code = f'ckpt.apply(model, ckpt.plan(model, step, "{spell_bytes(plan.budget)}"))'
-        return f"{doubt}For such a plan on your own model: {code}"
-    return f"{doubt}To write this plan for --recompute-plan, add: --output plan.json"
+        return f"{caveat}For such a plan on your own model: {code}"
+    return f"{caveat}To write this plan for --recompute-plan, add: --output plan.json"
 
 
 def _change_that_fits(work: workload.Workload, budget: int, options: Options) -> str:
     """A sentence, or nothing. A plan allows for padding and uneven routing, so the change is tried as a plan too."""
     limit = budget
     for _ in range(2):
-        found = changes.find(work, limit, Policy("full", offload=options.offload, tile=options.tile))
+        found = flag_search.find(work, limit, Policy("full", offload=options.offload, tile=options.tile))
         if found is None:
             break
         allowed = options._replace(offload=found.policy.offload, tile=found.policy.tile)

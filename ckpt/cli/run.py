@@ -23,4 +23,4 @@ def run(args: argparse.Namespace) -> int:
     from ckpt.launch import command  # POSIX only, and the other commands' help loads this module
 
     words = command.require_program(args.words, f"ckpt run --recompute {args.recompute} python train.py")
-    command.become(words, args.recompute)
+    command.exec_with_policy(words, args.recompute)

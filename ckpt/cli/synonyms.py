@@ -6,18 +6,18 @@ import re
 from collections.abc import Collection
 
 from ckpt.cli import trainer_flags
-from ckpt.cli.script import PROGRAM, Flag, Flags
+from ckpt.cli.launch_script import PROGRAM, Flag, Flags
 
 _NOT_A_GPT = re.compile(r"pretrain_(t5|bert|mamba|hybrid|retro|vlm|ict|vision)\w*\.py")
 _SETTINGS = re.compile(r".*\.(ya?ml|json|toml)|[+\w.]+=.*", re.IGNORECASE)  # a recipe, or an override as Hydra takes it
 
 
-def in_our_words(flags: Flags, typed: Collection[str]) -> Flags:
+def translate_synonyms(flags: Flags, typed: Collection[str]) -> Flags:
     """`typed` has the flags that win over these.
 
     What cannot be put in our words gets a name that is no flag's, under which it is listed as not modelled.
     """
-    flags = _with_todays_recompute(flags)
+    flags = _with_current_recompute_flags(flags)
     program = " or ".join(str(words[0]) for words in flags.pop(PROGRAM).variants[:9]) if PROGRAM in flags else ""
     if other := _NOT_A_GPT.search(program):
         flags[other[0]] = Flag.of()
@@ -34,7 +34,7 @@ def in_our_words(flags: Flags, typed: Collection[str]) -> Flags:
     return flags
 
 
-def _with_todays_recompute(flags: Flags) -> Flags:
+def _with_current_recompute_flags(flags: Flags) -> Flags:
     """Older Megatron, and its forks, say `--checkpoint-activations` for full recompute."""
     flags = dict(flags)
     old, group = flags.pop("--checkpoint-activations", None), flags.pop("--checkpoint-num-layers", None)

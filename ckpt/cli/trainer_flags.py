@@ -10,7 +10,7 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping
 
-from ckpt.cli.script import NO, YES, Flag, Flags
+from ckpt.cli.launch_script import NO, YES, Flag, Flags
 from ckpt.memory.optimizer_names import usual_name
 
 

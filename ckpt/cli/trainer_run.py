@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ckpt.cli.megatron_launch import leave_out
+from ckpt.cli.megatron_launch import note_unmodelled
 
 _DEFAULTS: dict[str | None, dict[str, Any]] = {
     None: {"micro_batch_size": 8, "optimizer": "fused-adamw"},
@@ -32,7 +32,7 @@ def fill_in(args: argparse.Namespace) -> None:
         args.lora_rank = None
     elif args.adapts == "yes" and args.lora_rank is None:
         args.lora_rank = _LEAST_USUAL_RANK
-        leave_out(args, "the rank of LoRA, which is set in the program (give --lora-rank)")
+        note_unmodelled(args, "the rank of LoRA, which is set in the program (give --lora-rank)")
     if args.in_trainer and not args.load_in_4bit:
         args.bnb_4bit_use_double_quant = False
     if shown := [

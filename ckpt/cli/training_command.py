@@ -26,7 +26,7 @@ _TRAINING_FLAGS = (
 )  # fmt: skip
 
 
-class Call(NamedTuple):
+class TrainingCommand(NamedTuple):
     command: Command
     launcher: Sequence[str]  # the words before the program
     arguments: Sequence[str]  # and after it
@@ -67,19 +67,21 @@ def flag_name(word: str) -> str:
     return "--" + word[dashes.end() :].partition("=")[0].rstrip(":,").lower().replace("_", "-")
 
 
-def training_calls(commands: Sequence[Command], unknowns: Unknowns, describing: Collection[str]) -> list[Call]:
+def training_commands(
+    commands: Sequence[Command], unknowns: Unknowns, run_flags: Collection[str]
+) -> list[TrainingCommand]:
     """Those that look most like training. There are several in a sweep, or where a condition is unknown."""
-    ranked: dict[tuple[bool, ...], list[tuple[str, bool, Call]]] = {}
+    ranked: dict[tuple[bool, ...], list[tuple[str, bool, TrainingCommand]]] = {}
     for command in commands:
         words = command.words
         if FLAG.match(words[0]):
             continue
-        at = _program_at(words, describing)
+        at = _program_at(words, run_flags)
         arguments = words[at + 1 :]
         names = {flag_name(word) for word in unknowns.possible_words(arguments)}
-        call = Call(command, words[:at], arguments)
+        call = TrainingCommand(command, words[:at], arguments)
         title = _file_name(words[at]).lower() + call.program[len(words[at]) :]
-        learns, describes = not names.isdisjoint(_TRAINING_FLAGS), not names.isdisjoint(describing)
+        learns, describes = not names.isdisjoint(_TRAINING_FLAGS), not names.isdisjoint(run_flags)
         is_named = bool(_TRAINS.search(title)) and (describes or at > 0 or title.endswith(".py"))
         other_work = bool(_DOES_OTHER_WORK.search(title)) and not re.match(r"(pre)?train(?!.*tokeniz)", title)
         if (learns or not other_work) and (learns or describes or is_named) and "--help" not in names:
@@ -95,8 +97,8 @@ def _file_name(word: str) -> str:
     return word.rpartition("/")[2]
 
 
-def _program_at(words: Sequence[str], describing: Collection[str]) -> int:
-    first = next((at for at, word in enumerate(words) if flag_name(word) in describing), len(words))
+def _program_at(words: Sequence[str], run_flags: Collection[str]) -> int:
+    first = next((at for at, word in enumerate(words) if flag_name(word) in run_flags), len(words))
     launchers = [at for at, word in enumerate(words) if _LAUNCHER.fullmatch(_file_name(word))]
     script = next((at for at, word in enumerate(words) if word.endswith(".py") and not FLAG.match(word)), None)
     module = next((at + 1 for at, word in enumerate(words[:first]) if word in ("-m", "--module")), len(words))

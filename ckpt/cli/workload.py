@@ -25,8 +25,8 @@ _SAME_MODEL = frozenset(("micro_batch_size", "seq_length", "accumulate", "optimi
 
 
 class Workload:
-    def __init__(self, args: argparse.Namespace, run: HubRun | None = None) -> None:
-        """`run` is the model, if it has been built."""
+    def __init__(self, args: argparse.Namespace, hub_run: HubRun | None = None) -> None:
+        """`hub_run` is the model, if it has been built."""
         self.args, self.target = args, find_target(args.target)
         self.deepspeed = read_config(args.deepspeed if args.model else None)
         stage = (
@@ -37,38 +37,38 @@ class Workload:
             raise ValueError("ZeRO and --fsdp are two ways to shard. Give ZeRO's ranks with --data-parallel-size.")
         if self.zero_stage and args.model is not None and replicas(args) is None:
             raise ValueError("ZeRO needs the number of GPUs that it shards over. Add it, as in --data-parallel-size 8.")
-        self.run = run or (None if args.model is None else HubRun(args, self.target, bool(self.zero_stage)))
+        self.hub_run = hub_run or (None if args.model is None else HubRun(args, self.target, bool(self.zero_stage)))
         self.optimizer = None if args.model is None else optimizer_maker(args.optimizer or "adamw")
-        self.notes: list[str] = [*args.notes, *(self.run.notes if self.run else ())]
+        self.notes: list[str] = [*args.notes, *(self.hub_run.notes if self.hub_run else ())]
         self.zero = self._zero()
 
     def changed(self, settings: Mapping[str, Any]) -> Workload:
         args = argparse.Namespace(**{**vars(self.args), "unmodelled": list(self.args.unmodelled), **settings})
-        return Workload(args, self.run if _SAME_MODEL.issuperset(settings) else None)
+        return Workload(args, self.hub_run if _SAME_MODEL.issuperset(settings) else None)
 
     def jobs(self, batch: int) -> list[Job]:
         """One for each rank that may need the most memory."""
         args, notes, target = self.args, list(self.notes), self.target
         if self.lacks_bfloat16:
             notes.append(f"{target.name} only emulates bfloat16, and has no fused attention for it. Try --fp16.")
-        if self.run is None:
+        if self.hub_run is None:
             jobs = megatron_jobs.jobs(args, batch, target, notes)
         else:
-            self.run.hold_buckets(self._uses_ddp)
+            self.hub_run.hold_buckets(self._uses_ddp)
             if self._uses_ddp:
                 notes.append(
                     "The run is taken to use DDP on several GPUs, whose buckets hold a second copy of the gradients. "
                     "For one GPU, add --data-parallel-size 1."
                 )
             options = {"accumulate": self._accumulates(batch), "attention": args.attention, "assumptions": tuple(notes)}
-            step = self.run.step(batch, self.seq)
-            jobs = [Job(self.run.hub.model, step, target, self.optimizer, fsdp=args.fsdp, **options)]
+            step = self.hub_run.step(batch, self.seq)
+            jobs = [Job(self.hub_run.hub.model, step, target, self.optimizer, fsdp=args.fsdp, **options)]
         return [dataclasses.replace(job, zero=self.zero, unmodelled=tuple(self.unmodelled)) for job in jobs]
 
     @property
     def lacks_bfloat16(self) -> bool:
         """Whether the run computes in it on a card that only emulates it."""
-        uses_it = self.run.compute_dtype is torch.bfloat16 if self.run else self.args.dtype == "bfloat16"
+        uses_it = self.hub_run.compute_dtype is torch.bfloat16 if self.hub_run else self.args.dtype == "bfloat16"
         return uses_it and (self.target.capability or 8) < 8
 
     @property
@@ -88,26 +88,26 @@ class Workload:
     def unmodelled(self) -> list[str]:
         """What could change the answer. It is complete once jobs have been made."""
         args, found = self.args, list(self.args.unmodelled)
-        if self.run is None:
+        if self.hub_run is None:
             found += [f"--{name.replace('_', '-')}" for name in workload_flags.FOR_HUB if getattr(args, name)]
         else:
             found += megatron_flags.given(args)
         if self.zero is None and (args.zero_stage or args.deepspeed):
             found.append("--zero-stage" if args.zero_stage else "--deepspeed")
-        if self.run and self.run.quantized == "int8" and args.fsdp > 1:
+        if self.hub_run and self.hub_run.quantized == "int8" and args.fsdp > 1:
             found.append("8-bit weights under --fsdp, which FSDP2 cannot shard")
-        found += self.run.unmodelled if self.run else ()
+        found += self.hub_run.unmodelled if self.hub_run else ()
         return list(dict.fromkeys([*found, *(self.zero.unmodelled if self.zero else ())]))
 
     @property
     def seq(self) -> int:
-        default = self.run.inputs.default_seq if self.run else self.args.max_position_embeddings or 1
+        default = self.hub_run.inputs.default_seq if self.hub_run else self.args.max_position_embeddings or 1
         return int(self.args.seq_length or default)
 
     def longest_sequence(self, batch: int) -> int:
         """That the model has positions for, and that can be traced."""
-        hub = self.run.hub if self.run else None
-        if self.run is not None and self.run.inputs.classifies_images:
+        hub = self.hub_run.hub if self.hub_run else None
+        if self.hub_run is not None and self.hub_run.inputs.classifies_images:
             raise ValueError(f"{self.args.model} reads images, and has no sequence to lengthen. Use --largest-batch.")
         depth = getattr(hub and hub.text, "num_hidden_layers", None) or self.args.num_layers or 1
         heads = getattr(hub and hub.text, "num_attention_heads", None) or self.args.num_attention_heads or 1
@@ -115,8 +115,8 @@ class Workload:
 
     def describe(self, batch: int) -> str:
         args = self.args
-        if self.run is not None:
-            parts = self.run.describe(batch, self.seq)
+        if self.hub_run is not None:
+            parts = self.hub_run.describe(batch, self.seq)
         else:
             parts = [
                 f"GPT of {args.num_layers} layers, hidden {args.hidden_size}",
@@ -136,13 +136,13 @@ class Workload:
     def _zero(self) -> Zero | None:
         """Megatron's own optimizers and pipelines keep their gradients in ways that ZeRO's model does not know."""
         args = self.args
-        if not self.zero_stage or self.run is None:
+        if not self.zero_stage or self.hub_run is None:
             return None
         ranks = replicas(args)
         limits.require_within("ZeRO's number of ranks", ranks or 1, limits.RANKS)
         if not args.deepspeed:
             self.notes.append("ZeRO's buckets have DeepSpeed's default sizes. Name your config with --deepspeed FILE.")
-        return zero_for(self.run.hub.base, self.zero_stage, ranks, self.deepspeed)
+        return zero_for(self.hub_run.hub.base, self.zero_stage, ranks, self.deepspeed)
 
 
 @contextlib.contextmanager

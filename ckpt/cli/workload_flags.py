@@ -30,7 +30,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         "@FILE reads flags from a launch script, and --set NAME=VALUE gives one of its variables a value. Flags that "
         "cannot affect memory are passed over."
     )
-    parser.set_defaults(takes_pasted_flags=True, owns_process=False)
+    parser.set_defaults(takes_trainer_flags=True, owns_process=False)
     add = parser.add_argument
     add("--model", metavar="NAME", help="a hub name, a folder or a config.json; no weights are fetched")
     add(

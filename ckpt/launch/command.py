@@ -21,7 +21,7 @@ from ckpt.launch import hooks, process_start
 _HIGH_DESCRIPTOR = 100  # scripts take the low ones for their own redirections
 
 
-def become(words: Sequence[str], policy: str) -> NoReturn:
+def exec_with_policy(words: Sequence[str], policy: str) -> NoReturn:
     with contextlib.suppress(FileNotFoundError):  # a `ckpt run` around this one leaves the last word to it
         os.unlink(os.environ.get(hooks.UNUSED, ""))
     descriptor, marker = tempfile.mkstemp(prefix="ckpt-run-")

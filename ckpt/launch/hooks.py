@@ -86,7 +86,7 @@ class _Hooks:
             finally:
                 self.is_in_switch = False
             self.load_ckpt()
-            from ckpt.launch.thrown import after_switch
+            from ckpt.launch.apply_policy import after_switch
 
             after_switch([*args, *kwargs.values()], self.policy, self.marker)
             return result

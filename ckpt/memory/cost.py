@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ckpt.memory.trial import Step
+from ckpt.memory.isolated_step import StepFunction
 
 
 def _attention_flops(query: Any, key: Any, *others: Any, **options: Any) -> int:
@@ -29,7 +29,7 @@ _ATTENTION = {
 }
 
 
-def count_flops(model: nn.Module, step: Step) -> int:
+def count_flops(model: nn.Module, step: StepFunction) -> int:
     """Of the matrix products and attention in one forward and backward."""
     with FlopCounterMode(display=False, custom_mapping=_ATTENTION) as counter:
         step(model).backward()
@@ -37,7 +37,7 @@ def count_flops(model: nn.Module, step: Step) -> int:
     return int(counter.get_total_flops())
 
 
-def time_step(model: nn.Module, step: Step, device: torch.device) -> float:
+def time_step(model: nn.Module, step: StepFunction, device: torch.device) -> float:
     """Seconds for one forward and backward."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)

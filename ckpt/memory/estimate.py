@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from ckpt.memory.isolated_step import StepFunction, require_step
 from ckpt.memory.measure import main_device
 from ckpt.memory.optimizers import MakeOptimizer, optimizer_maker
 from ckpt.memory.report import Estimate
 from ckpt.memory.summary import report_on
 from ckpt.memory.tracer import Job, Tracer
-from ckpt.memory.trial import Step, require_step
 from ckpt.memory.zero_settings import Config, Zero, zero_from
 from ckpt.policy import Policy
 from ckpt.simulation.targets import Description, find_target
@@ -19,7 +19,7 @@ from ckpt.simulation.targets import Description, find_target
 
 def estimate(
     model: nn.Module,
-    step: Step,
+    step: StepFunction,
     *,
     policy: Policy | str | None = None,
     target: Description | None = None,
@@ -54,7 +54,7 @@ def estimate(
 
 def job_for(
     model: nn.Module,
-    step: Step,
+    step: StepFunction,
     target: Description | None,
     optimizer: MakeOptimizer | str | None,
     accumulate: bool,

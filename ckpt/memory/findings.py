@@ -38,7 +38,7 @@ class Evidence:
     logits: tuple[torch.Size, torch.dtype] | None
     cache: int
     limit: int | None  # what the device leaves to the allocator
-    setup: remedies.Setup
+    setup: remedies.RunTraits
 
     @property
     def states(self) -> int:

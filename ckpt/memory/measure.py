@@ -15,20 +15,20 @@ from ckpt.attach.forward import hosts_in
 from ckpt.compat import internals
 from ckpt.integrations import bitsandbytes
 from ckpt.memory import findings
-from ckpt.memory.attached import Attached
+from ckpt.memory.isolated_step import IsolatedStep, StepFunction
+from ckpt.memory.layer_hooks import LayerHooks, stacks_of
 from ckpt.memory.meter import Meter, capacity_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, optimizer_maker, state_of
-from ckpt.memory.remedies import Setup, weights_of
+from ckpt.memory.policy_state import PolicyState
+from ckpt.memory.remedies import RunTraits, weights_of
 from ckpt.memory.report import Report
 from ckpt.memory.survey import Survey
 from ckpt.memory.timeline import Mark, Phase, Timeline
-from ckpt.memory.trial import Step, Trial
-from ckpt.memory.watch import Watch, stacks_of
 from ckpt.simulation.targets import CUDA_BLOCK
 
 
 def measure(
-    model: nn.Module, step: Step, *, optimizer: MakeOptimizer | str | None = None, accumulate: bool = False
+    model: nn.Module, step: StepFunction, *, optimizer: MakeOptimizer | str | None = None, accumulate: bool = False
 ) -> Report:
     """Run two training steps and report the memory of the second. The model and the generators end as they began.
 
@@ -38,7 +38,7 @@ def measure(
         accumulate: start the step with all gradients allocated, as in gradient accumulation.
     """
     make_optimizer = optimizer_maker(optimizer)
-    trial = Trial(model, step)
+    isolated = IsolatedStep(model, step)
     device = main_device(model)
     meter = Meter(device)
     marks: list[Mark] = []
@@ -47,22 +47,24 @@ def measure(
         read(str(len(marks)))
         marks.append(place)
 
-    watch = Watch(model, [layer for stack in stacks_of(model) for layer in stack], mark)
+    hooks = LayerHooks(model, [layer for stack in stacks_of(model) for layer in stack], mark)
     gc.collect()  # older garbage, if freed during the step, would hide some of its bytes
-    with trial.running(), watch.hooked(), meter as read:
+    with isolated.running(), hooks.hooked(), meter as read:
         stepper = make_optimizer([p for p in model.parameters() if p.requires_grad]) if make_optimizer else None
-        older = weakref.WeakSet(watch.stored())
+        older = weakref.WeakSet(hooks.stored())
         for _ in ("warm-up", "steady"):
-            for leaf in () if accumulate else trial.leaves:
+            for leaf in () if accumulate else isolated.leaves:
                 leaf.grad = None
             state = _bytes_on(device, state_of(stepper))
-            resident = state + _bytes_on(device, [*_weights_of(model), *model.buffers(), *gradients_of(trial.leaves)])
-            resident += sum(held.nbytes() for held in watch.stored() if held.device == device and held not in older)
+            resident = state + _bytes_on(
+                device, [*_weights_of(model), *model.buffers(), *gradients_of(isolated.leaves)]
+            )
+            resident += sum(held.nbytes() for held in hooks.stored() if held.device == device and held not in older)
             first = len(marks)
             for host in hosts_in(model):
                 host.peak = host.in_use
             mark(Mark("start"))
-            loss = trial.forward()
+            loss = isolated.forward()
             mark(Mark("forward"))
             spared = Survey([loss]).spared
             loss.backward()
@@ -77,8 +79,8 @@ def measure(
     offset = resident - readings[0].allocated
     pairs = zip(marks[first:-1], itertools.pairwise(readings), strict=True)
     phases = [Phase(at, now.allocated + offset, then.peak + offset) for at, (now, then) in pairs]
-    timeline = Timeline(phases, watch.names)
-    attached = Attached.of(model)
+    timeline = Timeline(phases, hooks.names)
+    attached = PolicyState.of(model)
     report = Report(
         policy=attached.policy,
         peak=timeline.peak,
@@ -92,9 +94,9 @@ def measure(
         host=attached.host,
     )
     is_sharded = any(hasattr(weight, "device_mesh") for weight in model.parameters())
-    setup = Setup(watch.one_sequence, is_sharded, watch.is_long, weights_of(model))
+    setup = RunTraits(hooks.one_sequence, is_sharded, hooks.is_long, weights_of(model))
     baseline, limit = _baseline(timeline, spared), capacity_of(device)
-    evidence = findings.Evidence(report, timeline, baseline, attached.notices, watch.logits, watch.cache, limit, setup)
+    evidence = findings.Evidence(report, timeline, baseline, attached.notices, hooks.logits, hooks.cache, limit, setup)
     return dataclasses.replace(report, findings=findings.find(evidence))
 
 

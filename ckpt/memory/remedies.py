@@ -12,7 +12,7 @@ _MOSTLY = 0.5  # of the weights' bytes
 Weights = Literal["trained", "frozen", "quantized"]
 
 
-class Setup(NamedTuple):
+class RunTraits(NamedTuple):
     """What a run does that its report's figures do not show."""
 
     one_sequence: bool  # the micro-batch cannot be smaller
@@ -29,7 +29,7 @@ def weights_of(model: nn.Module) -> Weights:
     return "frozen" if all(weight.is_floating_point() for weight, _ in sizes) else "quantized"
 
 
-def for_logits(setup: Setup) -> str:
+def for_logits(setup: RunTraits) -> str:
     if setup.is_megatron:
         return (
             "Fuse the loss, with --cross-entropy-loss-fusion --cross-entropy-fusion-impl te, or split the logits over "
@@ -38,7 +38,7 @@ def for_logits(setup: Setup) -> str:
     return "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
 
 
-def for_states(report: Report, setup: Setup) -> str:
+def for_states(report: Report, setup: RunTraits) -> str:
     """To shrink the weights, gradients and optimizer state."""
     if setup.weights != "trained":
         how = "over more devices" if setup.sharded else "with FSDP"
@@ -50,7 +50,7 @@ def for_states(report: Report, setup: Setup) -> str:
     return f"Shard the states {how}, or use {leaner}adapters."
 
 
-def for_activations(setup: Setup) -> str:
+def for_activations(setup: RunTraits) -> str:
     """To shrink what a layer or the head works on."""
     if setup.one_sequence:
         return "Shorten the sequence, or split it over devices with tensor or context parallelism."

@@ -1,4 +1,4 @@
-"""Filling in an allocation log for the layers that `abridged.py` has skipped.
+"""Filling in an allocation log for the layers that `layer_skipping.py` has skipped.
 
 Each pass over the stack has the sample's stretch of ticks next to the twin's. Copies go between the two. A block of the
 sample's and its like in the twin either die at the same tick, as do all their copies, or one stretch apart, and then
@@ -15,7 +15,7 @@ from ckpt.memory.timeline import Mark
 from ckpt.simulation.allocation_log import NEVER, AllocationLog, Block
 
 
-class NotAlike(Exception):
+class LayersDiffer(Exception):
     """The skipped layers might not have done what the sample did."""
 
 
@@ -75,7 +75,7 @@ def splice(
     if any(
         sample in read_outside for _, sample, _, _ in pairs
     ):  # as by an auxiliary loss, which would lack the others'
-        raise NotAlike
+        raise LayersDiffer
     rows: dict[Block | None, list[Block]] = {}  # from the sample's block to the twin's
     ticks = [(born, ends, sample.born, sample.died) for born, sample, _, ends in pairs]
     for block in log.blocks:
@@ -113,10 +113,10 @@ def _passes(marks: list[tuple[Mark, int]], gap: Gap) -> list[_Pass]:
             for layer in (gap.sample + shift, gap.twin + shift, beyond)
         ]
         if any(len(ticks) != times for ticks in starts):
-            raise NotAlike
+            raise LayersDiffer
         for sample, twin, end in zip(*starts, strict=True):
             if end - max(sample, twin) != abs(twin - sample):
-                raise NotAlike
+                raise LayersDiffer
             found.append(_Pass(sample, twin))
     return found
 
@@ -126,7 +126,7 @@ def _pairs(log: AllocationLog, born: _Pass, passes: list[_Pass]) -> Iterator[tup
     length = abs(born.step)
     samples, twins = ([block for block in log.blocks if 0 <= block.born - start < length] for start in born)
     if len(samples) != len(twins):
-        raise NotAlike
+        raise LayersDiffer
     for sample, twin in zip(samples, twins, strict=True):
         if (sample.nbytes, sample.op, sample.role, sample.born + born.step) != (
             twin.nbytes,
@@ -134,11 +134,11 @@ def _pairs(log: AllocationLog, born: _Pass, passes: list[_Pass]) -> Iterator[tup
             twin.role,
             twin.born,
         ):
-            raise NotAlike
+            raise LayersDiffer
         near = (each for each in passes if abs(sample.died - each.sample) <= 2 * abs(each.step))
         ends = next((each for each in near if twin.died - sample.died == each.step), None)
         if ends is None and sample.died != twin.died:
-            raise NotAlike
+            raise LayersDiffer
         yield sample, twin, ends
 
 
@@ -149,7 +149,7 @@ def _splice_inputs(
     at = entered.index(gap.twin)
     given = inputs[at : at + gap.period]
     if not all(block in rows for block in given):
-        raise NotAlike
+        raise LayersDiffer
     # The twin's first input was made by the sample, and stands for what the last copy makes.
     made_before = [block is rows[block][0] for block in given]
     inputs[at : at + gap.period] = [

@@ -8,21 +8,21 @@ from typing import NamedTuple
 import torch
 
 from ckpt.memory import findings, kept
-from ckpt.memory.remedies import Setup, weights_of
+from ckpt.memory.remedies import RunTraits, weights_of
 from ckpt.memory.report import Estimate
 from ckpt.memory.timeline import Timeline
-from ckpt.memory.trace import Trace, Work
+from ckpt.memory.trace import ComputeCost, Trace
 from ckpt.memory.tracer import Job, Tracer
 
 
 class Summary(NamedTuple):
     figures: Estimate  # without the findings and the extra time, which need the step with no policy too
     timeline: Timeline
-    work: Work
+    work: ComputeCost
     notices: dict[str, str]
     logits: tuple[torch.Size, torch.dtype] | None
     cache: int
-    setup: Setup
+    setup: RunTraits
 
     @staticmethod
     def of(job: Job, trace: Trace) -> Summary:
@@ -51,7 +51,7 @@ class Summary(NamedTuple):
             first_peak=max(phase.peak for phase in trace.first_forward),
             unmodelled=tuple(dict.fromkeys([*job.unmodelled, *(job.zero.unmodelled if job.zero else ())])),
         )
-        setup = Setup(trace.one_sequence, job.is_sharded, trace.is_long, weights_of(job.model), job.is_megatron)
+        setup = RunTraits(trace.one_sequence, job.is_sharded, trace.is_long, weights_of(job.model), job.is_megatron)
         return Summary(figures, timeline, trace.work, trace.attached.notices, trace.logits, trace.cache, setup)
 
     def report(self, plain: Summary | Trace) -> Estimate:

@@ -12,9 +12,9 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpt.memory.attached import Attached
+from ckpt.memory.layer_hooks import LayerHooks
+from ckpt.memory.policy_state import PolicyState
 from ckpt.memory.timeline import Mark, Phase, Timeline
-from ckpt.memory.watch import Watch
 from ckpt.simulation.allocation_log import AllocationLog, Block
 from ckpt.simulation.reserved import Ticks, reserved_for
 
@@ -33,11 +33,11 @@ class States(NamedTuple):
     stored: Sequence[Block]  # what else the step before left allocated, such as an output that it put on the model
 
 
-class Work(NamedTuple):
+class ComputeCost(NamedTuple):
     seconds: float
     flops: int
 
-    def extra_over(self, plain: Work) -> tuple[float, float]:
+    def extra_over(self, plain: ComputeCost) -> tuple[float, float]:
         """In time and in FLOPs, as shares."""
         return self.seconds / plain.seconds - 1, self.flops / plain.flops - 1 if plain.flops else 0.0
 
@@ -47,8 +47,8 @@ class Trace:
         self,
         log: AllocationLog,
         states: States,
-        watch: Watch,
-        attached: Attached,
+        hooks: LayerHooks,
+        attached: PolicyState,
         inputs: Sequence[Block | None],
         saved_for: Mapping[Block, str],
         assumptions: tuple[str, ...],
@@ -57,8 +57,8 @@ class Trace:
         """`saved_for` names the autograd node that holds a block, or has "" for one that the engine rebuilds from."""
         self.log, self.attached, self.assumptions = log, attached, assumptions
         self.states, self.reads_batch = states, reads_batch
-        self.logits, self.cache = watch.logits, watch.cache
-        self.one_sequence, self.is_long = watch.one_sequence, watch.is_long
+        self.logits, self.cache = hooks.logits, hooks.cache
+        self.one_sequence, self.is_long = hooks.one_sequence, hooks.is_long
         self.inputs, self.saved_for = inputs, saved_for
         marks = cast(list[tuple[Mark, int]], log.marks)
         events = [mark.event for mark, _ in marks]
@@ -68,14 +68,14 @@ class Trace:
         allocated = log.allocated()
         stored = sum(block.nbytes for block in states.stored)
         self.allocated = allocated[: self.end + 1] + (states.at_start + stored - allocated[self.start])
-        self.timeline = Timeline(_phases(self.marks, self.allocated), watch.names)
+        self.timeline = Timeline(_phases(self.marks, self.allocated), hooks.names)
         # A policy may be put on in the middle of training, so its first forward counts with all the states there.
         first = marks[: events.index("forward") + 1]
         self.first_forward = _phases(first, allocated + (states.at_start + stored - allocated[first[0][1]]))
         replaced = sum(block.nbytes for block in states.stored if block.died < self.ticks["forward"])
         first_kept = int(allocated[first[-1][1]] - allocated[first[0][1]])
         self.first_surplus = max(first_kept - replaced - self.timeline.activations, 0)
-        self.work = Work(sum(log.seconds[self.start : self.end]), sum(log.flops[self.start : self.end]))
+        self.work = ComputeCost(sum(log.seconds[self.start : self.end]), sum(log.flops[self.start : self.end]))
 
     def reserved(self) -> int:
         """By CUDA's caching allocator."""

@@ -21,16 +21,16 @@ from ckpt.engine.parallel.split import Split
 from ckpt.engine.tiling.deferred import Tiled
 from ckpt.errors import PolicyError
 from ckpt.integrations import bitsandbytes
-from ckpt.memory import abridged
-from ckpt.memory.attached import Attached
+from ckpt.memory import layer_skipping
+from ckpt.memory.fsdp import FsdpSharding
+from ckpt.memory.isolated_step import StepFunction, require_loss, require_step
+from ckpt.memory.layer_hooks import LayerHooks, stacks_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, state_of
-from ckpt.memory.sharding import Sharding
-from ckpt.memory.splice import Gap, NotAlike, splice
+from ckpt.memory.policy_state import PolicyState
+from ckpt.memory.splice import Gap, LayersDiffer, splice
 from ckpt.memory.survey import Survey, nodes_behind
 from ckpt.memory.timeline import Mark
 from ckpt.memory.trace import States, Trace
-from ckpt.memory.trial import Step, require_loss, require_step
-from ckpt.memory.watch import Watch, stacks_of
 from ckpt.memory.zero import ZeroSharding
 from ckpt.memory.zero_settings import Zero
 from ckpt.policy import Policy
@@ -53,7 +53,7 @@ class Job:
     """A step on one device."""
 
     model: nn.Module
-    step: Step
+    step: StepFunction
     target: Target
     optimizer: MakeOptimizer | None = None
     accumulate: bool = False
@@ -82,8 +82,8 @@ class Job:
 
 
 class Tracer:
-    def __init__(self, job: Job, abridges: bool = False) -> None:
-        """If it `abridges`, it runs only a few of many like layers where it can. The figures are the same."""
+    def __init__(self, job: Job, skips_layers: bool = False) -> None:
+        """If it `skips_layers`, it runs only a few of many like layers where it can. The figures are the same."""
         self.job, self.variation = job, Variation()
         self.outcomes = Outcomes(job.target)
         # A stored result holds its whole graph until a backward frees that, so the first step must then have one.
@@ -91,8 +91,8 @@ class Tracer:
         self.stacks = stacks_of(job.model, job.layers)
         self.layers = [layer for stack in self.stacks for layer in stack]
         # On a CPU every layer adds its Python numbers to one block.
-        can_abridge = abridges and job.target.is_cuda and job.zero is None and job.in_flight == 1
-        self._likeness = abridged.likeness(self.layers) if can_abridge else None
+        can_skip = skips_layers and job.target.is_cuda and job.zero is None and job.in_flight == 1
+        self._structure_ids = layer_skipping.structure_ids(self.layers) if can_skip else None
 
     def varied(self, variation: Variation) -> Tracer:
         """For the same step on other values."""
@@ -138,23 +138,23 @@ class Tracer:
 
     def trace(self, policy: Policy | None) -> Trace:
         """A steady step, after a first forward from which the engine learns."""
-        kinds, sharded = self._likeness, self.job.is_sharded
+        kinds, sharded = self._structure_ids, self.job.is_sharded
         if kinds and policy is not None:
-            gaps = abridged.gaps_in(self.stacks, kinds, policy, sharded)
-            # Beside `NotAlike`, the model may raise for want of what the skipped layers would have left.
+            gaps = layer_skipping.gaps_in(self.stacks, kinds, policy, sharded)
+            # Beside `LayersDiffer`, the model may raise for want of what the skipped layers would have left.
             with contextlib.suppress(*[Exception] * bool(gaps)):
                 return self._trace(policy, gaps)
         return self._trace(policy, ())
 
     def _trace(self, policy: Policy | None, gaps: Sequence[Gap]) -> Trace:
         with self._simulating(policy) as kernels:
-            run = _Run(self.job, self.layers, kernels, gaps)
-            with run.watch.hooked(), run.leaving_inputs_alone(), run.skipping.adding_no_hooks():
+            run = _SimulatedTraining(self.job, self.layers, kernels, gaps)
+            with run.hooks.hooked(), run.restoring_gradients(), run.skipping.adding_no_hooks():
                 run.step(whole=self._stores_results)
                 if self._stores_results or not run.stored():
                     run.step(whole=True)
                     return run.close()
-        self._stores_results, self._likeness = True, None
+        self._stores_results, self._structure_ids = True, None
         return self.trace(policy)
 
 
@@ -186,18 +186,18 @@ def _note_inputs(model: nn.Module, layers: Sequence[nn.Module], kernels: Kernels
     leads_to_layers(model)
 
 
-class _Run:
+class _SimulatedTraining:
     def __init__(self, job: Job, layers: Sequence[nn.Module], kernels: Kernels, gaps: Sequence[Gap]) -> None:
         self.job, self.kernels, self.log = job, kernels, kernels.log
-        self.gaps, self.skipping = gaps, abridged.Skipping(layers, gaps)
+        self.gaps, self.skipping = gaps, layer_skipping.LayerSkipper(layers, gaps)
         self.read_outside: set[Block] = set()  # between and after the layers, in a forward
         self.places = {id(weight): place for place, weight in enumerate(job.model.parameters())}
-        self.watch = Watch(job.model, layers, self.mark)
-        self.sharding: Sharding | ZeroSharding | None = None
+        self.hooks = LayerHooks(job.model, layers, self.mark)
+        self.sharding: FsdpSharding | ZeroSharding | None = None
         if job.zero is not None:
             self.sharding = ZeroSharding(job.model, job.zero, job.accumulate, self.log, kernels.is_cuda)
         elif job.fsdp > 1:
-            self.sharding = Sharding(job.model, layers, job.fsdp, self.log, kernels.is_cuda)
+            self.sharding = FsdpSharding(job.model, layers, job.fsdp, self.log, kernels.is_cuda)
         self.scales = bitsandbytes.scales_of(job.model)  # no library shards them
         self.weights: list[Any] = self.sharding.shards if self.sharding else list(job.model.parameters())
         self.leaves: dict[Tensor, Tensor | None] = dict.fromkeys(self.weights)  # each with the gradient that it had
@@ -214,7 +214,7 @@ class _Run:
         self.log.mark(mark)
         self.kernels.reads = self.read_outside if self.gaps and mark.event == "exit" else None
         if mark.event == "enter":  # now, since an input that the layer does not save is gone after the forward
-            self.inputs.append(_block_in(self.watch.input and self.watch.input()))
+            self.inputs.append(_block_in(self.hooks.input and self.hooks.input()))
             self.on_host[mark.layer] = sum(host.in_use for host in self.hosts)
         if self.sharding is not None:
             self.sharding.on(mark)
@@ -241,11 +241,11 @@ class _Run:
             while losses:
                 dataless.run_backward(losses.pop(0))
             logged = len(self.log.blocks)
-            self._make_up_gradients([weight for weight in skipped if weight.grad is None])
+            self._allocate_gradients([weight for weight in skipped if weight.grad is None])
             del self.log.blocks[logged:]  # they are logged as copies of the sample's
         else:
             losses.clear()
-            self._make_up_gradients(sorted([*reached, *skipped], key=lambda leaf: -self.places.get(id(leaf), 0)))
+            self._allocate_gradients(sorted([*reached, *skipped], key=lambda leaf: -self.places.get(id(leaf), 0)))
         kernels.in_backward, kernels.finished_node = False, None
         self.mark(Mark("optimizer"))
         if kernels.numbers is not None:
@@ -274,24 +274,24 @@ class _Run:
         states = States._make([*map(_bytes, tensors), self.resident, self.left_over])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions), *filter(None, [self.job.target.note]))
         notes += (quantized.PAGED.format(format_bytes(self.paged)),) if self.paged else ()
-        attached = Attached.of(self.job.model)
+        attached = PolicyState.of(self.job.model)
         if self.gaps:
             attached = self._fill_gaps(attached)
-        return Trace(self.log, states, self.watch, attached, self.inputs, self.reasons, notes, self.kernels.reads_batch)
+        return Trace(self.log, states, self.hooks, attached, self.inputs, self.reasons, notes, self.kernels.reads_batch)
 
-    def _fill_gaps(self, attached: Attached) -> Attached:
-        if self.watch.cache:
-            raise NotAlike
+    def _fill_gaps(self, attached: PolicyState) -> PolicyState:
+        if self.hooks.cache:
+            raise LayersDiffer
         for gap in self.gaps:
             splice(self.log, gap, self.inputs, self.reasons, self.read_outside)
-        names, reports = self.watch.names, {report.name: report for report in attached.layers}
+        names, reports = self.hooks.names, {report.name: report for report in attached.layers}
         for index, like in (pair for gap in self.gaps for pair in gap.skipped() if names[pair[1]] in reports):
             reports[names[index]] = dataclasses.replace(reports[names[like]], name=names[index])
         offloaded = sum(gap.count * (self.on_host[gap.twin] - self.on_host[gap.sample]) for gap in self.gaps)
         return attached._replace(layers=tuple(reports.values()), host=attached.host + offloaded)
 
     @contextlib.contextmanager
-    def leaving_inputs_alone(self) -> Iterator[None]:
+    def restoring_gradients(self) -> Iterator[None]:
         """A custom Function takes its arguments past the function mode, so a real tensor may get a gradient."""
         try:
             yield
@@ -334,13 +334,13 @@ class _Run:
     def _after_node(self, *gradients: Any) -> None:
         self.kernels.finished_node = dataless.current_node()
 
-    def _make_up_gradients(self, leaves: Sequence[Tensor]) -> None:
+    def _allocate_gradients(self, leaves: Sequence[Tensor]) -> None:
         with internals.no_torch_function():
             for leaf in leaves:
                 if type(leaf) is SimulatedTensor and not hasattr(leaf, "main_grad"):
                     leaf.grad = self.kernels.new_like(leaf)
                     if self.sharding is not None:
-                        self.sharding.settle(leaf)
+                        self.sharding.on_gradient(leaf)
 
     def _survey(self, losses: Sequence[Tensor]) -> None:
         with internals.no_torch_function():

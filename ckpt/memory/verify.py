@@ -16,7 +16,7 @@ from ckpt.compat import distributed, internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.errors import RecomputeError
-from ckpt.memory.trial import Step, Trial, require_step
+from ckpt.memory.isolated_step import IsolatedStep, StepFunction, require_step
 
 
 class Key(NamedTuple):
@@ -35,7 +35,7 @@ _SPREADS = 4
 _EXTRA_PLAIN_RUNS = 4
 
 
-def verify(model: nn.Module, step: Step, *, steps: int = 2) -> None:
+def verify(model: nn.Module, step: StepFunction, *, steps: int = 2) -> None:
     """Raise `RecomputeError` at the first tensor that the model's policy changes. The model ends as it began.
 
     Compares the layers' outputs, the loss, every gradient, the buffers, the numbers that modules hold and the
@@ -49,44 +49,44 @@ def verify(model: nn.Module, step: Step, *, steps: int = 2) -> None:
     if type(steps) is not int or steps < 1:
         raise ValueError(f"steps= is how many steps to compare, 1 or more, not {steps!r}.")
     layers = [name for name, module in model.named_modules() if layer_of(module) is not None]
-    Plain(model, step, layers, steps).compare()
+    PlainReference(model, step, layers, steps).compare()
 
 
-class Plain:
+class PlainReference:
     """What some steps give with no policy, and how far their runs lie apart. The outputs of `layers` are part of it."""
 
-    def __init__(self, model: nn.Module, step: Step, layers: Sequence[str], steps: int = 2) -> None:
+    def __init__(self, model: nn.Module, step: StepFunction, layers: Sequence[str], steps: int = 2) -> None:
         self.model, self.step, self.layers, self.steps = model, step, layers, steps
-        trial = _Trial(model, step)
-        self.generators = trial.generators
+        isolated = _IsolatedStepWithAttributes(model, step)
+        self.generators = isolated.generators
         self.norms: dict[Key, float] = {}
-        self.outcome: dict[Key, Tensor] = {}
+        self.expected: dict[Key, Tensor] = {}
 
         def keep(key: Key, tensor: Tensor) -> None:
-            self.norms[key], self.outcome[key] = _norm(tensor), tensor.cpu()
+            self.norms[key], self.expected[key] = _norm(tensor), tensor.cpu()
 
         with renewed(model), suspended(model):
-            _run(trial, layers, steps, keep)
-        self.spread = dict.fromkeys(self.outcome, 0.0)
-        self._widen(trial)
+            _run(isolated, layers, steps, keep)
+        self.spread = dict.fromkeys(self.expected, 0.0)
+        self._add_plain_run(isolated)
 
     def compare(self) -> bool:
         """Run under the model's policy. True if all is bit-identical, False if it is within the spread, else raises."""
-        trial = _Trial(self.model, self.step)
-        trial.generators = self.generators  # other steps may have drawn from them since
+        isolated = _IsolatedStepWithAttributes(self.model, self.step)
+        isolated.generators = self.generators  # other steps may have drawn from them since
         # Layers that have run will go on from what they learnt, and so may miss what a first call would catch.
         has_run = any(layer.path != "none" for layer in status(self.model).layers)
-        identical = self._compare(trial) if has_run else True
+        identical = self._compare(isolated) if has_run else True
         with renewed(self.model):  # a copy, so that the real first call is still checked
-            return self._compare(trial) and identical
+            return self._compare(isolated) and identical
 
-    def _compare(self, trial: _Trial) -> bool:
-        distances = self._distances(trial)
+    def _compare(self, isolated: _IsolatedStepWithAttributes) -> bool:
+        distances = self._distances(isolated)
         is_tiled = any(layer.tiles for layer in status(self.model).layers)
         excesses = self._beyond_rounding(distances) if is_tiled else distances
         for _ in range(_EXTRA_PLAIN_RUNS):
             if self._first_excess(excesses) is not None:
-                self._widen(trial)
+                self._add_plain_run(isolated)
         if (excess := self._first_excess(excesses)) is not None:
             dropout = " If the model has dropout, tiles draw other masks, so set dropout to 0 for this check."
             raise RecomputeError(
@@ -97,27 +97,27 @@ class Plain:
 
     def _beyond_rounding(self, distances: dict[Key, float]) -> dict[Key, float]:
         """A gradient that is zero in theory, as a key's bias has, is all rounding. It is held to the others' size."""
-        floats = {key for key, tensor in self.outcome.items() if tensor.is_floating_point()}
-        tolerance = _SPREADS * max(torch.finfo(self.outcome[key].dtype).eps for key in floats) ** 0.5
+        floats = {key for key, tensor in self.expected.items() if tensor.is_floating_point()}
+        tolerance = _SPREADS * max(torch.finfo(self.expected[key].dtype).eps for key in floats) ** 0.5
         gradients = {key for key in floats if key.what.startswith("gradient")}
         floor = 0.01 * max((self.norms[key] for key in gradients), default=0)
         allowed = {key: tolerance * max(self.norms[key], floor * (key in gradients)) for key in floats}
         return {key: 0 if distance <= allowed.get(key, 0) else distance for key, distance in distances.items()}
 
-    def _distances(self, trial: _Trial) -> dict[Key, float]:
+    def _distances(self, isolated: _IsolatedStepWithAttributes) -> dict[Key, float]:
         """Infinite for what only one of the runs has."""
-        distances = dict.fromkeys(self.outcome, math.inf)
+        distances = dict.fromkeys(self.expected, math.inf)
 
         def measure(key: Key, tensor: Tensor) -> None:
-            expected = self.outcome.get(key)
+            expected = self.expected.get(key)
             distances[key] = math.inf if expected is None else _distance(expected.to(tensor.device), tensor)
 
-        _run(trial, self.layers, self.steps, measure)
+        _run(isolated, self.layers, self.steps, measure)
         return distances
 
-    def _widen(self, trial: _Trial) -> None:
+    def _add_plain_run(self, isolated: _IsolatedStepWithAttributes) -> None:
         with renewed(self.model), suspended(self.model):
-            distances = self._distances(trial)
+            distances = self._distances(isolated)
         loss = Key(1, *_LOSS)
         if distances.keys() != self.spread.keys() or distances[loss] > 1e-3 * self.norms[loss]:
             raise ValueError(
@@ -130,9 +130,9 @@ class Plain:
         noisy = False
         for key, distance in distances.items():
             number, place, what = key
-            if key not in self.outcome:
+            if key not in self.expected:
                 return f"{place}: the {what} exists only under the policy, on step {number}."
-            allowed, dtype = self.spread[key], self.outcome[key].dtype
+            allowed, dtype = self.spread[key], self.expected[key].dtype
             noisy = noisy or allowed > 0
             if noisy and dtype.is_floating_point:  # what follows an unordered sum may be off by a rounding
                 allowed = max(allowed, torch.finfo(dtype).eps * self.norms[key])
@@ -159,13 +159,13 @@ def _distance(one: Tensor, other: Tensor) -> float:
     return _norm(one - other)
 
 
-class _Trial(Trial):
+class _IsolatedStepWithAttributes(IsolatedStep):
     """Also rewinds the attributes of tensors. bitsandbytes keeps an 8-bit weight's scales there until its first call.
 
     A trial rewinds what its module holds, so this one is of a holder, with the model and those attributes.
     """
 
-    def __init__(self, model: nn.Module, step: Step) -> None:
+    def __init__(self, model: nn.Module, step: StepFunction) -> None:
         if not any(weight.is_meta for weight in model.parameters()):
             distributed.start_fsdp(model)
         others = (item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor))
@@ -183,24 +183,26 @@ class _Trial(Trial):
             yield
 
 
-def _run(trial: _Trial, layers: Sequence[str], steps: int, take: Callable[[Key, Tensor], None]) -> None:
-    with trial.running():
+def _run(
+    isolated: _IsolatedStepWithAttributes, layers: Sequence[str], steps: int, take: Callable[[Key, Tensor], None]
+) -> None:
+    with isolated.running():
         for number in range(1, steps + 1):
-            outcome = _one_step(trial, layers)
-            for place, what in list(outcome):
-                take(Key(number, place, what), outcome.pop((place, what)))
+            tensors = _one_step(isolated, layers)
+            for place, what in list(tensors):
+                take(Key(number, place, what), tensors.pop((place, what)))
 
 
-def _one_step(trial: _Trial, layers: Sequence[str]) -> dict[tuple[str, str], Tensor]:
-    outcome: dict[tuple[str, str], Tensor] = {}
-    model = trial.subject
+def _one_step(isolated: _IsolatedStepWithAttributes, layers: Sequence[str]) -> dict[tuple[str, str], Tensor]:
+    tensors: dict[tuple[str, str], Tensor] = {}
+    model = isolated.subject
 
     def note(place: str, what: str, tensor: Tensor) -> None:
         local = internals.inner_tensors(tensor.detach())[0]
         dense = local.to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
-        while (place, what) in outcome:
+        while (place, what) in tensors:
             what += ", again"
-        outcome[place, what] = dense
+        tensors[place, what] = dense
 
     def owner(name: str) -> str:
         return next((layer for layer in layers if not layer or name.startswith(f"{layer}.")), "") or "the model"
@@ -219,11 +221,11 @@ def _one_step(trial: _Trial, layers: Sequence[str]) -> dict[tuple[str, str], Ten
     with contextlib.ExitStack() as hooks:
         for name in layers:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(note_outputs(name or "the model")))
-        loss = trial.forward()
+        loss = isolated.forward()
         note(*_LOSS, loss)
         loss.backward()
         # The backward goes from the last layer to the first, and a wrong gradient spoils those below it.
-        for leaf in [*reversed(names), *(leaf for leaf in trial.leaves if leaf not in names)]:
+        for leaf in [*reversed(names), *(leaf for leaf in isolated.leaves if leaf not in names)]:
             if leaf.grad is not None:
                 name = names.get(leaf, f"an input of shape {list(leaf.shape)}")
                 note(owner(name), f"gradient of {name}", leaf.grad)
@@ -235,6 +237,6 @@ def _one_step(trial: _Trial, layers: Sequence[str]) -> dict[tuple[str, str], Ten
                 if type(value) in (int, float):
                     name = f"{path}.{attribute}".lstrip(".")
                     note(owner(name), f"attribute {name}", torch.tensor(float(value), dtype=torch.float64))
-        for generator, _ in trial.generators.copies.values():
+        for generator, _ in isolated.generators.copies.values():
             note("the model", f"state of a {generator.device} generator", generator.get_state())
-    return outcome
+    return tensors

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.compat import internals
+from ckpt.memory.fsdp import Buffers
 from ckpt.memory.optimizers import MakeOptimizer
-from ckpt.memory.sharding import Buffers
 from ckpt.memory.timeline import Mark
 from ckpt.memory.zero_gathers import Gathers
 from ckpt.memory.zero_settings import Zero
@@ -50,7 +50,7 @@ class ZeroSharding:
         elif zero.stage == 2 and accumulate:
             self._hold_gradients(self.share)
         for weight in self.trained:
-            weight.register_post_accumulate_grad_hook(self.settle)
+            weight.register_post_accumulate_grad_hook(self.on_gradient)
 
     def share_of(self, weight: Tensor) -> int:
         return -(-weight.numel() // self.zero.ranks)
@@ -66,7 +66,7 @@ class ZeroSharding:
         if self.gathers is not None:
             self.gathers.on(mark)
 
-    def settle(self, weight: Tensor) -> None:
+    def on_gradient(self, weight: Tensor) -> None:
         """Called as a weight gets its gradient."""
         with internals.no_torch_function():
             if self.zero.stage < 3 and self.bucket is None:

@@ -73,7 +73,7 @@ class Gathers:
             self.events.clear()
         elif mark.event == "optimizer":
             self._end_backwards()
-            _Player(self.zero, self.log, list(self.weights.values()), self.events).play()
+            _GatherSimulator(self.zero, self.log, list(self.weights.values()), self.events).play()
 
     def _before_forward(self, own: list[_Weight], module: nn.Module, args: Any) -> None:
         layer = layer_of(module)
@@ -99,7 +99,7 @@ class Gathers:
             self.events.append((self.log.tick, self.backwards.pop(), False))
 
 
-class _Player:
+class _GatherSimulator:
     def __init__(
         self, zero: Zero, log: AllocationLog, weights: Sequence[_Weight], events: Sequence[tuple[int, _Visit, bool]]
     ) -> None:

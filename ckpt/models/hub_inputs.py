@@ -16,7 +16,7 @@ _SECONDS, _FRAMES_A_SECOND, _SAMPLES_A_SECOND = 30, 100, 16_000
 _SMALLEST_SIDE = 28
 
 
-class Sizes(NamedTuple):
+class InputSizes(NamedTuple):
     """As the user gave them."""
 
     seq: int | None = None
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, hub: HubModel, sizes: Sizes) -> None:
+    def __init__(self, hub: HubModel, sizes: InputSizes) -> None:
         self.hub, self.sizes = hub, sizes
         self.assumptions: list[str] = []
         self.unmodelled: list[str] = []

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from ckpt.attach.planned import bare_name, weights_digest
 from ckpt.integrations import own_checkpointing
+from ckpt.memory.layer_hooks import layer_names
 from ckpt.memory.tracer import Tracer
-from ckpt.memory.watch import layer_names
 from ckpt.planning import nesting
 from ckpt.planning.allocation import Move, Problem
 from ckpt.planning.frontier import frontier, spread
@@ -34,7 +34,7 @@ _RECORDING_SHARE = 0.002  # of the layer's forward
 _EVERYTHING, _INPUT, _SELECTIVE = (LayerPlan("", keeps) for keeps in ("everything", "input", "selective"))
 
 
-class Run(NamedTuple):
+class LayerSpan(NamedTuple):
     """Layers that keep one input. With `slots` they are nested, and otherwise one group."""
 
     slots: int
@@ -141,27 +141,27 @@ class Moves:
 
     def _priced(self, classes: Mapping[LayerGraph, list[int]], tiled: bool) -> dict[int, dict[LayerPlan, Cost]]:
         most_rounds = max(_LAYERS_TRACED // max(len(self.plain.order), 1), 1)
-        trials: list[dict[int, LayerPlan]] = [{} for _ in range(most_rounds)]
+        rounds: list[dict[int, LayerPlan]] = [{} for _ in range(most_rounds)]
         for graph, layers in classes.items():
-            places = itertools.product(trials, reversed(layers))
+            places = itertools.product(rounds, reversed(layers))
             count = min(len(layers) * most_rounds, _TILED_CHOICES if tiled else _CHOICES)
-            for choice, (trial, layer) in zip(_choices(graph, count, self.offload), places, strict=False):
-                trial[layer] = dataclasses.replace(choice, tiled=tiled)
+            for choice, (choices, layer) in zip(_choices(graph, count, self.offload), places, strict=False):
+                choices[layer] = dataclasses.replace(choice, tiled=tiled)
         class_of = {layer: layers for layers in classes.values() for layer in layers}
-        priced = [self._price(case, trials, class_of) for case in self._cases]
+        priced = [self._price(case, rounds, class_of) for case in self._cases]
         return {
             layer: {choice: Cost.covering([costs[layer][choice] for costs in priced]) for choice in choices}
             for layer, choices in priced[0].items()
         }
 
     def _price(
-        self, case: Tracer, trials: Sequence[Mapping[int, LayerPlan]], class_of: Mapping[int, list[int]]
+        self, case: Tracer, rounds: Sequence[Mapping[int, LayerPlan]], class_of: Mapping[int, list[int]]
     ) -> dict[int, dict[LayerPlan, Cost]]:
         plain = self._cases[case]
         costs = {layer: {_EVERYTHING: cost._replace(seconds=0.0)} for layer, cost in plain.costs.items()}
-        for trial in filter(None, trials):
-            tried = Profile(case.trace(self.plan_with(trial)), case.job.target)
-            for layer, choice in trial.items():
+        for choices in filter(None, rounds):
+            tried = Profile(case.trace(self.plan_with(choices)), case.job.target)
+            for layer, choice in choices.items():
                 recording = Cost(seconds=_RECORDING_SHARE * plain.forward_seconds[layer])
                 change = tried.costs[layer].plus(plain.costs[layer], -1).plus(recording)
                 for other in class_of[layer]:
@@ -201,10 +201,12 @@ class Moves:
             group_peak = max(group_peak, forward, held + cost.backward_peak)
             if length == next_length:
                 next_length += 1 + length // 24  # every short length, and a ladder of the long ones
-                yield Move(length, head.kept, group_peak, rebuilding + tails, Run(0, tiled))
+                yield Move(length, head.kept, group_peak, rebuilding + tails, LayerSpan(0, tiled))
                 for slots in sorted({nesting.fewest_slots(length, n + 1) for n in range(_MOST_REBUILDS)}):
                     seconds = rebuilding + advancing / (length - 1) * nesting.advances(length, slots)
-                    yield Move(length, head.kept, max(forward, backward + slots * size), seconds, Run(slots, tiled))
+                    yield Move(
+                        length, head.kept, max(forward, backward + slots * size), seconds, LayerSpan(slots, tiled)
+                    )
             held += costs[layer][_EVERYTHING].kept
             advancing += plain.forward_seconds[layer]
             tails += max((1 + _RECORDING_SHARE) * plain.forward_seconds[layer] - cost.seconds, 0)
@@ -218,7 +220,7 @@ def _choices(graph: LayerGraph, count: int, offload: bool) -> list[LayerPlan]:
 
 
 def _layer_plans(move: Move) -> list[LayerPlan]:
-    if not isinstance(move.choice, Run):
+    if not isinstance(move.choice, LayerSpan):
         return [move.choice]
     only_input = dataclasses.replace(_INPUT, tiled=move.choice.tiled)
     if not move.choice.slots:

@@ -14,11 +14,11 @@ from ckpt.engine.graph import storage
 from ckpt.errors import BudgetError
 from ckpt.memory import findings
 from ckpt.memory.estimate import job_for, zero_for
+from ckpt.memory.isolated_step import StepFunction
 from ckpt.memory.optimizers import MakeOptimizer
 from ckpt.memory.summary import Summary
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
-from ckpt.memory.trial import Step
 from ckpt.memory.zero_settings import Config
 from ckpt.planning.cases import cases_of, describe
 from ckpt.planning.moves import Moves
@@ -34,7 +34,7 @@ _NOTABLY_MORE = 1.02  # a refusal names the case that sets the peak if it needs 
 
 def plan(
     model: nn.Module,
-    step: Step,
+    step: StepFunction,
     budget: int | str,
     *,
     target: Description | None = None,

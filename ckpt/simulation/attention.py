@@ -22,7 +22,7 @@ def _since(release: tuple[int, int]) -> bool:
     return tuple(map(int, torch.__version__.split(".")[:2])) >= release
 
 
-class Call(NamedTuple):
+class SdpaArguments(NamedTuple):
     """The arguments of `F.scaled_dot_product_attention`."""
 
     query: Tensor
@@ -39,7 +39,7 @@ class Call(NamedTuple):
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self[:3])
 
 
-def choose(capability: float, call: Call) -> str:
+def choose(capability: float, call: SdpaArguments) -> str:
     """cudnn, flash, efficient or math: the first that takes the call, and that `sdpa_kernel` has not switched off."""
     query, key, value, mask = call[:4]
     if any(tensor.dim() != 4 or tensor.stride(-1) != 1 or len(tensor) != len(query) for tensor in call[:3]):
@@ -79,7 +79,7 @@ def _cudnn_takes_heads(capability: float, head: int, value_head: int) -> bool:
     return max(head, value_head) <= 128 or (large and (head, value_head) in ((192, 128), (256, 256)))
 
 
-def _too_little_shared_memory(capability: float, call: Call) -> bool:
+def _too_little_shared_memory(capability: float, call: SdpaArguments) -> bool:
     """For flash attention's backward on large heads, on consumer cards."""
     head = call.query.shape[-1]
     consumer = 8.6 <= capability <= 8.9 or capability >= 12
@@ -90,7 +90,7 @@ def _alignment(capability: float, half: bool) -> int:
     return 8 if half and capability >= 7 else 4 if capability >= 8 else 1
 
 
-def attend(target: Target, override: str | None, call: Call) -> Tensor:
+def attend(target: Target, override: str | None, call: SdpaArguments) -> Tensor:
     """`override` is fused, unfused or None."""
     if target.capability is None and override is None:
         return F.scaled_dot_product_attention(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
@@ -123,7 +123,7 @@ def attend(target: Target, override: str | None, call: Call) -> Tensor:
     return output if output.shape[-1] == value.shape[-1] else output[..., : value.shape[-1]]
 
 
-def _unfused(call: Call, one_byte_mask: bool) -> Tensor:
+def _unfused(call: SdpaArguments, one_byte_mask: bool) -> Tensor:
     """torch's fallback works in float32, and returns the weights too. Values do not matter here, only tensors."""
     query, key, value = (tensor.float() if tensor.dtype in _HALVES else tensor for tensor in call[:3])
     mask = call.attn_mask

@@ -79,10 +79,10 @@ class Functions(torch.overrides.TorchFunctionMode):
         return self.replaced.get(func, func)(*args, **kwargs)
 
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        call = attention.Call(*args, **kwargs)
+        call = attention.SdpaArguments(*args, **kwargs)
         if not torch.is_autocast_enabled("cpu"):
             return attention.attend(self.target, self.attention, call)
-        call = attention.Call(*(autocast.cast(item, torch.get_autocast_dtype("cpu")) for item in call))
+        call = attention.SdpaArguments(*(autocast.cast(item, torch.get_autocast_dtype("cpu")) for item in call))
         with torch.autocast("cpu", enabled=False):
             return attention.attend(self.target, self.attention, call)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ckpt.compat import dataless, internals
 from ckpt.engine.graph.op_info import OpInfo, argument
-from ckpt.simulation import lstm, roofline, scratch, trials
+from ckpt.simulation import lstm, onednn_scratch, roofline, scratch
 from ckpt.simulation.roofline import Extent, extents_in
 from ckpt.simulation.targets import Target
 
@@ -44,16 +44,16 @@ class Outcomes:
         outcome = self.known.get(key)
         if outcome is None:
             call = info, describe(args), describe(kwargs)
-            outcome = self.known[key] = self._with_trial(*call, self.work_out(*call))
+            outcome = self.known[key] = self._with_onednn_scratch(*call, self.work_out(*call))
         return outcome
 
-    def _with_trial(self, info: OpInfo, args: Any, kwargs: dict[str, Any], outcome: Outcome) -> Outcome:
-        if self.target.is_cuda or not trials.applies(info, args):
+    def _with_onednn_scratch(self, info: OpInfo, args: Any, kwargs: dict[str, Any], outcome: Outcome) -> Outcome:
+        if self.target.is_cuda or not onednn_scratch.applies(info, args):
             return outcome
-        found = trials.scratch_of(info, args, kwargs, outcome.result, outcome.flops)
+        found = onednn_scratch.scratch_of(info, args, kwargs, outcome.result, outcome.flops)
         if found is None:
-            most = outcome.scratch + trials.bound(info, args, outcome.result)
-            return outcome._replace(scratch=most, assumption=trials.ASSUMPTION)
+            most = outcome.scratch + onednn_scratch.bound(info, args, outcome.result)
+            return outcome._replace(scratch=most, assumption=onednn_scratch.ASSUMPTION)
         return outcome._replace(scratch=found + scratch.SUNDRIES)
 
     def work_out(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Outcome:

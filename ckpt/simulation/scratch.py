@@ -1,7 +1,7 @@
 """What a kernel allocates for itself beside its results, by formula. No mode can see it, yet it may set the peak.
 
 The CPU's figures follow ATen's kernels and are tested against the profiler. Most of CUDA's are in `cuda_scratch`.
-Where a matmul or attention goes through oneDNN, `trials` takes over.
+Where a matmul or attention goes through oneDNN, `onednn_scratch` takes over.
 """
 
 from __future__ import annotations

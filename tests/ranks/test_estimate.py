@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import ckpt
-from ckpt.memory.watch import stacks_of
+from ckpt.memory.layer_hooks import stacks_of
 from tests import toys
 from tests.ranks import layouts
 from tests.ranks.layouts import SHAPE, Model

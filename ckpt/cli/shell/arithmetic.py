@@ -56,7 +56,7 @@ class Arithmetic:
         try:
             return _value_of(text, self.state)
         except _NotKnown as stop:
-            unknown = stop.unknown.doubt
+            unknown = stop.unknown.derived
         except ArithmeticError:
             unknown = Unknown(f"the arithmetic on {at.line}")
         for before, after in _ASSIGNED.findall(text):
@@ -81,27 +81,27 @@ def _value_of(text: str, state: State) -> int:
 
 
 class _Expression:
-    """Precedence climbing. An operand that `&&`, `||` or `?:` passes over is read, but is not `live`."""
+    """Precedence climbing. An operand that `&&`, `||` or `?:` passes over is read, but is not `evaluated`."""
 
     def __init__(self, tokens: list[str], state: State) -> None:
         self.rest, self.state = tokens[::-1], state
 
-    def from_level(self, lowest: int, live: bool) -> int:
-        left = self._operand(live)
+    def from_level(self, lowest: int, evaluated: bool) -> int:
+        left = self._operand(evaluated)
         while (level := _PRECEDENCE.get(self._next, -1)) >= lowest:
             sign = self._take()
             if sign == "?":
-                first = self.from_level(0, live and bool(left))
+                first = self.from_level(0, evaluated and bool(left))
                 self._take(":")
-                second = self.from_level(level, live and not left)
+                second = self.from_level(level, evaluated and not left)
                 left = first if left else second
             elif sign in ("&&", "||"):
                 is_settled = bool(left) == (sign == "||")
-                right = self.from_level(level + 1, live and not is_settled)
+                right = self.from_level(level + 1, evaluated and not is_settled)
                 left = int(bool(left if is_settled else right))
             else:
-                right = self.from_level(level + (sign != "**"), live)
-                left = _wrapped(_BINARY[sign](left, right)) if live else 0
+                right = self.from_level(level + (sign != "**"), evaluated)
+                left = _wrapped(_BINARY[sign](left, right)) if evaluated else 0
         return left
 
     @property
@@ -113,35 +113,35 @@ class _Expression:
             raise ArithmeticError
         return self.rest.pop()
 
-    def _operand(self, live: bool) -> int:
+    def _operand(self, evaluated: bool) -> int:
         token = self._take()
         if token == "(":
-            value = self.from_level(0, live)
+            value = self.from_level(0, evaluated)
             self._take(")")
             return value
         if token in _UNARY:
-            return _wrapped(_UNARY[token](self._operand(live)))
+            return _wrapped(_UNARY[token](self._operand(evaluated)))
         if token in ("++", "--"):
-            return self._assign(self._take(), token[0], 1, live)
+            return self._assign(self._take(), token[0], 1, evaluated)
         if not token.isidentifier():
             return _number(token)
         if self._next in ("++", "--"):
-            before = _value_of(self.state.text(token), self.state) if live else 0
-            self._assign(token, self._take()[0], 1, live)
+            before = _value_of(self.state.text(token), self.state) if evaluated else 0
+            self._assign(token, self._take()[0], 1, evaluated)
             return before
         if self._next.endswith("=") and self._next not in _BINARY:
-            return self._assign(token, self._take()[:-1], self.from_level(_PRECEDENCE["?"], live), live)
+            return self._assign(token, self._take()[:-1], self.from_level(_PRECEDENCE["?"], evaluated), evaluated)
         words, index = self.state.words(token), 0
         if self._next == "[":
             self._take()
-            index = self.from_level(0, live)
+            index = self.from_level(0, evaluated)
             self._take("]")
-        if live and (unknown := self.state.unknowns.within(*words)):
+        if evaluated and (unknown := self.state.unknowns.within(*words)):
             raise _NotKnown(unknown)
-        return _value_of(words[index], self.state) if live and -len(words) <= index < len(words) else 0
+        return _value_of(words[index], self.state) if evaluated and -len(words) <= index < len(words) else 0
 
-    def _assign(self, name: str, sign: str, value: int, live: bool) -> int:
-        if live:
+    def _assign(self, name: str, sign: str, value: int, evaluated: bool) -> int:
+        if evaluated:
             value = _wrapped(_BINARY[sign](_value_of(self.state.text(name), self.state), value)) if sign else value
             self.state.assign(name, str(value), extends=bool(sign))
         return value

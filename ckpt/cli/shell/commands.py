@@ -36,7 +36,7 @@ _SETS_WATCHED = re.compile(rf"\b({'|'.join(_WATCHED)})=(\w*(?:,\d+)*)")
 class Command(NamedTuple):
     words: tuple[str, ...]
     node: Node
-    doubt: Unknown | None  # why the script may not run it
+    depends_on: Unknown | None  # why the script may not run it
     after_exit: str  # the line on which the script has already stopped, if it has
     environment: dict[str, str]  # those of `_WATCHED` that are set as it starts
 
@@ -62,10 +62,10 @@ class Commands:
         while words and words[0] in _PREFIXES:
             words = words[1:]
         if not words:
-            self.state.end_with(True)
+            self.state.set_status(True)
         elif (at := self._undecided(words)) is not None and (choice := self.unknowns.whole(words[at])):
             calls = ([*words[:at], *option, *words[at + 1 :]] for option in choice.options)
-            self.state.fork(choice.doubt, *(functools.partial(self.call, one, node, stdin) for one in calls))
+            self.state.fork(choice.derived, *(functools.partial(self.call, one, node, stdin) for one in calls))
         elif function := self.state.get(words[0] + FUNCTION):
             self._function(str(function), words[1:])
         elif not self._builtin(words[0], words[1:], node, stdin):
@@ -84,7 +84,7 @@ class Commands:
     def print_unknown(self, node: Node, *inputs: str) -> None:
         if self._captures:
             unknown, node = self.unknowns.within(*inputs), self._captures[-1] or node
-            self._print(self.unknowns.mark(unknown.doubt if unknown else Unknown(f"{node.excerpt} on {node.line}")))
+            self._print(self.unknowns.mark(unknown.derived if unknown else Unknown(f"{node.excerpt} on {node.line}")))
 
     def _print(self, text: str) -> None:
         if self._captures:
@@ -103,10 +103,10 @@ class Commands:
     def _function(self, number: str, arguments: Sequence[str]) -> None:
         if choice := self.unknowns.whole(number):  # branches define it in different ways
             numbers = (one for option in choice.options for one in option)
-            self.state.fork(choice.doubt, *(functools.partial(self._function, one, arguments) for one in numbers))
+            self.state.fork(choice.derived, *(functools.partial(self._function, one, arguments) for one in numbers))
             return
-        if self._calls.count(number) > 2 and (doubt := self.state.doubt):  # it calls itself to try again
-            self.state.end_with(doubt)
+        if self._calls.count(number) > 2 and (depends_on := self.state.depends_on):  # it calls itself to try again
+            self.state.set_status(depends_on)
             return
         self._calls.append(number)
         self.assignments.locals.append(hidden := {ARGUMENTS: self.state.read(ARGUMENTS)})
@@ -123,13 +123,13 @@ class Commands:
         state, first = self.state, arguments[0] if arguments else ""
         count = int(first) if re.fullmatch("[1-9][0-9]?", first) else 1
         if name in ("test", "["):
-            state.end_with(conditions.of_arguments(self.words, arguments[: -1 if name == "[" else None], node))
+            state.set_status(conditions.of_arguments(self.words, arguments[: -1 if name == "[" else None], node))
         elif name in ("break", "continue"):
             state.jump(name, count)
         elif name in ("return", "exit"):
             state.set(STATUS, first or state.text(STATUS))
             state.jump(name)
-            if name == "exit" and state.doubt:
+            if name == "exit" and state.depends_on:
                 raise DeadEnd
             # Reading goes on, as a script that prints its usage and exits still tells what it would run.
             self._exit = self._exit or node.line
@@ -143,13 +143,13 @@ class Commands:
         elif name == "let":
             for text in arguments:
                 result = self.words.arithmetic.evaluate(text, node)
-                state.end_with(result if isinstance(result, Unknown) else result != 0)
+                state.set_status(result if isinstance(result, Unknown) else result != 0)
         elif name in ("read", "mapfile", "readarray", "getopts"):
             self._read(name, arguments, node, stdin)
         elif name == "false":
-            state.end_with(False)
+            state.set_status(False)
         elif name in _SUCCEED or self._changes(name, arguments, count) or self._prints(name, arguments, node, stdin):
-            state.end_with(True)
+            state.set_status(True)
         else:
             return False
         return True
@@ -197,17 +197,17 @@ class Commands:
 
     def _read(self, name: str, arguments: Sequence[str], node: Node, stdin: str | None) -> None:
         if name == "getopts" and not self.state.passed(self.state.words(ARGUMENTS)):
-            self.state.end_with(False)
+            self.state.set_status(False)
             return
         unknown = Unknown(f"the words that {name} reads on {node.line}")
         names = [word for word in arguments if word.isidentifier()] + ["OPTARG"] * (name == "getopts")
         whole = stdin if len(names) == 1 and "" in arguments else None  # read -d '' ARGS <<EOF
         for variable in names:
             self.state.assign(variable, self.unknowns.mark(unknown) if whole is None else whole.strip())
-        self.state.end_with(unknown)
+        self.state.set_status(unknown)
 
     def _source(self, name: str, arguments: Sequence[str]) -> None:
-        self.state.end_with(True)
+        self.state.set_status(True)
         if _ENVIRONMENTS.search(name[-100:]):
             return
         text = self.state.get(OUTPUT + name.removeprefix("./"))
@@ -233,7 +233,7 @@ class Commands:
             if choice and re.search(r"(^| )[\d&]?[|;&<>]|\$", " ".join(itertools.chain(*choice.options))):
                 texts = (text.replace(mark, " ".join(option)) for option in choice.options)
                 self.state.spend(1, text.count(mark) * sum(map(len, itertools.chain(*choice.options))))
-                self.state.fork(choice.doubt, *(functools.partial(self._nested, one, node) for one in texts))
+                self.state.fork(choice.derived, *(functools.partial(self._nested, one, node) for one in texts))
                 return
         self._run_text(text, node.line)
 
@@ -248,9 +248,9 @@ class Commands:
         environment = {name: value for name in _WATCHED if isinstance(value := self.state.get(name), str)}
         # As `env`, `docker -e` and `srun --export` take them.
         environment.update(pair for word in words for pair in _SETS_WATCHED.findall(word))
-        self.recorded.append(Command(tuple(words), node, self.state.doubt, self._exit, environment))
+        self.recorded.append(Command(tuple(words), node, self.state.depends_on, self._exit, environment))
         self.print_unknown(node)
-        self.state.end_with(Unknown(f"whether {node.excerpt} succeeds on {node.line}"))
+        self.state.set_status(Unknown(f"whether {node.excerpt} succeeds on {node.line}"))
 
     def _scripts_in(self, words: Sequence[str], stdin: str | None) -> list[tuple[str, Sequence[str]]]:
         """The text that a command hands to another shell, with that shell's arguments."""

@@ -65,8 +65,8 @@ class _Condition:
         try:
             truth = self._any()
         except IndexError:
-            return unknown.doubt if unknown else False
-        return (unknown.doubt if unknown else False) if self.rest else truth
+            return unknown.derived if unknown else False
+        return (unknown.derived if unknown else False) if self.rest else truth
 
     def _take(self, *texts: str) -> bool:
         return bool(self.rest and self.rest[-1].text in texts and self.rest.pop())
@@ -109,7 +109,7 @@ class _Condition:
             same = self.words.matches(left, self.words.assumed(right.pattern), self.at)
             return negated(same) if sign == "!=" else same
         if unknown := self.words.unknowns.within(left, right.text):
-            return unknown.doubt
+            return unknown.derived
         if sign in _NUMERIC:
             texts = [left, right.text]
             if not self.extended:  # where a number is decimal, and nothing else is one

@@ -82,12 +82,12 @@ class Interpreter:
 
     def _assignment(self, node: Node) -> None:
         if "$(" not in (text := node.text) and "`" not in text:
-            self.state.end_with(True)
+            self.state.set_status(True)
         self.assignments.assign(node)
 
     def _declaration(self, node: Node) -> None:
         self.assignments.declare(node)
-        self.state.end_with(True)
+        self.state.set_status(True)
 
     def _command(self, node: Node, more: Sequence[Node] = (), stdin: str | None = None) -> None:
         settings = [part for part in node.parts if part.type == "variable_assignment"]
@@ -153,11 +153,11 @@ class Interpreter:
         if node.children[0].type == "((":
             self._group(node)
         else:
-            self.state.end_with(conditions.of_brackets(self.words, node))
+            self.state.set_status(conditions.of_brackets(self.words, node))
 
     def _group(self, node: Node) -> None:
         if node.children[0].type == "((":
-            self.state.end_with(self._is_nonzero(self.words.inside(node), node))
+            self.state.set_status(self._is_nonzero(self.words.inside(node), node))
         else:
             self._all(node.parts)
 
@@ -166,7 +166,7 @@ class Interpreter:
         return result if isinstance(result, Unknown) else result != 0
 
     def _negated(self, node: Node) -> None:
-        self.state.end_with(negated(self._succeeds(node.parts)))
+        self.state.set_status(negated(self._succeeds(node.parts)))
 
     def _list(self, node: Node, run_last: Callable[[Node], None] | None = None) -> None:
         links = []
@@ -177,7 +177,7 @@ class Interpreter:
         for is_and, right in reversed(links):
             goes_on = self.state.succeeded if is_and else negated(self.state.succeeded)
             run = run_last if run_last and right is links[0][1] else self.run
-            stop = functools.partial(self.state.end_with, not is_and)
+            stop = functools.partial(self.state.set_status, not is_and)
             self._choose([(goes_on, functools.partial(run, right)), (True, stop)])
 
     def _pipeline(self, node: Node, run_last: Callable[[Node], None] | None = None) -> None:
@@ -187,17 +187,17 @@ class Interpreter:
 
     def _choose(self, arms: Iterable[tuple[Truth, Body]]) -> None:
         """Follow the first arm whose condition holds, and those before it whose conditions may."""
-        doubt, bodies = None, list[Body]()
+        depends_on, bodies = None, list[Body]()
         for truth, body in arms:
             if truth is not False:
                 bodies.append(body)
             if truth is True:
                 break
-            doubt = doubt or truth or None
+            depends_on = depends_on or truth or None
         else:
-            bodies.append(lambda: self.state.end_with(True))
-        if doubt:
-            self.state.fork(doubt, *bodies)
+            bodies.append(lambda: self.state.set_status(True))
+        if depends_on:
+            self.state.fork(depends_on, *bodies)
         else:
             bodies[0]()
 
@@ -235,12 +235,12 @@ class Interpreter:
             self.state.passed(self.words.fields(node.fields("value")) if listed else self.state.words(ARGUMENTS))
         )
 
-        def advance(doubt: Unknown | None) -> Truth:
-            item = self.state.unknowns.mark(doubt) if doubt else next(items, None)
+        def advance(depends_on: Unknown | None) -> Truth:
+            item = self.state.unknowns.mark(depends_on) if depends_on else next(items, None)
             if item is not None:
                 self.state.assign(name, item)
             # An unknown item may be any number of words.
-            return unknown.doubt if item and (unknown := self.state.unknowns.whole(item)) else item is not None
+            return unknown.derived if item and (unknown := self.state.unknowns.whole(item)) else item is not None
 
         self._loop(node, advance)
 
@@ -265,24 +265,24 @@ class Interpreter:
             update()
 
         def repeat() -> None:
-            doubt = Unknown(f"the loop on {node.line}")
+            depends_on = Unknown(f"the loop on {node.line}")
             for _ in range(MOST_ITEMS + 1):
                 if (truth := goes_on(None)) is False:
                     return
                 if isinstance(truth, Unknown) or self.state.pending("break"):
-                    doubt = truth if isinstance(truth, Unknown) else self.state.pending("break") or doubt
+                    depends_on = truth if isinstance(truth, Unknown) else self.state.pending("break") or depends_on
                     break
                 if self.state.steps < self.state.allowed // 2:
                     break
                 once()
 
             def one_more() -> None:
-                goes_on(doubt)
+                goes_on(depends_on)
                 once()
 
             # The rounds that are left make unknown what they assign, and then what is computed from that.
             for _ in range(2):
-                self.state.fork(doubt, one_more, lambda: None)
+                self.state.fork(depends_on, one_more, lambda: None)
 
         self.state.fork(None, repeat, label="break")
 

@@ -30,7 +30,7 @@ class DeadEnd(Exception):
 class _Scope:
     label: str  # the jump that ends it, if any
     depth: int
-    doubt: Unknown | None
+    depends_on: Unknown | None
     ends: list[Mapping[str, Value]] = dataclasses.field(default_factory=list)  # what each path through it assigned
 
 
@@ -47,7 +47,7 @@ class State:
         self.integers: set[str] = set()
         self.steps = self.allowed = _STEPS
         self._scopes: list[_Scope] = []
-        self._last_doubt = Unknown("the path that the script takes")
+        self._last_condition = Unknown("the path that the script takes")
         self._unset_arguments = {
             name: self.unknowns.mark(Unknown(f"${name}", name, is_input=True, optional=True))
             for name in map(str, range(1, _MOST_ARGUMENTS + 1))
@@ -120,25 +120,25 @@ class State:
     @property
     def succeeded(self) -> Truth:
         status = self.text(STATUS)
-        return unknown.doubt if (unknown := self.unknowns.within(status)) else status == "0"
+        return unknown.derived if (unknown := self.unknowns.within(status)) else status == "0"
 
-    def end_with(self, truth: Truth) -> None:
-        self.set(STATUS, self.unknowns.mark(truth.doubt) if isinstance(truth, Unknown) else "0" if truth else "1")
+    def set_status(self, truth: Truth) -> None:
+        self.set(STATUS, self.unknowns.mark(truth.derived) if isinstance(truth, Unknown) else "0" if truth else "1")
 
     @property
-    def doubt(self) -> Unknown | None:
+    def depends_on(self) -> Unknown | None:
         """Why the script may not come this way."""
-        return next((scope.doubt for scope in reversed(self._scopes) if scope.doubt), None)
+        return next((scope.depends_on for scope in reversed(self._scopes) if scope.depends_on), None)
 
     def pending(self, label: str) -> Unknown | None:
         """Why the script may have left the innermost scope with this label."""
-        return next(scope.doubt for scope in reversed(self._scopes) if scope.label == label)
+        return next(scope.depends_on for scope in reversed(self._scopes) if scope.label == label)
 
-    def fork(self, doubt: Unknown | None, *bodies: Body, label: str = "") -> None:
+    def fork(self, depends_on: Unknown | None, *bodies: Body, label: str = "") -> None:
         """Follow each body from the present state, and go on with what is common to their ends."""
         layers = self._variables.maps
-        self._scopes.append(scope := _Scope(label, len(layers), doubt))
-        self._last_doubt = doubt or self._last_doubt
+        self._scopes.append(scope := _Scope(label, len(layers), depends_on))
+        self._last_condition = depends_on or self._last_condition
         for body in bodies:
             layers.insert(0, {})
             with contextlib.suppress(DeadEnd):
@@ -151,14 +151,14 @@ class State:
         for name in dict.fromkeys(name for end in scope.ends for name in end):
             self.spend(len(scope.ends))
             values = [end[name] if name in end else self._untouched(name) for end in scope.ends]
-            self.set(name, self._merged(scope.doubt or self._last_doubt, name, values))
+            self.set(name, self._merged(scope.depends_on or self._last_condition, name, values))
 
     def jump(self, label: str, levels: int = 1) -> None:
         """End this path, and hand its state to the scope that the jump leads out of."""
         if scopes := [scope for scope in self._scopes if scope.label == label][-levels:]:
             scope, layers = scopes[0], self._variables.maps
             scope.ends.append(dict(collections.ChainMap(*layers[: len(layers) - scope.depth])))
-            scope.doubt = scope.doubt or self.doubt
+            scope.depends_on = scope.depends_on or self.depends_on
             self.spend(len(scope.ends[-1]))
             raise DeadEnd
 
@@ -182,20 +182,20 @@ class State:
     def _untouched(self, name: str) -> Value:
         return self.read(name) if self.get(name) is not None or name.isidentifier() else UNSET
 
-    def _merged(self, doubt: Unknown, name: str, values: list[Value]) -> Value:
+    def _merged(self, depends_on: Unknown, name: str, values: list[Value]) -> Value:
         if values.count(values[0]) == len(values):
             return values[0]
         holder = name if name.isidentifier() else ""
         if name == ARGUMENTS:  # one path has shifted them
-            return (self.unknowns.mark(doubt),) * max(map(len, values))
+            return (self.unknowns.mark(depends_on),) * max(map(len, values))
         if tables := [value for value in values if isinstance(value, dict)]:
             self.spend(len(tables) * sum(map(len, tables)))
             keys = dict.fromkeys(key for table in tables for key in table)
-            return {key: str(self._merged(doubt, name, [table.get(key, "") for table in tables])) for key in keys}
+            return {key: str(self._merged(depends_on, name, [table.get(key, "") for table in tables])) for key in keys}
         is_array = any(value and isinstance(value, tuple) for value in values)
         options = [value.split() if isinstance(value, str) and not is_array else words_of(value) for value in values]
         self.spend(sum(map(len, options)) // 4)
-        words = self.unknowns.either(doubt, holder, options)
+        words = self.unknowns.either(depends_on, holder, options)
         return tuple(words) if is_array else " ".join(words)
 
 

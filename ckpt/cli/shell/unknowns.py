@@ -36,7 +36,7 @@ class Unknown:
     optional: bool = False  # an argument, or a variable that only other branches set: as a rule it is empty
 
     @property
-    def doubt(self) -> Unknown:
+    def derived(self) -> Unknown:
         """For whatever is computed from this."""
         return Unknown(self.cause, self.variable)
 
@@ -83,7 +83,7 @@ class Unknowns:
     def show(self, text: str) -> str:
         return MARK.sub(lambda found: self._by_mark[found[0]].cause, text)
 
-    def either(self, doubt: Unknown, holder: str, options: Iterable[Sequence[str]]) -> list[str]:
+    def either(self, depends_on: Unknown, holder: str, options: Iterable[Sequence[str]]) -> list[str]:
         """The words that all the options start and end with, around a mark for the rest. A flag keeps its values."""
         groups = [_by_flag(option) for option in dict.fromkeys(map(tuple, options))]
         if len(groups) == 1:
@@ -91,7 +91,7 @@ class Unknowns:
         head = _shared(groups)
         tail = _shared([group[head:][::-1] for group in groups])
         rests = tuple(tuple(itertools.chain(*group[head : len(group) - tail])) for group in groups)
-        mark = self.mark(Unknown(doubt.cause, doubt.variable, holder, rests))
+        mark = self.mark(Unknown(depends_on.cause, depends_on.variable, holder, rests))
         return [*itertools.chain(*groups[0][:head]), mark, *itertools.chain(*groups[0][len(groups[0]) - tail :])]
 
 

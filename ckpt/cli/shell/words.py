@@ -89,13 +89,13 @@ class Words:
 
     def is_empty(self, text: str) -> Truth:
         unknown = self.unknowns.within(text)
-        return unknown.doubt if unknown and not any(map(str.isascii, text)) else not text
+        return unknown.derived if unknown and not any(map(str.isascii, text)) else not text
 
     def matches(self, text: str, pattern: str, at: Node) -> Truth:
         if pattern == "*":
             return True
         if unknown := self.unknowns.within(text, pattern):
-            return unknown.doubt
+            return unknown.derived
         if re.search(r"[?*+@!]\(|\[:", pattern):
             return Unknown(f"the pattern on {at.line}")
         if not glob.has_magic(pattern):
@@ -189,7 +189,7 @@ class Words:
 
     def _unknown(self, at: Node, *inputs: str) -> str:
         unknown = self.unknowns.within(*inputs)
-        return self.unknowns.mark(unknown.doubt if unknown else Unknown(f"{at.excerpt} on {at.line}"))
+        return self.unknowns.mark(unknown.derived if unknown else Unknown(f"{at.excerpt} on {at.line}"))
 
     def _parameter(self, node: Node, quoted: bool) -> list[_Piece]:
         inner = node.children[1:-1] if node.type == "expansion" else node.children[1:]
@@ -252,7 +252,7 @@ class Words:
         from_outside = bool(inputs) and all(unknown and unknown.is_input for unknown in inputs)
         missing = self.is_empty(text) if sign[0] == ":" else value == UNSET
         if from_outside and inputs[0]:
-            missing = self.state.takes_defaults or inputs[0].doubt
+            missing = self.state.takes_defaults or inputs[0].derived
             self.state.took_default = True
         replaced = negated(missing) if sign.endswith("+") else missing
         if replaced is False:

@@ -19,7 +19,7 @@ from ckpt.simulation.roofline import Extent, extents_in
 
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "mv", "addmv")
-_TRIED = frozenset((_ATTENTION, f"{_ATTENTION}_backward", *(f"aten::{name}" for name in _MATMULS)))
+_MEASURED = frozenset((_ATTENTION, f"{_ATTENTION}_backward", *(f"aten::{name}" for name in _MATMULS)))
 # What a trial may cost. Counts and not a clock, so that an estimate is the same each time.
 MOST_FLOPS, MOST_BYTES = 2**32, 64 * 2**20
 # For the blocks that one thread packs, which are sized to stay in its cache.
@@ -32,7 +32,7 @@ ASSUMPTION = (
 
 
 def applies(info: OpInfo, args: Any) -> bool:
-    return info.name in _TRIED and backends.uses_onednn(args[0].dtype)
+    return info.name in _MEASURED and backends.uses_onednn(args[0].dtype)
 
 
 def scratch_of(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any, flops: int) -> int | None:
@@ -40,7 +40,7 @@ def scratch_of(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any, flo
     if flops > MOST_FLOPS or sum(max(x.nbytes, _span(x)) for x in extents_in([args, kwargs, result])) > MOST_BYTES:
         return None
     settings = tuple(get() for get, _ in backends.KERNEL_SETTINGS)
-    return _try(info.op, tuple(args), tuple(kwargs.items()), torch.get_num_threads(), settings)
+    return _measure(info.op, tuple(args), tuple(kwargs.items()), torch.get_num_threads(), settings)
 
 
 def bound(info: OpInfo, args: Any, result: Any) -> int:
@@ -59,9 +59,9 @@ def _span(x: Extent) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _try(op: internals.Operator, args: Any, kwargs: Any, threads: int, settings: Any) -> int | None:
+def _measure(op: internals.Operator, args: Any, kwargs: Any, threads: int, settings: Any) -> int | None:
     """In a thread of its own, which has none of the caller's modes, and which the caller's profiler does not see."""
-    with ThreadPoolExecutor(1, "ckpt-trial") as pool:
+    with ThreadPoolExecutor(1, "ckpt-onednn-scratch") as pool:
         return pool.submit(_run, op, args, dict(kwargs), threads).result()
 
 

@@ -41,7 +41,7 @@ def layer_names(model: nn.Module, layers: Sequence[nn.Module]) -> list[str]:
     return [names[layer] for layer in layers]
 
 
-class Watch:
+class LayerHooks:
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], mark: Callable[[Mark], None]) -> None:
         self.model, self.layers, self.mark = model, layers, mark
         self.names = layer_names(model, layers)
@@ -71,9 +71,9 @@ class Watch:
             yield
 
     def _enter(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if _is_first_forward():
+        if _is_original_forward():
             with internals.no_torch_function():
-                main = _main(args, kwargs)
+                main = _hidden_states(args, kwargs)
                 self.input = weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None
                 if main is not None and internals.grad_fn_of(main) and (self._output and self._output()) is not main:
                     main.register_hook(functools.partial(self._passed, Mark("done", index)))
@@ -85,10 +85,10 @@ class Watch:
             self.mark(Mark("enter", index))
 
     def _exit(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
-        if _is_first_forward():
+        if _is_original_forward():
             self.mark(Mark("exit", index))
             with internals.no_torch_function():
-                main = _main(outputs, {})
+                main = _hidden_states(outputs, {})
                 if main is not None and internals.grad_fn_of(main):
                     main.register_hook(functools.partial(self._passed, Mark("backward", index)))
                     self._output, self._width = weakref.ref(main), main.size(-1) if main.dim() else 0
@@ -101,10 +101,10 @@ class Watch:
 
     def _after_head(self, module: nn.Module, args: Any, outputs: Any) -> None:
         """Logits are what comes out, after the layers, wider than they are."""
-        if _is_first_forward():
+        if _is_original_forward():
             with internals.no_torch_function():
                 self._results.update(_held_by([outputs]))
-        if _is_first_forward() and self._width:
+        if _is_original_forward() and self._width:
             for tensor in tensors_in(outputs):
                 if is_deferred(tensor):  # never computed whole
                     continue
@@ -121,12 +121,12 @@ class Watch:
         self.mark(mark)
 
 
-def _is_first_forward() -> bool:
+def _is_original_forward() -> bool:
     """Not a compiler's trace, nor another checkpoint's second forward."""
     return not torch.compiler.is_compiling() and internals.current_backward() < 0
 
 
-def _main(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _hidden_states(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     return next((tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point()), None)
 
 

@@ -7,29 +7,29 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ckpt.cli import harmless
-from ckpt.cli.file_flags import DESCRIBING, flags_in
+from ckpt.cli import ignored_flags
+from ckpt.cli.file_flags import SETTABLE_BY_FILE, flags_in
+from ckpt.cli.launch_script import Flag, Flags, listed_words
 from ckpt.cli.megatron_flags import may_be_unexpanded
-from ckpt.cli.script import Flag, Flags, listed_words
 from ckpt.cli.shell.unknowns import FLAG
-from ckpt.cli.synonyms import in_our_words
+from ckpt.cli.synonyms import translate_synonyms
 from ckpt.cli.training_command import flag_name
 from ckpt.errors import suggest
 
 _UNEXPANDED = re.compile(r"\$[\w({@]|`")
 
 
-class Sorted(NamedTuple):
+class ClassifiedArgv(NamedTuple):
     arguments: list[str]  # for the parser
     unmodelled: list[str]
     notes: list[str]
 
 
-def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sorted:
+def classify(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ClassifiedArgv:
     """An argument `@FILE`, or a file's name in first place, stands for the flags in that file."""
     actions = parser._option_string_actions
     files, flags = _split(arguments)
-    result, typed, variables = Sorted([], [], []), dict[str, list[str]](), dict[str, str]()
+    result, typed, variables = ClassifiedArgv([], [], []), dict[str, list[str]](), dict[str, str]()
     asks_for_adapters = any(argument.partition("=")[0] == "--lora-rank" for argument in arguments)
     for name, words in _translated(flags, actions, asks_for_adapters):
         if name == "--set":
@@ -49,12 +49,12 @@ def sort_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Sor
             result.unmodelled.append(name)
             continue
         elif name:
-            if not harmless.is_harmless(name, words):
+            if not ignored_flags.is_ignored(name, words):
                 if hint := suggest(name, actions, cutoff=0.9):
                     raise ValueError(f"Unknown flag {name}.{hint}")
                 result.unmodelled.append(name)
-            count = int(not harmless.is_switch(name))
-            words = [] if harmless.takes_list(name) else list(filter(_UNEXPANDED.search, words[count:]))
+            count = int(not ignored_flags.is_switch(name))
+            words = [] if ignored_flags.takes_list(name) else list(filter(_UNEXPANDED.search, words[count:]))
         result.arguments.extend(word for word in words if not _UNEXPANDED.search(word))
         result.unmodelled.extend(filter(_UNEXPANDED.search, words))
     if variables and not files:
@@ -74,14 +74,14 @@ def _translated(
 
     Of the two spellings of the rank, only ours `asks_for_adapters` whatever switch the trainer has for them.
     """
-    own = {"", "--set", *known} - DESCRIBING | {"--micro-batch-size", "--seq-length"}
+    own = {"", "--set", *known} - SETTABLE_BY_FILE | {"--micro-batch-size", "--seq-length"}
     own |= {"--lora-rank"} if asks_for_adapters else set()
     theirs: Flags = {}
     for name, words in flags:
         if name not in own:
             theirs.pop(name, None)  # a repeated flag takes its last place, which decides between opposite switches
             theirs[name] = Flag.of(*words)
-    ours = [(name, list(map(str, flag.variants[0]))) for name, flag in in_our_words(theirs, ()).items()]
+    ours = [(name, list(map(str, flag.variants[0]))) for name, flag in translate_synonyms(theirs, ()).items()]
     return [*ours, *(flag for flag in flags if flag[0] in own), *[("--adapts", ["yes"])] * asks_for_adapters]
 
 

@@ -13,7 +13,7 @@ from ckpt.plans import LayerSizes
 from ckpt.policy import Policy
 
 
-class Attached(NamedTuple):
+class PolicyState(NamedTuple):
     policy: Policy
     notices: dict[str, str]
     layers: tuple[LayerReport, ...]
@@ -21,7 +21,7 @@ class Attached(NamedTuple):
     host: int  # the most bytes that were offloaded at once
 
     @staticmethod
-    def of(model: nn.Module) -> Attached:
+    def of(model: nn.Module) -> PolicyState:
         layers = layers_in(model)
         notices = {code: message for layer in layers for code, message in layer.stack.notices.given.items()}
         idle = (layer.state.engine == "none" and not layer.stack.controller for layer in layers)  # auto may just fit
@@ -32,7 +32,7 @@ class Attached(NamedTuple):
             )
         sizes = {layer.index: layer.state.sizes for layer in layers}
         host = sum(host.peak for host in hosts_in(model))
-        return Attached(policy_of(model), notices, tuple(map(_describe, layers)), sizes, host)
+        return PolicyState(policy_of(model), notices, tuple(map(_describe, layers)), sizes, host)
 
 
 def _describe(layer: Layer) -> LayerReport:

@@ -17,7 +17,7 @@ from ckpt.memory.tracer import Tracer
 from ckpt.policy import Policy
 
 _MOST_TRACES = 12
-_WORTH_IT = 0.995  # a change is taken if it brings the peak below this share
+_LEAST_IMPROVEMENT = 0.995  # a change is taken if it brings the peak below this share
 # Of the limit: the most that states should take on one device, and once they are sharded.
 _STATES_ALONE, _STATES_SHARDED = 0.85, 0.4
 _NF4_BYTES = 0.7  # for each weight, with the scales and the embeddings
@@ -27,7 +27,7 @@ _OPTIONS = "offload", "tile"  # of the policy
 Settings = dict[str, Any]  # flags by their names in Python, and the policy's options
 
 
-class Changed(NamedTuple):
+class Candidate(NamedTuple):
     settings: Settings
     policy: Policy
     work: Workload
@@ -47,9 +47,9 @@ class Changed(NamedTuple):
         return " ".join(spell(name, value) for name, value in self.settings.items() if value and name not in _OPTIONS)
 
 
-def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = None) -> Changed | None:
+def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = None) -> Candidate | None:
     """Starts from `policy`, whose summary may be at hand. None if no changes were found that fit."""
-    start = now = Changed({}, policy, work, summary or _fullest(work, policy))
+    start = now = Candidate({}, policy, work, summary or _summary_of_largest_rank(work, policy))
     tried: list[Settings] = []
     taken: list[tuple[Settings, int]] = []  # each with the bytes that it saved
     while now.peak > limit:
@@ -58,7 +58,7 @@ def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = N
             return None
         tried.append(change)
         then = _with(start, now, now.settings | change)
-        if then is not None and (then.peak < _WORTH_IT * now.peak or then.peak <= limit):
+        if then is not None and (then.peak < _LEAST_IMPROVEMENT * now.peak or then.peak <= limit):
             taken.append((change, now.peak - then.peak))
             now = then
     for step in reversed(taken[:-1]):  # the last change may have left room to take back an earlier one
@@ -70,7 +70,7 @@ def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = N
     return now
 
 
-def _with(start: Changed, now: Changed, settings: Settings) -> Changed | None:
+def _with(start: Candidate, now: Candidate, settings: Settings) -> Candidate | None:
     """`start` with these settings, or None if the model cannot take them. The model of `now` is reused if it can be."""
     options: Settings = {name: True for name in _OPTIONS if name in settings}
     wanted = {name: getattr(start.work.args, name, None) for name in now.settings} | settings
@@ -79,27 +79,27 @@ def _with(start: Changed, now: Changed, settings: Settings) -> Changed | None:
         with failures_in_one_line():
             work = now.work.changed({name: value for name, value in changed.items() if name not in _OPTIONS})
             policy = dataclasses.replace(start.policy, **options)
-            return Changed(settings, policy, work, _fullest(work, policy))
+            return Candidate(settings, policy, work, _summary_of_largest_rank(work, policy))
     except ValueError:
         return None
 
 
-def _fullest(work: Workload, policy: Policy) -> Summary:
+def _summary_of_largest_rank(work: Workload, policy: Policy) -> Summary:
     jobs = work.jobs(work.args.micro_batch_size or 1)
-    traces = ((job, Tracer(job, abridges=True).trace(policy)) for job in jobs)
+    traces = ((job, Tracer(job, skips_layers=True).trace(policy)) for job in jobs)
     return Summary.of(*max(traces, key=lambda pair: pair[1].timeline.peak))
 
 
-def _candidates(now: Changed, limit: int) -> Iterator[Settings]:
+def _candidates(now: Candidate, limit: int) -> Iterator[Settings]:
     work, timeline, held = now.work, now.summary.timeline, now.summary.figures
     states = held.parameters + held.gradients + held.optimizer
     if work.lacks_bfloat16:  # and so has no fused attention
         yield {"autocast": "float16"} if work.args.autocast else {"dtype": "float16"}
-    elif work.run and not (
-        work.run.hub.stated_dtype or work.run.hub.quantization or work.args.dtype or work.run.autocast
+    elif work.hub_run and not (
+        work.hub_run.hub.stated_dtype or work.hub_run.hub.quantization or work.args.dtype or work.hub_run.autocast
     ):
         yield {"dtype": "bfloat16" if (work.target.capability or 8) >= 8 else "float16"}
-    is_plain_adamw = work.run is not None and work.args.optimizer in (None, "adamw")
+    is_plain_adamw = work.hub_run is not None and work.args.optimizer in (None, "adamw")
     if is_plain_adamw and timeline.place_of_peak == "the optimizer's step" and states < limit:
         yield {"optimizer": "fused-adamw"}
     if timeline.floor > limit and states > _STATES_SHARDED * limit:
@@ -112,7 +112,7 @@ def _candidates(now: Changed, limit: int) -> Iterator[Settings]:
     yield from _for_states(now, states, limit)
 
 
-def _for_states(now: Changed, states: int, limit: int) -> Iterator[Settings]:
+def _for_states(now: Candidate, states: int, limit: int) -> Iterator[Settings]:
     work, args = now.work, now.work.args
     times = _power_of_two(states / (_STATES_SHARDED * limit))
     if work.zero is not None:
@@ -121,7 +121,7 @@ def _for_states(now: Changed, states: int, limit: int) -> Iterator[Settings]:
         yield {"lora_rank": args.lora_rank or _RANK}
     elif args.fsdp > 1:
         yield {"fsdp": args.fsdp * times}
-    elif work.run is None:
+    elif work.hub_run is None:
         if not args.use_distributed_optimizer and (replicas(args) or _ONE_NODE) > 1:
             yield {"use_distributed_optimizer": True, "data_parallel_size": replicas(args) or _ONE_NODE}
         split, stages = args.tensor_model_parallel_size or 1, args.pipeline_model_parallel_size or 1
@@ -138,10 +138,10 @@ def _for_states(now: Changed, states: int, limit: int) -> Iterator[Settings]:
         weights, adapters = now.summary.figures.parameters, {} if args.lora_rank else {"lora_rank": _RANK}
         if adapters and weights < _STATES_ALONE * limit:
             yield adapters
-        is_whole = not (work.run.quantized or work.run.hub.quantization)
-        if is_whole and _NF4_BYTES * weights / work.run.hub.dtype.itemsize < _STATES_ALONE * limit:
+        is_whole = not (work.hub_run.quantized or work.hub_run.hub.quantization)
+        if is_whole and _NF4_BYTES * weights / work.hub_run.hub.dtype.itemsize < _STATES_ALONE * limit:
             yield {"load_in_4bit": True, **adapters}
-        if work.run.quantized == "int8":  # FSDP2 cannot shard these
+        if work.hub_run.quantized == "int8":  # FSDP2 cannot shard these
             yield from [{"load_in_4bit": True, "load_in_8bit": False}] * args.load_in_8bit
             return
         timeline = now.summary.timeline
@@ -150,13 +150,13 @@ def _for_states(now: Changed, states: int, limit: int) -> Iterator[Settings]:
         yield {"fsdp": times}
 
 
-def _for_activations(now: Changed, states: int, limit: int) -> Iterator[Settings]:
+def _for_activations(now: Candidate, states: int, limit: int) -> Iterator[Settings]:
     work, policy, timeline = now.work, now.policy, now.summary.timeline
-    if work.run and not work.args.chunk_loss and timeline.place_of_peak == "the head and the loss":
+    if work.hub_run and not work.args.chunk_loss and timeline.place_of_peak == "the head and the loss":
         yield {"chunk_loss": True}
     if (batch := work.args.micro_batch_size or 1) > 1:
         yield {"micro_batch_size": max(min(batch * (limit - states) // max(now.peak - states, 1), batch - 1), 1)}
-    if work.run is not None:  # Megatron has neither
+    if work.hub_run is not None:  # Megatron has neither
         yield from [{"offload": True}] * (not policy.offload)
         if now.summary.setup.is_long:
             yield from [{"tile": True}] * (not policy.tile)

@@ -16,7 +16,7 @@ from ckpt.engine.runtime.live import steps_undone
 from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.memory.survey import nodes_behind
 
-Step = Callable[[Any], Tensor]
+StepFunction = Callable[[Any], Tensor]
 
 
 def require_step(model: object, step: object) -> None:
@@ -33,10 +33,10 @@ def require_loss(loss: object) -> Tensor:
     return loss
 
 
-class Trial:
-    """Remembers a model's state. Each `with trial.running():` starts from it, with no gradients, and ends in it."""
+class IsolatedStep:
+    """Remembers a model's state. Each `with isolated.running():` starts from it, with no gradients, and ends in it."""
 
-    def __init__(self, model: nn.Module, step: Step) -> None:
+    def __init__(self, model: nn.Module, step: StepFunction) -> None:
         require_step(model, step)
         self.model, self.step = model, step
         held: list[Tensor] = []

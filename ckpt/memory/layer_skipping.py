@@ -18,35 +18,35 @@ from torch import Tensor, nn
 from ckpt.compat import internals, nn_modules
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import EARLY_INPUTS
-from ckpt.memory.splice import Gap, NotAlike
+from ckpt.memory.splice import Gap, LayersDiffer
 from ckpt.policy import Policy
 
 _PLAIN_VALUES = frozenset({type(None), bool, int, float, str})
-_PLACE_NAMES = ("idx", "index", "layer_id", "layer_number")  # of attributes that only say where a layer is
+_INDEX_SUFFIXES = ("idx", "index", "layer_id", "layer_number")  # of attributes that only say where a layer is
 
 
-def likeness(layers: Sequence[nn.Module]) -> list[int]:
+def structure_ids(layers: Sequence[nn.Module]) -> list[int]:
     """A number for each layer, the same for those that are built alike, share no weight and have no hooks."""
     kinds: dict[Any, int] = {}
     weights = [id(weight) for layer in layers for weight in layer.parameters()]
     if len(set(weights)) < len(weights) or _count_hooks(layers):
         return list(range(len(layers)))
-    return [kinds.setdefault(tuple(map(_build_of, layer.modules())), len(kinds)) for layer in layers]
+    return [kinds.setdefault(tuple(map(_structure_of, layer.modules())), len(kinds)) for layer in layers]
 
 
 def _count_hooks(layers: Sequence[nn.Module]) -> int:
     return sum(nn_modules.count_forward_hooks(module) for layer in layers for module in layer.modules())
 
 
-def _build_of(module: nn.Module) -> Any:
+def _structure_of(module: nn.Module) -> Any:
     tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     settings = [item for item in vars(module).items() if type(item[1]) in _PLAIN_VALUES]
-    settings = [item for item in settings if not item[0].endswith(_PLACE_NAMES)]
+    settings = [item for item in settings if not item[0].endswith(_INDEX_SUFFIXES)]
     return type(module), *((t.shape, t.dtype, t.requires_grad) for t in tensors), *settings
 
 
 def gaps_in(stacks: Sequence[Sequence[nn.Module]], kinds: Sequence[int], policy: Policy, sharded: bool) -> list[Gap]:
-    """`kinds` is the `likeness` of all their layers."""
+    """`kinds` is the `structure_ids` of all their layers."""
     if policy.kind not in ("none", "selective", "full", "uniform", "block"):
         return []
     period = policy.count or 1 if policy.kind == "uniform" else 1
@@ -69,7 +69,7 @@ def gaps_in(stacks: Sequence[Sequence[nn.Module]], kinds: Sequence[int], policy:
     return gaps
 
 
-class Skipping:
+class LayerSkipper:
     """Made inside a simulation, which gives the layers their calls back."""
 
     def __init__(self, layers: Sequence[nn.Module], gaps: Sequence[Gap]) -> None:
@@ -89,27 +89,27 @@ class Skipping:
         before = _count_hooks(self.samples)
         yield
         if _count_hooks(self.samples) != before:
-            raise NotAlike
+            raise LayersDiffer
 
     def _note(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         with internals.no_torch_function():
             main = tensors_in([args, kwargs])[:1]
-            if not isinstance(output, Tensor) or _outline(main) != _outline([output]):
-                raise NotAlike
-            self.calls[index] = _outline([args, kwargs])
+            if not isinstance(output, Tensor) or _signature(main) != _signature([output]):
+                raise LayersDiffer
+            self.calls[index] = _signature([args, kwargs])
 
     def _skip(self, like: int, *args: Any, **kwargs: Any) -> Tensor:
         with internals.no_torch_function():
-            if self.calls.get(like) != _outline([args, kwargs]):
-                raise NotAlike
+            if self.calls.get(like) != _signature([args, kwargs]):
+                raise LayersDiffer
         return tensors_in([args, kwargs])[0]
 
 
-def _outline(item: Any) -> Any:
+def _signature(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item.shape, item.dtype, item.requires_grad
     if isinstance(item, dict):
-        return {key: _outline(entry) for key, entry in item.items()}
+        return {key: _signature(entry) for key, entry in item.items()}
     if isinstance(item, list | tuple):
-        return [_outline(entry) for entry in item]
+        return [_signature(entry) for entry in item]
     return item if type(item) in _PLAIN_VALUES else id(item)

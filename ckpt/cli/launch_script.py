@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpt.cli.harmless import takes_value
+from ckpt.cli.ignored_flags import takes_value
 from ckpt.cli.shell.commands import FUSED_ATTENTION, Command
 from ckpt.cli.shell.files import script_text
 from ckpt.cli.shell.interpreter import Interpreter
 from ckpt.cli.shell.state import words_of
 from ckpt.cli.shell.unknowns import FLAG, MARK, ScriptError, Unknown
-from ckpt.cli.training_command import Call, flag_name, training_calls
+from ckpt.cli.training_command import TrainingCommand, flag_name, training_commands
 
 _RANKS = {"--nproc-per-node": "--nproc-per-node", "--nnodes": "--nnodes"}
 _RANKS |= {"--num-gpus": "--nproc-per-node", "--num-nodes": "--nnodes"}  # deepspeed's
@@ -35,7 +35,7 @@ Word = str | Unknown
 
 class Flag(NamedTuple):
     variants: tuple[tuple[Word, ...], ...]  # the words after it, on each path through the script that has it
-    doubt: Unknown | None = None  # what decides between the paths
+    depends_on: Unknown | None = None  # what decides between the paths
     always: bool = True  # whether every path has it
     replaced: tuple[tuple[Word, ...], ...] = ()  # its words where it was given before
 
@@ -75,13 +75,13 @@ def listed_words(text: str) -> list[str]:
     return [word for word in words if word not in ("", "-")]
 
 
-def read_script(name: str, describing: Collection[str], given: Mapping[str, str], takes_defaults: bool) -> Script:
-    """`describing` has the flags that describe a run, and `given` the values that the user gives variables."""
+def read_script(name: str, run_flags: Collection[str], given: Mapping[str, str], takes_defaults: bool) -> Script:
+    """`run_flags` has the flags that describe a run, and `given` the values that the user gives variables."""
     path = Path(name).expanduser()
     if not path.exists() or path.is_dir():
         raise ValueError(f"There is no file {name!r} to read flags from. For a model's name or config, use --model.")
     try:
-        return _Reader(name, Interpreter(path, given, takes_defaults)).read(path, describing)
+        return _Reader(name, Interpreter(path, given, takes_defaults)).read(path, run_flags)
     except RecursionError:
         raise ScriptError("is nested too deeply to follow") from None
 
@@ -93,7 +93,7 @@ class _Reader:
         self.has_tasks = False  # whether it asks Slurm for several
         self._of_choice = functools.cache(self._of_choice_anew)
 
-    def read(self, path: Path, describing: Collection[str]) -> Script:
+    def read(self, path: Path, run_flags: Collection[str]) -> Script:
         text = script_text(path, self.unknowns)
         self.state.allow(len(text))
         if _OPENS_WITH_FLAG.match(_COMMENT.sub("", text)) and not re.search(r"[$`]", _COMMENT.sub("", text)):
@@ -106,7 +106,7 @@ class _Reader:
         commands = list({command.words: command for command in reversed(self.shell.commands.recorded)}.values())[::-1]
         self.state.spend(sum(len(command.words) for command in commands) // 2)
         strays = list(_stray_flags(self.shell.commands.recorded))
-        if calls := training_calls(commands, self.unknowns, set(describing) - set(_RANKS)):
+        if calls := training_commands(commands, self.unknowns, set(run_flags) - set(_RANKS)):
             flags = self._of_calls(calls, strays)
         else:
             flags = self._of_fragment(commands, strays)
@@ -119,7 +119,7 @@ class _Reader:
             )
         return Script(flags, self.notes, self.state.took_default)
 
-    def _of_calls(self, calls: Sequence[Call], strays: Sequence[Command]) -> Flags:
+    def _of_calls(self, calls: Sequence[TrainingCommand], strays: Sequence[Command]) -> Flags:
         first = calls[0].command
         if first.after_exit:
             self.notes.append(f"As it stands {self.name} exits on {first.after_exit}. It is read as if it went on.")
@@ -130,11 +130,14 @@ class _Reader:
             )
         more = [word for stray in strays for word in stray.words]
         lines = " and ".join(list(dict.fromkeys(call.command.node.line for call in calls))[:3])
-        doubt = next((call.command.doubt for call in calls if call.command.doubt and call.command.doubt.variable), None)
-        doubt = doubt or Unknown(f"which of the {len(calls)} training commands, on {lines}, is meant")
-        return self._either(doubt, [self._of_call(call, more) for call in calls])
+        depends_on = next(
+            (call.command.depends_on for call in calls if call.command.depends_on and call.command.depends_on.variable),
+            None,
+        )
+        depends_on = depends_on or Unknown(f"which of the {len(calls)} training commands, on {lines}, is meant")
+        return self._either(depends_on, [self._of_call(call, more) for call in calls])
 
-    def _of_call(self, call: Call, more: Sequence[str]) -> Flags:
+    def _of_call(self, call: TrainingCommand, more: Sequence[str]) -> Flags:
         if call.command.node.has_error:
             raise call.command.node.refusal()
         flags: Flags = {}
@@ -188,7 +191,7 @@ class _Reader:
             elif word and (value := word.partition("=")[2]):
                 values.append(self._word(value))
             if unknown := self.unknowns.within(name):  # as in --${PRECISION}
-                name, values = "", [dataclasses.replace(unknown.doubt, holder=unknown.holder)]
+                name, values = "", [dataclasses.replace(unknown.derived, holder=unknown.holder)]
         return flags
 
     def _split(self, words: Iterable[str]) -> Iterator[str]:
@@ -225,7 +228,7 @@ class _Reader:
         assert choice is not None
         return self._either(dataclasses.replace(choice, options=()), [self._flags(one) for one in choice.options])
 
-    def _either(self, doubt: Unknown, paths: Sequence[Flags]) -> Flags:
+    def _either(self, depends_on: Unknown, paths: Sequence[Flags]) -> Flags:
         merged: Flags = {}
         for name in dict.fromkeys(name for path in paths for name in path):
             found = [path[name] for path in paths if name in path]
@@ -233,7 +236,7 @@ class _Reader:
             self.state.spend(len(paths) + len(variants))
             is_same = len(found) == len(paths) and found.count(found[0]) == len(found)
             always = len(found) == len(paths) and all(flag.always for flag in found)
-            merged[name] = found[0] if is_same else Flag(variants, doubt, always)
+            merged[name] = found[0] if is_same else Flag(variants, depends_on, always)
         return merged
 
 
@@ -245,7 +248,7 @@ def _add(flags: Flags, name: str, flag: Flag) -> None:
         flags[name] = flag._replace(replaced=tuple(dict.fromkeys(before.replaced + before.variants))[-20:])
     else:
         variants = tuple(dict.fromkeys(before.variants + flag.variants))
-        flags[name] = Flag(variants, flag.doubt or before.doubt, before.always, before.replaced)
+        flags[name] = Flag(variants, flag.depends_on or before.depends_on, before.always, before.replaced)
 
 
 def _stray_flags(commands: Sequence[Command]) -> Iterator[Command]:

@@ -87,7 +87,7 @@ class SimulatedUnit:
         self.whole = self.flat = None
 
 
-class Sharding:
+class FsdpSharding:
     """Made inside a simulation, which takes the hook and the units off the model again."""
 
     def __init__(
@@ -134,7 +134,7 @@ class Sharding:
             self.log.mark(mark)  # the optimizer begins only now
             del self.log.marks[-2]
 
-    def settle(self, weight: Tensor) -> None:
+    def on_gradient(self, weight: Tensor) -> None:
         """Leave a weight's gradient where a backward would have."""
         if (shard := self.shard_of.get(weight)) is not None and weight.grad is not None:
             weight.grad = None

@@ -66,7 +66,7 @@ _LISTS = _names("*-(data-path|paths|dataset|data|rampup-batch-size|ranks|tags|re
 _LONGEST = 100
 
 
-def is_harmless(name: str, words: Sequence[object]) -> bool:
+def is_ignored(name: str, words: Sequence[object]) -> bool:
     if name.endswith(("-parallel-size", "-accumulation-steps")) and list(words[:1]) == ["1"]:
         return True
     return len(name) < _LONGEST and bool(_SWITCHES.fullmatch(name) or _WITH_VALUE.fullmatch(name) or _in_family(name))
@@ -74,7 +74,7 @@ def is_harmless(name: str, words: Sequence[object]) -> bool:
 
 def is_switch(name: str) -> bool:
     """Harmless, and known to take no value."""
-    return is_harmless(name, ()) and not takes_value(name)
+    return is_ignored(name, ()) and not takes_value(name)
 
 
 def takes_value(name: str) -> bool:
