@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from benchmarks import published_megatron, published_torchtune
 from ckpt import Policy
 from ckpt.cli import estimate
+from ckpt.cli.run_spec import RunSpec
 from ckpt.cli.workload import Workload
 from ckpt.memory.tracer import Tracer
 
@@ -24,7 +25,7 @@ MEGATRON = {
 def predict(flags: list[str]) -> int:
     """The peak that `ckpt estimate` gives for these flags."""
     estimate.define(parser := argparse.ArgumentParser())
-    args = parser.parse_args(flags, argparse.Namespace(unmodelled=[], notes=[]))
+    args = parser.parse_args(flags, argparse.Namespace(spec=RunSpec()))
     (job,) = Workload(args).jobs(args.micro_batch_size or 1)
     return Tracer(job).trace(Policy.parse(args.policy[0]) if args.policy else Policy.from_args(args)).timeline.peak
 

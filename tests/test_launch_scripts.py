@@ -21,8 +21,8 @@ def read(tmp_path, monkeypatch):
     def read(text, *typed, command=estimate):
         (tmp_path / "run.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
         command.define(parser := argparse.ArgumentParser())
-        arguments, unmodelled, notes = argv.classify(parser, ["@run.sh", *" ".join(typed).split()])
-        return " ".join(arguments).replace("=", " "), unmodelled, " ".join(notes)
+        arguments, spec = argv.classify(parser, ["@run.sh", *" ".join(typed).split()])
+        return " ".join(arguments).replace("=", " "), spec.unmodelled, " ".join(spec.notes)
 
     return read
 

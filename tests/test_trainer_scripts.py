@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from ckpt.cli import argv, trainer_run
+from ckpt.cli import argv
 from ckpt.cli import estimate as command
 from tests.commands import assert_refused, config_file, estimate, output_of
 
@@ -21,15 +21,14 @@ def read(tmp_path, monkeypatch):
     def read(text, typed="@run.sh"):
         (tmp_path / "run.sh").write_text(text)
         command.define(parser := argparse.ArgumentParser())
-        arguments, unmodelled, _ = argv.classify(parser, typed.split())
-        args = parser.parse_args(arguments, argparse.Namespace(unmodelled=unmodelled, notes=[]))
-        trainer_run.fill_in(args)
-        args.dtype, args.autocast = trainer_run.precision(args)
-        spent = ["in_trainer", "in_program", "adapts", "loaded_dtype"] + ["lora_targets", "lora_dropout"] * (
-            not args.lora_rank
-        )
+        arguments, spec = argv.classify(parser, typed.split())
+        args = parser.parse_args(arguments)
+        spec.fill_in(args)
+        args.dtype, args.autocast = spec.precision(args)
+        spent = ["loaded_dtype"] + ["lora_targets", "lora_dropout"] * (not args.lora_rank)
         defaults = {name: value for name, value in vars(parser.parse_args([])).items() if name not in spent}
-        return {name: getattr(args, name) for name in defaults if getattr(args, name) != defaults[name]}, unmodelled
+        settings = {name: getattr(args, name) for name in defaults if getattr(args, name) != defaults[name]}
+        return settings, spec.unmodelled
 
     return read
 

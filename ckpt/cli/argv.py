@@ -5,33 +5,29 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-from ckpt.cli import ignored_flags
+from ckpt.cli import ignored_flags, trainer_flags
 from ckpt.cli.file_flags import SETTABLE_BY_FILE, flags_in
 from ckpt.cli.launch_script import Flag, Flags, listed_words
 from ckpt.cli.megatron_flags import may_be_unexpanded
+from ckpt.cli.run_spec import RunSpec
 from ckpt.cli.shell.unknowns import FLAG
-from ckpt.cli.synonyms import translate_synonyms
 from ckpt.cli.training_command import flag_name
 from ckpt.errors import suggest
 
 _UNEXPANDED = re.compile(r"\$[\w({@]|`")
+_FlagList = list[tuple[str, list[str]]]  # each flag with the words after it
 
 
-class ClassifiedArgv(NamedTuple):
-    arguments: list[str]  # for the parser
-    unmodelled: list[str]
-    notes: list[str]
-
-
-def classify(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ClassifiedArgv:
-    """An argument `@FILE`, or a file's name in first place, stands for the flags in that file."""
+def classify(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[list[str], RunSpec]:
+    """The arguments for `parser`, and the rest. `@FILE`, or a file's name in first place, stands for its flags."""
     actions = parser._option_string_actions
     files, flags = _split(arguments)
-    result, typed, variables = ClassifiedArgv([], [], []), dict[str, list[str]](), dict[str, str]()
-    asks_for_adapters = any(argument.partition("=")[0] == "--lora-rank" for argument in arguments)
-    for name, words in _translated(flags, actions, asks_for_adapters):
+    parsed, typed, variables = list[str](), dict[str, list[str]](), dict[str, str]()
+    # ckpt's own spelling of the rank turns LoRA on, whatever a trainer's switch says. --lora_rank does not.
+    spec = RunSpec(uses_lora=any(argument.partition("=")[0] == "--lora-rank" for argument in arguments) or None)
+    flags, untranslated = _translated(flags, actions, spec)
+    for name, words in flags:
         if name == "--set":
             variables.update(map(_variable, words or [""]))
             continue
@@ -42,50 +38,47 @@ def classify(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Class
                 raise ValueError(f"{name} has the unexpanded {unexpanded} for its value. Write the value out.")
             typed[name] = values
             if action.nargs == 0 and [word.lower() for word in words[:1]] in (["true"], ["false"]):
-                result.arguments.extend([name] * (words.pop(0).lower() == "true"))
+                parsed.extend([name] * (words.pop(0).lower() == "true"))
             else:
-                result.arguments.extend(_spelled(name, values))
-        elif name and not name.startswith("--"):
-            result.unmodelled.append(name)
-            continue
+                parsed.extend(_spelled(name, values))
         elif name:
             if not ignored_flags.is_ignored(name, words):
                 if hint := suggest(name, actions, cutoff=0.9):
                     raise ValueError(f"Unknown flag {name}.{hint}")
-                result.unmodelled.append(name)
+                spec.unmodelled.append(name)
             count = int(not ignored_flags.is_switch(name))
             words = [] if ignored_flags.takes_list(name) else list(filter(_UNEXPANDED.search, words[count:]))
-        result.arguments.extend(word for word in words if not _UNEXPANDED.search(word))
-        result.unmodelled.extend(filter(_UNEXPANDED.search, words))
+        parsed.extend(word for word in words if not _UNEXPANDED.search(word))
+        spec.unmodelled.extend(filter(_UNEXPANDED.search, words))
+    spec.unmodelled += untranslated
     if variables and not files:
         raise ValueError("--set gives a value to a launch script's variable. Name the script as @FILE, or drop --set.")
     for file in reversed(files):  # a later file wins over an earlier one, and the command line over all
-        found = flags_in(file, parser, typed, variables)
+        found = flags_in(file, parser, typed, spec, variables)
         typed = found.taken | typed
-        result.arguments.extend(word for name, values in found.taken.items() for word in _spelled(name, values))
-        result.unmodelled[:0], result.notes[:0] = found.unmodelled, found.notes
-    return result._replace(unmodelled=list(dict.fromkeys(result.unmodelled)))
+        parsed.extend(word for name, values in found.taken.items() for word in _spelled(name, values))
+        found.spec.unmodelled += spec.unmodelled
+        found.spec.notes += spec.notes
+        spec = found.spec
+    spec.unmodelled = list(dict.fromkeys(spec.unmodelled))
+    return parsed, spec
 
 
-def _translated(
-    flags: Sequence[tuple[str, list[str]]], known: Collection[str], asks_for_adapters: bool
-) -> list[tuple[str, list[str]]]:
-    """Another trainer's flags mean what they would in a file. Ours come last and win, since advice adds them.
-
-    Of the two spellings of the rank, only ours `asks_for_adapters` whatever switch the trainer has for them.
-    """
+def _translated(flags: _FlagList, known: Collection[str], spec: RunSpec) -> tuple[_FlagList, list[str]]:
+    """Like `trainer_flags.translate`. ckpt's own flags come last and win, since its advice is to append them."""
     own = {"", "--set", *known} - SETTABLE_BY_FILE | {"--micro-batch-size", "--seq-length"}
-    own |= {"--lora-rank"} if asks_for_adapters else set()
+    own |= {"--lora-rank"} if spec.uses_lora else set()
     theirs: Flags = {}
     for name, words in flags:
         if name not in own:
             theirs.pop(name, None)  # a repeated flag takes its last place, which decides between opposite switches
             theirs[name] = Flag.of(*words)
-    ours = [(name, list(map(str, flag.variants[0]))) for name, flag in translate_synonyms(theirs, ()).items()]
-    return [*ours, *(flag for flag in flags if flag[0] in own), *[("--adapts", ["yes"])] * asks_for_adapters]
+    unmodelled = trainer_flags.translate(theirs, (), (), spec)
+    ours = [(name, list(map(str, flag.variants[0]))) for name, flag in theirs.items()]
+    return [*ours, *(flag for flag in flags if flag[0] in own)], unmodelled
 
 
-def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str]]]]:
+def _split(arguments: Sequence[str]) -> tuple[list[str], _FlagList]:
     """The files, and each flag with the words up to the next. Words that follow no flag have no name."""
     files, flags = [], [("", list[str]())]
     for position, argument in enumerate(arguments):
@@ -105,11 +98,9 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, list[st
 
 def _spelled(name: str, values: Sequence[str]) -> list[str]:
     """So that no value can be taken for a flag."""
-    return (
-        [f"{name}={values[0]}"]
-        if len(values) == 1
-        else [name, *(f" {one}" if one[:1] == "-" else one for one in values)]
-    )
+    if len(values) == 1:
+        return [f"{name}={values[0]}"]
+    return [name, *(f" {one}" if one[:1] == "-" else one for one in values)]
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt.cli.megatron_launch import note_unmodelled, replicas
+from ckpt.cli.megatron_launch import replicas
 from ckpt.memory.zero_settings import is_enabled, read_config, section
 
 _DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
@@ -20,7 +20,7 @@ def fill_in(args: argparse.Namespace) -> None:
     optimizer = section(config, "optimizer")
     if args.optimizer is None and (kind := optimizer.get("type")) is not None:
         if str(kind).lower() not in ("adam", "adamw"):
-            note_unmodelled(args, f"DeepSpeed's optimizer {kind}")
+            args.spec.unmodelled.append(f"DeepSpeed's optimizer {kind}")
         elif not section(optimizer, "params").get("torch_adam"):
             args.optimizer = "fused-adamw"
 

@@ -7,10 +7,10 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ckpt.cli import ignored_flags, megatron_flags
-from ckpt.cli.launch_script import NO, YES, Flag, Flags, NoTrainingCommand, Script, Word, read_script
+from ckpt.cli import ignored_flags, megatron_flags, trainer_flags
+from ckpt.cli.launch_script import NO, YES, Flag, NoTrainingCommand, Script, Word, read_script
+from ckpt.cli.run_spec import RunSpec
 from ckpt.cli.shell.unknowns import ScriptError, Unknown
-from ckpt.cli.synonyms import translate_synonyms
 from ckpt.errors import PolicyError, suggest
 from ckpt.flags import add_arguments, policy_from_args
 
@@ -28,7 +28,7 @@ SETTABLE_BY_FILE = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) |
     "--accumulate", "--fsdp", "--zero-stage", "--chunk-loss", "--load-in-4bit", "--load-in-8bit", "--lora-rank",
     "--lora-r", "--lora-modules", "--lora-targets", "--lora-target-modules", "--lora-dropout", "--images",
     "--bnb-4bit-use-double-quant", "--use-bnb-nested-quant", "--deepspeed", "--deepspeed-config", "--dtype",
-    "--torch-dtype", "--head", "--in-trainer", "--in-program", "--adapts",
+    "--torch-dtype", "--head",
 }  # fmt: skip
 _OWN_OPTIONS = ("--output", "--plot", "--json", "--target", "--trust-remote-code", "--budget", "--policy", "--kept")
 # Ways to say one thing: any of them on the command line replaces all of them in a file.
@@ -39,44 +39,48 @@ _ALTERNATIVES = (
     {"--load-in-4bit", "--load-in-8bit"},
     {"--data-parallel-size", "--nproc-per-node"},
 )
+# On the command line these add to a file's recompute flags. Any other recompute flag replaces the file's.
+_AMENDING = {"--recompute-method", "--recompute-num-layers", "--recompute-modules", "--distribute-saved-activations"}
 _MAY_HOLD_FLAGS = re.compile(r"ARG|OPT|FLAG|PARAM|EXTRA", re.IGNORECASE)
 _MOST_NAMED = 6
+
+Typed = Mapping[str, Sequence[str]]  # the flags of the command line and of later files, with their values
 
 
 @dataclasses.dataclass
 class FileFlags:
+    spec: RunSpec
     taken: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    unmodelled: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
     unresolved: dict[str, Unknown] = dataclasses.field(default_factory=dict)  # by the flag that depends on it
     reads_arguments: bool = False  # as flags, as "$@" does
 
 
 def flags_in(
-    name: str, parser: argparse.ArgumentParser, typed: Mapping[str, Sequence[str]], variables: Mapping[str, str]
+    name: str, parser: argparse.ArgumentParser, typed: Typed, spec: RunSpec, variables: Mapping[str, str]
 ) -> FileFlags:
-    """`typed` has the flags that win over the file's."""
+    """`typed` and `spec` win over the file. The result's spec has only this file's notes and unmodelled flags."""
     classifier = _FlagClassifier(name, parser, typed)
     try:
         script, cautious = _read_both_ways(name, variables)
     except ScriptError as error:
         raise ValueError(f"{name} {error}. Give the flags themselves, or a model's config with --model.") from None
-    result = classifier.classify(script.flags)
+    result = classifier.classify(script, spec)
     if result.unresolved:
         raise ValueError(_unresolved_message(name, result.unresolved))
-    result.notes += script.notes
+    found = result.spec
+    found.notes += script.notes
     assumed = ["$@"] if result.reads_arguments else []
     if cautious is not None:
-        other = classifier.classify(cautious.flags)
-        assumed += [depends_on.cause for depends_on in other.unresolved.values()]
+        other = classifier.classify(cautious, spec)
+        assumed += [unknown.cause for unknown in other.unresolved.values()]
         assumed += [
             words[0]
             for flag, words in other.taken.items()
             if words != result.taken.get(flag) and words[:1] and words[0][:1] == "$"
         ]
-        assumed += [flag for flag in other.unmodelled if flag not in result.unmodelled and flag.startswith("$")]
+        assumed += [flag for flag in other.spec.unmodelled if flag not in found.unmodelled and flag.startswith("$")]
     if assumed:
-        result.notes.append(f"{name} is read with no value for {_listed(assumed)}. To give one, use --set NAME=VALUE.")
+        found.notes.append(f"{name} is read with no value for {_listed(assumed)}. To give one, use --set NAME=VALUE.")
     return result
 
 
@@ -95,24 +99,20 @@ def _read_both_ways(name: str, variables: Mapping[str, str]) -> tuple[Script, Sc
 
 
 class _FlagClassifier:
-    def __init__(self, file: str, parser: argparse.ArgumentParser, typed: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, file: str, parser: argparse.ArgumentParser, typed: Typed) -> None:
         self.file, self.actions, self.typed = file, parser._option_string_actions, typed
         dests = {self.actions[name].dest for name in typed if name in self.actions}
         self.overridden = {name for name, action in self.actions.items() if action.dest in dests}
         self.overridden.update(*(names for names in _ALTERNATIVES if not names.isdisjoint(typed)))
-        amends = {
-            "--recompute-method",
-            "--recompute-num-layers",
-            "--recompute-modules",
-            "--distribute-saved-activations",
-        }
-        if (_RECOMPUTE - amends).intersection(typed):
+        if (_RECOMPUTE - _AMENDING).intersection(typed):
             is_full = [word.lower() for word in typed.get("--recompute-granularity", ())] == ["full"]
             self.overridden |= _RECOMPUTE - ({"--recompute-method", "--recompute-num-layers"} if is_full else set())
 
-    def classify(self, flags: Flags) -> FileFlags:
-        result, own = FileFlags(), []
-        for name, flag in translate_synonyms(flags, self.typed).items():
+    def classify(self, script: Script, above: RunSpec) -> FileFlags:
+        spec = dataclasses.replace(above, unmodelled=[], notes=[])
+        result, own, flags = FileFlags(spec), [], dict(script.flags)
+        untranslated = trainer_flags.translate(flags, script.programs, self.typed, spec)
+        for name, flag in flags.items():
             action = self.actions.get(name) if name in SETTABLE_BY_FILE else None
             self._note_unknown_words(name, flag, action, result)
             if action is not None:
@@ -120,18 +120,15 @@ class _FlagClassifier:
                     self._take(name, flag, action, result)
             elif name in _OWN_OPTIONS:
                 own.append(name)
-            elif (
-                name
-                and name not in _RECOMPUTE
-                and not all(ignored_flags.is_ignored(name, one) for one in flag.variants)
-            ):
-                result.unmodelled.append(name)  # a plan replaces the recompute flags
-                if len(result.unmodelled) < 100 and (
-                    hint := suggest(name[:100], SETTABLE_BY_FILE - {name}, cutoff=0.9)
-                ):
-                    result.notes.append(f"{self.file} has the unknown flag {name}.{hint}")
+            elif not name or name in _RECOMPUTE:  # `ckpt plan` has no recompute flags, since a plan replaces them
+                continue
+            elif not all(ignored_flags.is_ignored(name, one) for one in flag.variants):
+                spec.unmodelled.append(name)
+                if len(spec.unmodelled) < 100 and (hint := suggest(name[:100], SETTABLE_BY_FILE - {name}, cutoff=0.9)):
+                    spec.notes.append(f"{self.file} has the unknown flag {name}.{hint}")
+        spec.unmodelled += untranslated
         if own:
-            result.notes.append(f"Only the command line sets {_listed(own)}, so that in {self.file} is passed over.")
+            spec.notes.append(f"Only the command line sets {_listed(own)}, so that in {self.file} is passed over.")
         if "--policy" in self.typed:
             self._drop_unusable_recompute_flags(result)
         return result
@@ -139,26 +136,21 @@ class _FlagClassifier:
     def _take(self, name: str, flag: Flag, action: argparse.Action, result: FileFlags) -> None:
         readings = {_values(action, variant) for variant in flag.variants} | (set() if flag.always else {None})
         values = next(iter(readings))
-        depends_on = (
-            flag.depends_on
-            if len(readings) > 1
-            else next((one for one in values or () if not isinstance(one, str)), None)
-        )
-        if depends_on and megatron_flags.may_be_unexpanded(name) and action.nargs != 0:
-            result.taken[name] = [depends_on.cause]
-        elif (
-            depends_on and action.metavar == "FILE" and name not in _RECOMPUTE
-        ):  # as a rule, the script has yet to write it
-            result.unmodelled.append(name)
-        elif depends_on:
-            result.unresolved[name] = depends_on
+        unknown_words = (word for word in values or () if not isinstance(word, str))
+        unknown = flag.depends_on if len(readings) > 1 else next(unknown_words, None)
+        if unknown and megatron_flags.may_be_unexpanded(name) and action.nargs != 0:
+            result.taken[name] = [unknown.cause]
+        elif unknown and action.metavar == "FILE" and name not in _RECOMPUTE:  # the script may write it as it runs
+            result.spec.unmodelled.append(name)
+        elif unknown:
+            result.unresolved[name] = unknown
         elif values is not None:
             words = result.taken[name] = [word for word in values if isinstance(word, str)]
             if action.nargs not in (0, "?", "*") and not any(words):
                 raise ValueError(f"{self.file} leaves {name} with no value. Give {name} on the command line.")
             for before in {_values(action, variant) for variant in flag.replaced[-1:]} - {values, None}:
                 shown = " ".join(word if isinstance(word, str) else word.cause for word in before or ())
-                result.notes.append(f"{name} is given as {shown} and as {' '.join(words)}; the last holds.")
+                result.spec.notes.append(f"{name} is given as {shown} and as {' '.join(words)}; the last holds.")
 
     def _note_unknown_words(self, name: str, flag: Flag, action: argparse.Action | None, result: FileFlags) -> None:
         """An unknown word that is no flag's value may hold any flags."""
@@ -174,17 +166,13 @@ class _FlagClassifier:
                 if word.optional:
                     result.reads_arguments |= word.variable.isdecimal() and not is_list
                 elif not is_list or _MAY_HOLD_FLAGS.search(label):
-                    result.unmodelled.append(label)
+                    result.spec.unmodelled.append(label)
 
     def _drop_unusable_recompute_flags(self, result: FileFlags) -> None:
         """The file's recompute flags would only add a row to those that were asked for."""
         settings = {name: " ".join(words) or True for name, words in result.taken.items() if name in _RECOMPUTE}
         reason = next(
-            (
-                f"they depend on {depends_on.cause}."
-                for name, depends_on in result.unresolved.items()
-                if name in _RECOMPUTE
-            ),
+            (f"they depend on {unknown.cause}." for name, unknown in result.unresolved.items() if name in _RECOMPUTE),
             "",
         )
         try:
@@ -193,7 +181,7 @@ class _FlagClassifier:
         except PolicyError as error:
             reason = reason or str(error)
         if reason:
-            result.notes.append(f"The recompute flags in {self.file} are passed over: {reason}")
+            result.spec.notes.append(f"The recompute flags in {self.file} are passed over: {reason}")
             for name in _RECOMPUTE:
                 result.taken.pop(name, None)
                 result.unresolved.pop(name, None)
@@ -214,12 +202,12 @@ def _values(action: argparse.Action, words: tuple[Word, ...]) -> tuple[Word, ...
 
 def _unresolved_message(file: str, unresolved: Mapping[str, Unknown]) -> str:
     first = next(iter(unresolved.values()))
-    flags = [name for name, depends_on in unresolved.items() if depends_on.cause == first.cause]
+    flags = [name for name, unknown in unresolved.items() if unknown.cause == first.cause]
     holder = first.holder if first.holder != first.variable else ""
     through = f" (through ${holder})" if holder else ""
     variable = first.variable or holder
     remedy = f"give the variable a value, as in --set {variable}=VALUE" if variable else "settle it in the script"
-    others = [depends_on.cause for depends_on in unresolved.values() if depends_on.cause != first.cause]
+    others = [unknown.cause for unknown in unresolved.values() if unknown.cause != first.cause]
     return (
         f"In {file}, {_listed(flags)} depend{'s' * (len(flags) == 1)} on {first.cause}{through}, which is not known. "
         f"Give {flags[0] if len(flags) == 1 else 'those that the run has'} on the command line, or {remedy}."

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import ckpt
-from ckpt.cli import trainer_run, workload_flags
+from ckpt.cli import workload_flags
 from ckpt.models import finetune
 from ckpt.models.hub import HubModel
 from ckpt.models.hub_inputs import Inputs, InputSizes
@@ -30,7 +30,7 @@ class HubRun:
             logging.getLogger(library).setLevel(logging.ERROR)
         if args.owns_process:
             _import_transformers_lean()
-        weights, autocast = trainer_run.precision(args)
+        weights, autocast = args.spec.precision(args)
         self.args, self.target, self.autocast = args, target, _autocast_dtype(autocast, weights, target)
         dtype = getattr(torch, weights) if weights else None
         hub = self.hub = HubModel(
@@ -48,12 +48,12 @@ class HubRun:
         if args.chunk_loss:
             ckpt.chunk_loss(hub.model)
         self.notes, self.unmodelled = hub.assumptions + self.inputs.assumptions, hub.unmodelled + self.inputs.unmodelled
-        if args.in_trainer and not (weights or args.loaded_dtype) and hub.dtype.itemsize == 2:
+        if args.spec.uses_trainer and not (weights or args.loaded_dtype) and hub.dtype.itemsize == 2:
             self.notes.append(
                 "The weights have the config's dtype. If the script loads them in float32, add --dtype float32."
             )
         is_narrowed = args.dtype and hub.dtype.itemsize == 2 and hub.stated_dtype in (None, torch.float32)
-        if is_narrowed and not (self.autocast or under_zero or args.in_trainer):
+        if is_narrowed and not (self.autocast or under_zero or args.spec.uses_trainer):
             self.notes.append(
                 "The weights are in 16 bits. Trainer's --bf16 or --fp16 on float32 weights is --autocast."
             )

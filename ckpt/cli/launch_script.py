@@ -47,7 +47,6 @@ class Flag(NamedTuple):
 
 Flags = dict[str, Flag]  # by name; under "" are the words that follow no flag
 YES, NO = ("true", "yes", "1"), ("false", "no", "0")  # the words that may follow a switch
-PROGRAM = "program"  # under this name are the training program's path and its subcommand
 
 
 class NoTrainingCommand(ScriptError):
@@ -56,6 +55,7 @@ class NoTrainingCommand(ScriptError):
 
 class Script(NamedTuple):
     flags: Flags
+    programs: list[str]  # the path and the subcommand of each command that may be the one that trains
     notes: list[str]
     took_default: bool
 
@@ -90,6 +90,7 @@ class _Reader:
     def __init__(self, name: str, shell: Interpreter) -> None:
         self.name, self.shell, self.state, self.unknowns = name, shell, shell.state, shell.state.unknowns
         self.notes: list[str] = []
+        self.programs: dict[str, None] = {}
         self.has_tasks = False  # whether it asks Slurm for several
         self._of_choice = functools.cache(self._of_choice_anew)
 
@@ -97,7 +98,7 @@ class _Reader:
         text = script_text(path, self.unknowns)
         self.state.allow(len(text))
         if _OPENS_WITH_FLAG.match(_COMMENT.sub("", text)) and not re.search(r"[$`]", _COMMENT.sub("", text)):
-            return Script(self._flags(listed_words(text)), [], False)
+            return Script(self._flags(listed_words(text)), [], [], False)
         self.has_tasks = bool(_SLURM_TASKS.search(text))
         if nodes := _SLURM_NODES.search(text):
             for variable in ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"):
@@ -117,7 +118,7 @@ class _Reader:
             self.notes.append(
                 f"{self.name} takes settings from {unread}, which is not read. It is taken to change no flag."
             )
-        return Script(flags, self.notes, self.state.took_default)
+        return Script(flags, list(self.programs), self.notes, self.state.took_default)
 
     def _of_calls(self, calls: Sequence[TrainingCommand], strays: Sequence[Command]) -> Flags:
         first = calls[0].command
@@ -152,7 +153,7 @@ class _Reader:
         if nodes and "--nproc-per-node" in flags and not any(map(self.unknowns.whole, call.launcher)):
             flags.setdefault("--nnodes", Flag.of(nodes))
         flags |= self._flags([*call.arguments, *more])
-        flags[PROGRAM] = Flag.of(self.unknowns.show(call.program[-200:]))
+        self.programs[self.unknowns.show(call.program[-200:])] = None
         if "--hidden-size" in flags and all(call.command.environment.get(name) == "0" for name in FUSED_ATTENTION):
             flags.setdefault("--attention-backend", Flag.of("unfused"))
         return flags

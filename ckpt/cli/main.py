@@ -35,8 +35,8 @@ def main(words: Sequence[str] | None = None, owns_process: bool = False) -> int:
         if chosen is not None and chosen.get_default("takes_trainer_flags") and "-h" not in arguments:
             from ckpt.cli import argv
 
-            arguments[1:], unmodelled, notes = argv.classify(chosen, arguments[1:])
-            chosen.set_defaults(unmodelled=unmodelled, notes=notes)
+            arguments[1:], spec = argv.classify(chosen, arguments[1:])
+            chosen.set_defaults(spec=spec)
         args = parser.parse_args(arguments)
         args.owns_process = owns_process
         return int(args.run(args))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from ckpt.cli.megatron_flags import MOMENTS, UNMODELLED_OPTIMIZERS
-from ckpt.cli.megatron_launch import launch_from, note_unmodelled, replicas
+from ckpt.cli.megatron_launch import launch_from, replicas
 from ckpt.memory.optimizers import optimizer_maker
 from ckpt.memory.tracer import Job
 from ckpt.models import limits, pipeline, stage
@@ -73,7 +73,7 @@ def _stages(args: argparse.Namespace, launch: Launch) -> list[int]:
     if not stages:
         raise ValueError(f"Pipeline stage {asked[0]} has no layers to recompute. Choose another --pipeline-stage.")
     if stages != asked:
-        note_unmodelled(args, "a pipeline stage with no layers")
+        args.spec.unmodelled.append("a pipeline stage with no layers")
     return stages
 
 
@@ -105,7 +105,7 @@ def _state_layout(args: argparse.Namespace, launch: Launch, notes: list[str]) ->
     """None for an optimizer of torch's."""
     name = args.optimizer or "adam"
     if name in UNMODELLED_OPTIMIZERS:
-        note_unmodelled(args, f"--optimizer {name}")
+        args.spec.unmodelled.append(f"--optimizer {name}")
         name = "adam"
     if name not in MOMENTS:
         if args.use_distributed_optimizer:

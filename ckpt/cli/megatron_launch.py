@@ -18,11 +18,6 @@ _ROUTER_DTYPES = {"fp32": "float32", "fp64": "float64"}
 _LONGEST_PATTERN = 4 * limits.LAYERS
 
 
-def note_unmodelled(args: argparse.Namespace, what: str) -> None:
-    if what not in args.unmodelled:
-        args.unmodelled.append(what)
-
-
 def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: list[str]) -> Launch:
     seq = args.seq_length or args.max_position_embeddings
     needed = {
@@ -32,8 +27,8 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
     }
     if missing := [f"--{name}" for name, value in {**needed, "seq-length": seq}.items() if value is None]:
         raise ValueError(f"Name a model with --model, or give its shape: {', '.join(missing)} missing.")
-    for flag in megatron_flags.unmodelled(args):
-        note_unmodelled(args, flag)
+    unmodelled: list[str] = args.spec.unmodelled
+    unmodelled += megatron_flags.unmodelled(args)
     if args.dtype is None:
         notes.append("With no --bf16 or --fp16 the run is in float32, as in Megatron.")
     if args.num_query_groups and not args.group_query_attention:
@@ -52,15 +47,15 @@ def launch_from(args: argparse.Namespace, batch: int, target: Target, notes: lis
         notes.append("--sequence-parallel is taken to be on: Megatron needs it for experts under tensor parallelism.")
     attention = _attention(args, dtype, target, notes)
     if attention == "unfused" and positions == "alibi":
-        note_unmodelled(args, "ALiBi's bias under unfused attention")
+        unmodelled.append("ALiBi's bias under unfused attention")
     if attention == "unfused" and context_parallel > 1:
-        note_unmodelled(args, "context parallelism under unfused attention")
+        unmodelled.append("context parallelism under unfused attention")
     if args.fsdp > 1 and (args.expert_model_parallel_size or 1) > 1:
-        note_unmodelled(args, "--fsdp with expert parallelism")
+        unmodelled.append("--fsdp with expert parallelism")
     if args.defer_embedding_wgrad_compute and not (args.wgrad_deferral_limit or args.global_batch_size):
-        note_unmodelled(args, "--defer-embedding-wgrad-compute with no --wgrad-deferral-limit or --global-batch-size")
+        unmodelled.append("--defer-embedding-wgrad-compute with no --wgrad-deferral-limit or --global-batch-size")
     if args.defer_embedding_wgrad_compute and args.mtp_num_layers:
-        note_unmodelled(args, "--defer-embedding-wgrad-compute with multi-token prediction")
+        unmodelled.append("--defer-embedding-wgrad-compute with multi-token prediction")
     return Launch(
         layers=args.num_layers,
         hidden=args.hidden_size,
@@ -138,7 +133,7 @@ def _depths(args: argparse.Namespace) -> pipeline.Depths:
     if args.pipeline_model_parallel_layout:
         layout = pipeline.expand_layout(args.pipeline_model_parallel_layout)
         if any("m" in chunk for chunk in layout[:-1]):
-            note_unmodelled(args, "multi-token prediction on a stage of its own")
+            args.spec.unmodelled.append("multi-token prediction on a stage of its own")
         return pipeline.split_by_layout(layout, layers, stages)
     spare = int(args.account_for_embedding_in_pipeline_split), int(args.account_for_loss_in_pipeline_split)
     # Megatron-DeepSpeed balances the layers of the types that this names.
@@ -146,7 +141,7 @@ def _depths(args: argparse.Namespace) -> pipeline.Depths:
         if set(method.removeprefix("type:").split("|")) == {"transformer", "embedding"}:
             spare = 1, 1
         else:
-            note_unmodelled(args, "--pp-partition-method")
+            args.spec.unmodelled.append("--pp-partition-method")
     chunks = args.num_virtual_stages_per_pipeline_rank or 1
     if depth := args.num_layers_per_virtual_pipeline_stage:
         chunks, rest = divmod(layers + sum(spare), depth * stages)
@@ -167,7 +162,7 @@ def _experts(args: argparse.Namespace, ffn: int, notes: list[str]) -> Experts | 
     if top_k > args.num_experts:
         raise ValueError(f"--moe-router-topk {top_k} is more than the {args.num_experts} experts. Change one.")
     if args.moe_token_dispatcher_type == "flex":
-        note_unmodelled(args, "the flex dispatcher's own buffers")
+        args.spec.unmodelled.append("the flex dispatcher's own buffers")
     capacity = args.moe_expert_capacity_factor
     if capacity is None or capacity <= 0:
         load = 1.0
@@ -243,9 +238,9 @@ def _fp8(args: argparse.Namespace, target: Target) -> Fp8 | None:
     recipe = args.fp8_recipe or "delayed"
     copies = 1 if recipe in ("delayed", "tensorwise") and (target.capability or 9) >= 10 else 2
     if recipe == "custom" or args.transformer_impl == "local":
-        note_unmodelled(args, "--fp8-format with a custom recipe or local layers")
+        args.spec.unmodelled.append("--fp8-format with a custom recipe or local layers")
     if args.fp8_param_gather and (copies == 1 or args.dtype in (None, "float32")):
-        note_unmodelled(args, "--fp8-param-gather")
+        args.spec.unmodelled.append("--fp8-param-gather")
     # With --fp8-param-gather the two copies replace the weight's two bytes.
     return Fp8(0 if args.fp8_param_gather else copies, copies_context=recipe == "delayed")
 

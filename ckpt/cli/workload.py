@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -39,11 +40,11 @@ class Workload:
             raise ValueError("ZeRO needs the number of GPUs that it shards over. Add it, as in --data-parallel-size 8.")
         self.hub_run = hub_run or (None if args.model is None else HubRun(args, self.target, bool(self.zero_stage)))
         self.optimizer = None if args.model is None else optimizer_maker(args.optimizer or "adamw")
-        self.notes: list[str] = [*args.notes, *(self.hub_run.notes if self.hub_run else ())]
+        self.notes: list[str] = [*args.spec.notes, *(self.hub_run.notes if self.hub_run else ())]
         self.zero = self._zero()
 
     def changed(self, settings: Mapping[str, Any]) -> Workload:
-        args = argparse.Namespace(**{**vars(self.args), "unmodelled": list(self.args.unmodelled), **settings})
+        args = argparse.Namespace(**{**vars(self.args), "spec": copy.deepcopy(self.args.spec), **settings})
         return Workload(args, self.hub_run if _SAME_MODEL.issuperset(settings) else None)
 
     def jobs(self, batch: int) -> list[Job]:
@@ -87,7 +88,7 @@ class Workload:
     @property
     def unmodelled(self) -> list[str]:
         """What could change the answer. It is complete once jobs have been made."""
-        args, found = self.args, list(self.args.unmodelled)
+        args, found = self.args, list(self.args.spec.unmodelled)
         if self.hub_run is None:
             found += [f"--{name.replace('_', '-')}" for name in workload_flags.FOR_HUB if getattr(args, name)]
         else:

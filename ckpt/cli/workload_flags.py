@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from ckpt.cli import deepspeed_flags, megatron_flags, trainer_run
+from ckpt.cli import deepspeed_flags, megatron_flags
 from ckpt.cli.megatron_launch import launch_from
 from ckpt.cli.shape_flags import positive, positive_or_zero, probability
 from ckpt.memory.optimizer_names import usual_name
@@ -80,7 +80,6 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON and nothing else")
     _define_fine_tuning(parser)
     megatron_flags.define(parser)
-    trainer_run.define(parser)
 
 
 def _define_fine_tuning(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +129,7 @@ def check(args: argparse.Namespace) -> None:
         return
     if flags := [flag for flag in megatron_flags.given(args) if flag in _MEGATRON_ALONE]:
         raise ValueError(f"{flags[0]} describes a Megatron run, and cannot go with --model. Give one of the two.")
-    if not (args.lora_rank or args.adapts) and (args.lora_targets or args.lora_dropout is not None):
+    if not args.lora_rank and args.spec.uses_lora is None and (args.lora_targets or args.lora_dropout is not None):
         raise ValueError("--lora-targets and --lora-dropout have no effect without a rank. Add --lora-rank 16.")
     if args.lora_rank is None and (args.load_in_4bit or args.load_in_8bit):
         raise ValueError(FROZEN)
@@ -143,10 +142,10 @@ def _fill_in(args: argparse.Namespace) -> None:
     """For a Transformers model. DeepSpeed's config needs the number of ranks, and comes before a trainer's defaults."""
     if args.nproc_per_node and args.nnodes is None:
         args.nnodes = 1
-        args.notes.append("The run is taken to have one node. Set --nnodes.")
+        args.spec.notes.append("The run is taken to have one node. Set --nnodes.")
     if args.deepspeed:
         deepspeed_flags.fill_in(args)
-    trainer_run.fill_in(args)
+    args.spec.fill_in(args)
     if args.use_flash_attn:  # Megatron's flag, which other scripts have too
         args.use_flash_attn, args.attention = False, args.attention or "fused"
 
