@@ -92,3 +92,26 @@ def test_a_layers_result_that_the_model_reads_later_is_not_skipped():
     job = job_for(Model(), lambda model: model(x), "h100", None, False, None, None, 1)
     abridged, whole = (Tracer(job, skips_layers).plain.allocated.tolist() for skips_layers in (True, False))
     assert abridged == whole
+
+
+def test_a_model_that_fails_without_a_skipped_layers_side_effect_is_traced_whole():
+    class Noting(toys.Layer):
+        def forward(self, x):
+            ran.append(self)
+            return super().forward(x)
+
+    def step(model):
+        ran.clear()
+        return toys.loss_of(model(toys.batch())) * ran.index(model.layers[3])
+
+    ran = []
+    job = job_for(toys.Net(Noting, depth=8), step, "h100", None, False, None, None, 1)
+    abridged, whole = (Tracer(job, skips_layers).plain.allocated.tolist() for skips_layers in (True, False))
+    assert abridged == whole
+
+
+def test_a_fault_in_filling_in_the_skipped_layers_is_not_hidden(monkeypatch):
+    monkeypatch.setattr("ckpt.memory.tracer.splice", lambda *args: 1 / 0)
+    job = job_for(toys.Net(depth=8), lambda model: model(toys.batch()).sum(), "h100", None, False, None, None, 1)
+    with pytest.raises(ZeroDivisionError):
+        Tracer(job, skips_layers=True).trace(ckpt.Policy())

@@ -76,6 +76,7 @@ class LayerSkipper:
         self.calls: dict[int, Any] = {}  # of the samples' layers
         self.weights: dict[Tensor, Tensor] = {}  # of the skipped layers, each with its like in the sample
         self.samples = [layers[gap.sample] for gap in gaps]
+        self.has_skipped = False
         for gap in gaps:
             for index in range(gap.sample, gap.sample + gap.period):
                 layers[index].register_forward_hook(functools.partial(self._note, index), with_kwargs=True)
@@ -84,11 +85,16 @@ class LayerSkipper:
                 self.weights.update(zip(layers[index].parameters(), layers[like].parameters(), strict=True))
 
     @contextlib.contextmanager
-    def adding_no_hooks(self) -> Iterator[None]:
-        """Transformers collects hidden states by hooks that its forward adds, and a skipped layer would run none."""
+    def running_model(self) -> Iterator[None]:
+        """Around the user's forward or backward. Raises `LayersDiffer` where that relies on a skipped layer."""
         before = _count_hooks(self.samples)
-        yield
-        if _count_hooks(self.samples) != before:
+        try:
+            yield
+        except Exception as error:  # of any type; if skipping is not its cause, the whole trace raises it again
+            if self.has_skipped:
+                raise LayersDiffer from error
+            raise
+        if _count_hooks(self.samples) != before:  # Transformers adds hooks in its forward, to collect hidden states
             raise LayersDiffer
 
     def _note(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -102,6 +108,7 @@ class LayerSkipper:
         with internals.no_torch_function():
             if self.calls.get(like) != _signature([args, kwargs]):
                 raise LayersDiffer
+        self.has_skipped = True
         return tensors_in([args, kwargs])[0]
 
 

@@ -139,17 +139,15 @@ class Tracer:
     def trace(self, policy: Policy | None) -> Trace:
         """A steady step, after a first forward from which the engine learns."""
         kinds, sharded = self._structure_ids, self.job.is_sharded
-        if kinds and policy is not None:
-            gaps = layer_skipping.gaps_in(self.stacks, kinds, policy, sharded)
-            # Beside `LayersDiffer`, the model may raise for want of what the skipped layers would have left.
-            with contextlib.suppress(*[Exception] * bool(gaps)):
+        if kinds and policy is not None and (gaps := layer_skipping.gaps_in(self.stacks, kinds, policy, sharded)):
+            with contextlib.suppress(LayersDiffer):
                 return self._trace(policy, gaps)
         return self._trace(policy, ())
 
     def _trace(self, policy: Policy | None, gaps: Sequence[Gap]) -> Trace:
         with self._simulating(policy) as kernels:
             run = _SimulatedTraining(self.job, self.layers, kernels, gaps)
-            with run.hooks.hooked(), run.restoring_gradients(), run.skipping.adding_no_hooks():
+            with run.hooks.hooked(), run.restoring_gradients():
                 run.step(whole=self._stores_results)
                 if self._stores_results or not run.stored():
                     run.step(whole=True)
@@ -231,15 +229,17 @@ class _SimulatedTraining:
         self.mark(Mark("start"))
         self.log.advance()
         kernels.numbers = None if kernels.is_cuda else self.log.allocate(0, "numbers")
-        losses = [require_loss(job.step(job.model)) for _ in range(job.in_flight)]
+        with self.skipping.running_model():
+            losses = [require_loss(job.step(job.model)) for _ in range(job.in_flight)]
         self.mark(Mark("forward"))
         reached = dict.fromkeys(self._prepare_backward(losses))
         skipped = [weight for weight, like in self.skipping.weights.items() if like in reached]
         kernels.in_backward = True
         if whole:
             self._survey(losses)
-            while losses:
-                dataless.run_backward(losses.pop(0))
+            with self.skipping.running_model():
+                while losses:
+                    dataless.run_backward(losses.pop(0))
             logged = len(self.log.blocks)
             self._allocate_gradients([weight for weight in skipped if weight.grad is None])
             del self.log.blocks[logged:]  # they are logged as copies of the sample's
