@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def policy_from_args(args: Mapping[str, Any] | object) -> Policy:
+    """Read the recompute flags from an argparse namespace, Megatron's included, or from a mapping."""
     given = _read(args)
     if _switch(given, "checkpoint_activations"):
         raise PolicyError("Megatron has removed --checkpoint-activations. Use --recompute full.")
@@ -62,6 +63,9 @@ def policy_from_args(args: Mapping[str, Any] | object) -> Policy:
         policy = dataclasses.replace(policy, distribute=True)
         _check_parallelism(given)
     return policy
+
+
+Policy.from_args = staticmethod(policy_from_args)
 
 
 def _megatron_policy(given: dict[str, Any]) -> Policy | None:

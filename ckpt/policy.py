@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from ckpt.errors import PolicyError, suggest
 from ckpt.sizes import parse_bytes, spell_bytes
@@ -30,6 +30,8 @@ class Policy:
     limit: int | float | None = field(default=None, kw_only=True)  # auto's budget: bytes, or a share of the device
     offload: bool = field(default=False, kw_only=True)
     tile: bool = field(default=False, kw_only=True)
+    # flags.py sets this, since it may return a Plan, which is a subclass. Importing any part of ckpt imports flags.py.
+    from_args: ClassVar[Callable[[object], Policy]]
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS:
@@ -86,13 +88,6 @@ class Policy:
         if not parts:
             raise PolicyError(f"Nothing follows the colon in {text!r}. {_SPELLINGS}")
         return Policy(kind, parts=parts, **options)
-
-    @staticmethod
-    def from_args(args: Mapping[str, Any] | object) -> Policy:
-        """Read the recompute flags from an argparse namespace, Megatron's included, or from a mapping."""
-        from ckpt.flags import policy_from_args  # flags.py builds policies, so it imports this module
-
-        return policy_from_args(args)
 
     @property
     def _options(self) -> str:
