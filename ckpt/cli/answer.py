@@ -1,4 +1,4 @@
-"""The last line of an estimate: the quickest setting that fits, or else the change that would make one fit."""
+"""The last line of an estimate: the quickest policy that fits, or else the change of flags that would make one fit."""
 
 from __future__ import annotations
 

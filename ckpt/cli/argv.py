@@ -1,4 +1,4 @@
-"""Sorting pasted flags into those that a command takes, those that cannot affect memory, and those that might."""
+"""Splitting the command line into ckpt's flags, a trainer's that cannot affect memory, and a trainer's that might."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], _FlagList]:
 
 
 def _spelled(name: str, values: Sequence[str]) -> list[str]:
-    """So that no value can be taken for a flag."""
+    """Write `--name=value`, or pad a value that starts with a dash, so that argparse cannot take it for a flag."""
     if len(values) == 1:
         return [f"{name}={values[0]}"]
     return [name, *(f" {one}" if one[:1] == "-" else one for one in values)]

@@ -65,7 +65,7 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
 
     runs = list(itertools.product(tracers, dict.fromkeys([Policy(), *policies])))
     with workload.failures_in_one_line():
-        # A CPU's kernels are tried for real, on all its threads.
+        # For a CPU target oneDNN's kernels really run, on all threads, and a fork has only one.
         may_fork = args.owns_process and work.target.is_cuda
         summaries = dict(
             zip(runs, forks.run_all([functools.partial(summarize, *run) for run in runs], may_fork), strict=True)
@@ -102,7 +102,7 @@ def _default_policies(tracer: Tracer) -> list[Policy]:
 
 
 def _with_megatrons_meaning(report: Estimate) -> Estimate:
-    """Whoever pasted these flags ran Megatron's selective recompute, which is not the policy of that name."""
+    """Add a finding: in Megatron these flags recompute only attention, which `selective` here does not mean."""
     kernels = {layer.attention for layer in report.layers} - {""}
     if not kernels or any(UNFUSED in kernel for kernel in kernels):
         return report

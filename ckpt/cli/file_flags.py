@@ -1,4 +1,4 @@
-"""Deciding what to do with each flag that a file gives: take it, pass over it, list it as not modelled, or ask."""
+"""Classifying each flag in a file: used, ignored, listed as not modelled, or refused because its value is unknown."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _names_from(define: Callable[[argparse.ArgumentParser], object]) -> frozense
 
 
 _RECOMPUTE = _names_from(add_arguments)
-# All that a file may set. What is asked about the run, what is written and whose code is trusted is the user's to say.
+# A file may only describe the run. Flags such as --target, --output and --trust-remote-code must be typed.
 SETTABLE_BY_FILE = (_names_from(megatron_flags.define) - {"--pipeline-stage"}) | _RECOMPUTE | {
     "--model", "--num-layers", "--encoder-num-layers", "--seq-length", "--encoder-seq-length", "--decoder-seq-length",
     "--image-size", "--micro-batch-size", "--bf16", "--fp16", "--fp32", "--autocast", "--attention", "--optimizer",
@@ -52,7 +52,7 @@ class FileFlags:
     spec: RunSpec
     taken: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     unresolved: dict[str, Unknown] = dataclasses.field(default_factory=dict)  # by the flag that depends on it
-    reads_arguments: bool = False  # as flags, as "$@" does
+    reads_arguments: bool = False  # the script passes its own arguments on as flags, as with "$@"
 
 
 def flags_in(
@@ -85,7 +85,7 @@ def flags_in(
 
 
 def _read_both_ways(name: str, variables: Mapping[str, str]) -> tuple[Script, Script | None]:
-    """With the script's defaults, as in ${TP:-2}; and with none, which tells the defaults that matter."""
+    """Read with defaults such as ${TP:-2}, and again without. The difference shows which defaults matter."""
     run_flags = SETTABLE_BY_FILE | {"--model-name-or-path"}
     try:
         script = read_script(name, run_flags, variables, takes_defaults=True)
@@ -153,7 +153,7 @@ class _FlagClassifier:
                 result.spec.notes.append(f"{name} is given as {shown} and as {' '.join(words)}; the last holds.")
 
     def _note_unknown_words(self, name: str, flag: Flag, action: argparse.Action | None, result: FileFlags) -> None:
-        """An unknown word that is no flag's value may hold any flags."""
+        """An unknown word that is no flag's value, such as $EXTRA_ARGS, may hold any flags. List it."""
         if action is not None:
             count, is_list = int(action.nargs != 0), action.nargs in ("+", "*")
         else:
@@ -169,7 +169,7 @@ class _FlagClassifier:
                     result.spec.unmodelled.append(label)
 
     def _drop_unusable_recompute_flags(self, result: FileFlags) -> None:
-        """The file's recompute flags would only add a row to those that were asked for."""
+        """With --policy, the file's recompute flags only add a row, so bad ones are dropped with a note."""
         settings = {name: " ".join(words) or True for name, words in result.taken.items() if name in _RECOMPUTE}
         reason = next(
             (f"they depend on {unknown.cause}." for name, unknown in result.unresolved.items() if name in _RECOMPUTE),
@@ -188,7 +188,7 @@ class _FlagClassifier:
 
 
 def _values(action: argparse.Action, words: tuple[Word, ...]) -> tuple[Word, ...] | None:
-    """None for a switch that is turned off, as in Transformers' `--bf16 False`."""
+    """The words that are this flag's value. None for a switch that is off, as in Trainer's `--bf16 False`."""
     if action.nargs == 0:
         first = words[0] if words else ""
         if isinstance(first, str):

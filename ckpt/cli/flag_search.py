@@ -1,6 +1,6 @@
-"""The change of flags that would make a run fit. Each change is traced before the next is added.
+"""Searching for the change of flags that would make a run fit. Each change is traced before the next is added.
 
-Changes that train the same on the same devices come first, then adapters and more devices, and a shorter sequence last.
+Changes that keep the training and the devices the same come first, then LoRA and more GPUs, then a shorter sequence.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from ckpt.policy import Policy
 
 _MOST_TRACES = 12
 _LEAST_IMPROVEMENT = 0.995  # a change is taken if it brings the peak below this share
-# Of the limit: the most that states should take on one device, and once they are sharded.
+# The share of the limit that states (weights, gradients, optimizer) should take at most: unsharded, and sharded.
 _STATES_ALONE, _STATES_SHARDED = 0.85, 0.4
 _NF4_BYTES = 0.7  # for each weight, with the scales and the embeddings
 _RANK, _ONE_NODE = 16, 8
-_OPTIONS = "offload", "tile"  # of the policy
+_OPTIONS = "offload", "tile"  # settings that are options of the policy, not flags
 
 Settings = dict[str, Any]  # flags by their names in Python, and the policy's options
 
@@ -48,7 +48,7 @@ class Candidate(NamedTuple):
 
 
 def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = None) -> Candidate | None:
-    """Starts from `policy`, whose summary may be at hand. None if no changes were found that fit."""
+    """Add changes to `policy` until the peak is at most `limit`, or return None. `summary` spares the first trace."""
     start = now = Candidate({}, policy, work, summary or _summary_of_largest_rank(work, policy))
     tried: list[Settings] = []
     taken: list[tuple[Settings, int]] = []  # each with the bytes that it saved
@@ -71,7 +71,7 @@ def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = N
 
 
 def _with(start: Candidate, now: Candidate, settings: Settings) -> Candidate | None:
-    """`start` with these settings, or None if the model cannot take them. The model of `now` is reused if it can be."""
+    """`start` with these settings, or None if the model cannot take them. It reuses `now`'s model where it can."""
     options: Settings = {name: True for name in _OPTIONS if name in settings}
     wanted = {name: getattr(start.work.args, name, None) for name in now.settings} | settings
     changed = {name: value for name, value in wanted.items() if now.settings.get(name, ...) != value}
@@ -145,7 +145,7 @@ def _for_states(now: Candidate, states: int, limit: int) -> Iterator[Settings]:
             yield from [{"load_in_4bit": True, "load_in_8bit": False}] * args.load_in_8bit
             return
         timeline = now.summary.timeline
-        if states / times + timeline.activations + timeline.most_in_a_layer > _STATES_ALONE * limit:  # spares a trace
+        if states / times + timeline.activations + timeline.most_in_a_layer > _STATES_ALONE * limit:  # FSDP alone fails
             yield {"fsdp": times, "offload": True}
         yield {"fsdp": times}
 
@@ -156,7 +156,7 @@ def _for_activations(now: Candidate, states: int, limit: int) -> Iterator[Settin
         yield {"chunk_loss": True}
     if (batch := work.args.micro_batch_size or 1) > 1:
         yield {"micro_batch_size": max(min(batch * (limit - states) // max(now.peak - states, 1), batch - 1), 1)}
-    if work.hub_run is not None:  # Megatron has neither
+    if work.hub_run is not None:  # Megatron has no +offload or +tile
         yield from [{"offload": True}] * (not policy.offload)
         if now.summary.setup.is_long:
             yield from [{"tile": True}] * (not policy.tile)

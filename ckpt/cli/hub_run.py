@@ -24,7 +24,7 @@ from ckpt.simulation.targets import Target
 
 class HubRun:
     def __init__(self, args: argparse.Namespace, target: Target, under_zero: bool) -> None:
-        # Their advice is for those who load weights.
+        # These libraries' warnings are about loading weights, and none are loaded here.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         for library in ("transformers", "bitsandbytes"):
             logging.getLogger(library).setLevel(logging.ERROR)
@@ -65,7 +65,7 @@ class HubRun:
         return self.autocast or self.hub.dtype
 
     def hold_buckets(self, under_ddp: bool) -> None:
-        """DDP's stay allocated for the whole run, as a buffer does."""
+        """Stand in for DDP's gradient buckets with a buffer, since both stay allocated for the whole run."""
         nbytes = sum(weight.nbytes for weight in self.hub.model.parameters() if weight.requires_grad)
         buckets = torch.empty(nbytes, dtype=torch.uint8, device="meta") if under_ddp else None
         self.hub.model.register_buffer("ddp_buckets", buckets, persistent=False)
@@ -91,7 +91,7 @@ class HubRun:
 
 
 def _import_transformers_lean() -> None:
-    """Transformers would import these for its detection losses and for generation, which takes up to a second."""
+    """Hide scipy and sklearn. Transformers imports them for code that is not used here, which takes a second."""
     unused: dict[str, Any] = {name: None for name in ("scipy", "sklearn") if name not in sys.modules}
     sys.modules.update(unused)  # None makes a package look absent
     try:

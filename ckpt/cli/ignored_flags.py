@@ -1,6 +1,6 @@
-"""Trainers' flags that cannot affect a step's memory. A flag that is not recognised here is taken to matter.
+"""Trainers' flags that cannot affect a step's memory. Any other flag that ckpt lacks is listed as not modelled.
 
-A name has to match from end to end: --load is harmless, and --load-in-4bit is not.
+A name has to match from end to end: --load is ignored, and --load-in-4bit is not.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _WITH_VALUE = _names(
     "tiktoken-(pattern|.*special-tokens)",
     "mask-prob short-seq-prob template chat-template-* splits (eos|pad)-token length-column-name label-names",
     "val-(size|dataset) task-name model-(author|revision) truncation-mode *-quant-type system split-dataset-ratio",
-    # How the stock switch checkpoints, which a policy replaces.
+    # Options of the library's own checkpointing, which a policy replaces.
     "(gradient|activation)-checkpointing-kwargs",
     # Evaluation, logs and checkpoints.
     "*-(interval|timeout)-* (eval|evaluation|save|logging)-(iters|steps|strategy|total-limit) *-log-level",
@@ -57,7 +57,7 @@ _SWITCHES = _names(
     "load-from-cache-file no-query-key-layer-scaling",
     "average-tokens-across-devices include-num-input-tokens-seen (bf|fp)16-full-eval ddp-broadcast-buffers",
 )
-# Flags in these families are harmless too, unless they name something that takes memory.
+# Flags in these families are ignored too, unless they name something that takes memory.
 _FAMILIES = _names("(tokenizer|dataloader|dataset|eval|save|ckpt|dist-ckpt|non-persistent|profile|ft)-.+")
 _TAKES_MEMORY = re.compile(
     r"activation|offload|recompute|grad|layer|memory|[0-9]bit|quant|dtype|pack|len|pad|vocab|size"
@@ -73,7 +73,7 @@ def is_ignored(name: str, words: Sequence[object]) -> bool:
 
 
 def is_switch(name: str) -> bool:
-    """Harmless, and known to take no value."""
+    """Whether the flag is ignored and is known to take no value."""
     return is_ignored(name, ()) and not takes_value(name)
 
 

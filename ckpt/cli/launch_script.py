@@ -1,4 +1,4 @@
-"""The flags that a file gives the run: a launch script's training command's, or all that a list of flags holds."""
+"""Finding the flags in a file: those of a launch script's training command, or all of a plain list of flags."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ Word = str | Unknown
 
 class Flag(NamedTuple):
     variants: tuple[tuple[Word, ...], ...]  # the words after it, on each path through the script that has it
-    depends_on: Unknown | None = None  # what decides between the paths
+    depends_on: Unknown | None = None  # the condition that decides between the paths
     always: bool = True  # whether every path has it
     replaced: tuple[tuple[Word, ...], ...] = ()  # its words where it was given before
 
     @staticmethod
     def of(*words: Word) -> Flag:
-        """One that every path gives with these words."""
+        """A flag that has these words whichever branches the script takes."""
         return Flag((words,))
 
 
@@ -61,7 +61,7 @@ class Script(NamedTuple):
 
 
 def listed_words(text: str) -> list[str]:
-    """Of flags that are pasted or listed, with whatever quotes, brackets and commas they came with."""
+    """Split flags that were copied from a script or a Python list, dropping its quotes, brackets and commas."""
     text = re.sub(
         r"""\b\w++\+?=(?=[("'\[]*--|[(\[]\s)|(?<=["']),(?=["'])""", " ", _COMMENT.sub("", text.translate(_QUOTES))
     )
@@ -91,7 +91,7 @@ class _Reader:
         self.name, self.shell, self.state, self.unknowns = name, shell, shell.state, shell.state.unknowns
         self.notes: list[str] = []
         self.programs: dict[str, None] = {}
-        self.has_tasks = False  # whether it asks Slurm for several
+        self.has_tasks = False  # whether the script asks Slurm for several tasks
         self._of_choice = functools.cache(self._of_choice_anew)
 
     def read(self, path: Path, run_flags: Collection[str]) -> Script:
@@ -159,7 +159,7 @@ class _Reader:
         return flags
 
     def _of_fragment(self, commands: Sequence[Command], strays: Sequence[Command]) -> Flags:
-        """Part of a script: lines of flags, and variables that hold flags and that nothing uses."""
+        """For a file with no training command: lines that start with a flag, and unused variables that hold flags."""
         if broken := next((command for command in commands if command.node.has_error), None):
             raise broken.node.refusal()
         words = [word for stray in strays for word in stray.words]
@@ -242,7 +242,7 @@ class _Reader:
 
 
 def _add(flags: Flags, name: str, flag: Flag) -> None:
-    """As in argparse, the last holds."""
+    """Record a flag. As in argparse, a repeated flag replaces the earlier one."""
     if (before := flags.get(name)) is None:
         flags[name] = flag
     elif flag.always and name:

@@ -51,7 +51,7 @@ def main(words: Sequence[str] | None = None, owns_process: bool = False) -> int:
 
 
 def run_process() -> NoReturn:
-    """The collector's passes over torch's and Transformers' modules would take a fifth of an estimate's time."""
+    """The console script. It holds off the garbage collector, which would take a fifth of an estimate's time."""
     gc.set_threshold(2_000_000)
     status = main(owns_process=True)
     gc.freeze()

@@ -19,7 +19,7 @@ def _factor(text: str) -> float:
 
 
 def _count_if_known(text: str) -> int:
-    """0 for one that is given, but not as a number."""
+    """A positive number, or 0 for a value that is not a number, such as `gpu` or `$NNODES`."""
     return positive(text) if text.lstrip("-").isdecimal() else 0
 
 
@@ -129,7 +129,7 @@ _IGNORED = {
         "no-align-grad-reduce no-align-param-gather reset-attention-mask test-mode te-rng-tracker",
     ),
 }
-# These are not modelled, and so close to one that is that they would be taken for slips of the pen.
+# These are not modelled, and are listed so that they are not refused as misspellings of a flag that is.
 _UNMODELLED = {
     **_each({}, "fp4-recipe moe-expert-rank-capacity-factor decoder-num-layers"),
     "fp4-param-gather": _SWITCH,

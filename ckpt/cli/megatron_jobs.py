@@ -102,7 +102,7 @@ def _with_workspaces(target: Target, launch: Launch, index: int) -> Target:
 
 
 def _state_layout(args: argparse.Namespace, launch: Launch, notes: list[str]) -> StateLayout | None:
-    """None for an optimizer of torch's."""
+    """The bytes for each weight in Megatron's optimizer, or None if --optimizer names one from `torch.optim`."""
     name = args.optimizer or "adam"
     if name in UNMODELLED_OPTIMIZERS:
         args.spec.unmodelled.append(f"--optimizer {name}")
@@ -132,7 +132,7 @@ def _state_layout(args: argparse.Namespace, launch: Launch, notes: list[str]) ->
 
 
 def _optimizer_ranks(args: argparse.Namespace, launch: Launch, notes: list[str]) -> tuple[int, int]:
-    """That hold the same dense weights, and the same experts."""
+    """How many ranks the distributed optimizer shards over: for the dense weights, and for the experts."""
     each, expert_group = launch.tensor_parallel * launch.context_parallel, launch.experts.ranks if launch.experts else 1
     least = expert_group // math.gcd(expert_group, each)
     count = replicas(args)

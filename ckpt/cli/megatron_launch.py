@@ -264,7 +264,7 @@ def _attention(args: argparse.Namespace, dtype: str, target: Target, notes: list
 
 
 def _has_float32_softmax(args: argparse.Namespace, seq: int) -> bool:
-    """In unfused attention, where the softmax's own kernel does not take the scores."""
+    """Whether unfused attention computes its softmax in float32, for want of a fused softmax kernel."""
     if args.transformer_impl != "local":
         return not 16 < seq < 16384 or seq % 8 > 0
     widens = args.attention_softmax_in_fp32 or args.apply_query_key_layer_scaling

@@ -28,7 +28,7 @@ _NOT_FOR_MEGATRON = (
 
 
 def run(args: argparse.Namespace, asked: int | None, margin: float) -> int:
-    """With no budget `asked` for, it is the target's memory less the share `margin`."""
+    """`asked` is --budget in bytes. Without it, the budget is the target's memory less the share `margin`."""
     options = Options.of(args.offload, args.tile, args.host_budget)
     work = workload.Workload(args)
     budget = asked or _default_budget(work.target, margin)
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace, asked: int | None, margin: float) -> int:
 
 
 def largest(lowest_peak: Callable[[int], int], budget: int, most: int, start: int = 1, precision: float = 0.0) -> int:
-    """The peak grows with the size, and nearly in a line. If not even 1 fits, 1."""
+    """The largest size up to `most` whose peak fits, or 1. It interpolates, since the peak is nearly linear."""
     peaks = {start: lowest_peak(start)}
     fits, fails = (start, most + 1) if peaks[start] <= budget else (0, start)
     for attempt in itertools.count():
@@ -147,7 +147,7 @@ def _last_line(work: workload.Workload, plan: Plan, batch: int) -> str:
 
 
 def _change_that_fits(work: workload.Workload, budget: int, options: Options) -> str:
-    """A sentence, or nothing. A plan allows for padding and uneven routing, so the change is tried as a plan too."""
+    """A sentence that names flags with which a plan fits, or "". A plan needs more room than `full`, so is tried."""
     limit = budget
     for _ in range(2):
         found = flag_search.find(work, limit, Policy("full", offload=options.offload, tile=options.tile))

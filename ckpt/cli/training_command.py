@@ -1,4 +1,4 @@
-"""Telling a script's training command from its others, and the trainer's flags from its launchers'."""
+"""Finding the training command among a script's commands, and splitting it into launcher, program and arguments."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ class TrainingCommand(NamedTuple):
 
     @property
     def program(self) -> str:
-        """With its subcommand, as in `trl sft`."""
+        """The program's path with its subcommand, as in `trl sft`."""
         path = self.command.words[len(self.launcher)]
         first = "".join(self.arguments[:1])
         return (path if path.endswith(".py") or first.startswith("-") else f"{path} {first}").strip().lower()
 
     def implied_processes(self, has_slurm_tasks: bool) -> str | None:
-        """On each node, where no flag counts them. Some launchers then start one for every GPU that they may use."""
+        """The processes on each node where no flag counts them, or "gpu" if there is one for every visible GPU."""
         launcher, environment = " ".join(self.launcher), self.command.environment
         if listed := re.search(r"deepspeed .*--include[= ][\w.-]+:([\d,]+)( |$)", launcher[:2000]):
             return str(listed[1].count(",") + 1)
@@ -61,7 +61,7 @@ class TrainingCommand(NamedTuple):
 
 
 def flag_name(word: str) -> str:
-    """In the one spelling, or nothing if the word is not a flag."""
+    """`--foo-bar` for a word such as `--Foo_Bar=1`, or "" if the word is not a flag."""
     if not (dashes := FLAG.match(word)):
         return ""
     return "--" + word[dashes.end() :].partition("=")[0].rstrip(":,").lower().replace("_", "-")
@@ -70,7 +70,7 @@ def flag_name(word: str) -> str:
 def training_commands(
     commands: Sequence[Command], unknowns: Unknowns, run_flags: Collection[str]
 ) -> list[TrainingCommand]:
-    """Those that look most like training. There are several in a sweep, or where a condition is unknown."""
+    """The commands that look most like training. There are several in a sweep, or under an unknown condition."""
     ranked: dict[tuple[bool, ...], list[tuple[str, bool, TrainingCommand]]] = {}
     for command in commands:
         words = command.words

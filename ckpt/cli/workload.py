@@ -48,7 +48,7 @@ class Workload:
         return Workload(args, self.hub_run if _SAME_MODEL.issuperset(settings) else None)
 
     def jobs(self, batch: int) -> list[Job]:
-        """One for each rank that may need the most memory."""
+        """A job for each rank that may need the most memory, such as the first and last pipeline stages."""
         args, notes, target = self.args, list(self.notes), self.target
         if self.lacks_bfloat16:
             notes.append(f"{target.name} only emulates bfloat16, and has no fused attention for it. Try --fp16.")
@@ -68,7 +68,7 @@ class Workload:
 
     @property
     def lacks_bfloat16(self) -> bool:
-        """Whether the run computes in it on a card that only emulates it."""
+        """Whether the run computes in bfloat16 on a card that only emulates it."""
         uses_it = self.hub_run.compute_dtype is torch.bfloat16 if self.hub_run else self.args.dtype == "bfloat16"
         return uses_it and (self.target.capability or 8) < 8
 
@@ -87,7 +87,7 @@ class Workload:
 
     @property
     def unmodelled(self) -> list[str]:
-        """What could change the answer. It is complete once jobs have been made."""
+        """The settings that could affect memory and are not in the estimate. `jobs()` may add to them."""
         args, found = self.args, list(self.args.spec.unmodelled)
         if self.hub_run is None:
             found += [f"--{name.replace('_', '-')}" for name in workload_flags.FOR_HUB if getattr(args, name)]
@@ -106,7 +106,7 @@ class Workload:
         return int(self.args.seq_length or default)
 
     def longest_sequence(self, batch: int) -> int:
-        """That the model has positions for, and that can be traced."""
+        """The longest sequence that the model has positions for, and that can be traced."""
         hub = self.hub_run.hub if self.hub_run else None
         if self.hub_run is not None and self.hub_run.inputs.classifies_images:
             raise ValueError(f"{self.args.model} reads images, and has no sequence to lengthen. Use --largest-batch.")
@@ -135,7 +135,7 @@ class Workload:
         return ", ".join(parts + ([f"ZeRO-{self.zero.stage} over {self.zero.ranks}"] if self.zero else []))
 
     def _zero(self) -> Zero | None:
-        """Megatron's own optimizers and pipelines keep their gradients in ways that ZeRO's model does not know."""
+        """None for a Megatron run: its optimizers and pipelines hold gradients in ways that zero.py does not model."""
         args = self.args
         if not self.zero_stage or self.hub_run is None:
             return None
@@ -148,7 +148,7 @@ class Workload:
 
 @contextlib.contextmanager
 def failures_in_one_line() -> Iterator[None]:
-    """A config's values can make any line of a model's forward fail."""
+    """Turn any error into the ValueError that `main` prints, since a bad config can break any line of a forward."""
     try:
         yield
     except ValueError:

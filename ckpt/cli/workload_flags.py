@@ -139,7 +139,7 @@ def check(args: argparse.Namespace) -> None:
 
 
 def _fill_in(args: argparse.Namespace) -> None:
-    """For a Transformers model. DeepSpeed's config needs the number of ranks, and comes before a trainer's defaults."""
+    """Defaults for a Transformers model. DeepSpeed's config needs the number of ranks, and wins over Trainer's."""
     if args.nproc_per_node and args.nnodes is None:
         args.nnodes = 1
         args.spec.notes.append("The run is taken to have one node. Set --nnodes.")
@@ -154,7 +154,7 @@ FROZEN = "Quantized weights cannot be trained, only adapters beside them. Add --
 
 
 def lora_targets(args: argparse.Namespace) -> list[str]:
-    """They may be apart by commas or spaces, or pasted as a list."""
+    """The names in --lora-targets, which may be separated by commas or spaces, or written as a Python list."""
     names = re.findall(r"[^\s,\[\]'\"]+", " ".join(args.lora_targets or ()))
     return ["all-linear"] if not names or names[0].lower() == "all" else names
 

@@ -1,4 +1,4 @@
-"""Putting the policy of `ckpt run` on a model whose own checkpointing has just been switched on."""
+"""Applying the policy of `ckpt run` after the program calls `gradient_checkpointing_enable()` or the like."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import ckpt
 from ckpt.attach import find, switches
 from ckpt.integrations import own_checkpointing
 
-_DONE: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the policy holds by itself if their switch is thrown again
+_DONE: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # these have the policy, and keep it through later calls
 
 
 def after_switch(arguments: Sequence[object], text: str, marker: str) -> None:

@@ -22,7 +22,7 @@ _HIGH_DESCRIPTOR = 100  # scripts take the low ones for their own redirections
 
 
 def exec_with_policy(words: Sequence[str], policy: str) -> NoReturn:
-    with contextlib.suppress(FileNotFoundError):  # a `ckpt run` around this one leaves the last word to it
+    with contextlib.suppress(FileNotFoundError):  # if runs are nested, only the innermost warns of an unused policy
         os.unlink(os.environ.get(hooks.UNUSED, ""))
     descriptor, marker = tempfile.mkstemp(prefix="ckpt-run-")
     os.close(descriptor)
@@ -61,7 +61,10 @@ def replace_process(words: Sequence[str], environment: Mapping[str, str]) -> NoR
 
 
 def _leave_a_watcher(marker: str) -> None:
-    """A command that is not Python, or is killed, cannot speak at its end. The end of a pipe that it holds tells."""
+    """Fork a process that warns of an unused policy when the command ends, even if it is killed or is not Python.
+
+    It blocks on a pipe whose other end the command inherits.
+    """
     reading, held = os.pipe()
     if child := os.fork():
         os.waitpid(child, 0)

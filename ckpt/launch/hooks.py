@@ -1,6 +1,7 @@
 """What each Python process under `ckpt run` loads as it starts. It imports the standard library alone.
 
-When a library with a checkpointing switch is imported, the switch is wrapped. Only when it is thrown is ckpt loaded.
+When a library such as Transformers is imported, its `gradient_checkpointing_enable()` and the like (`_SWITCHES`) are
+wrapped. ckpt itself is imported only when the program calls one of them.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ def start(startup: ModuleType) -> None:
 
 
 def _at_exit(first_process: str | None, marker: str) -> None:
-    """The watcher would say it too, but only after the shell has its prompt back."""
+    """Warn from the command's own process. The watcher in command.py would too, but after the shell's prompt."""
     if first_process == str(os.getpid()):
         say_if_unused(marker)
 

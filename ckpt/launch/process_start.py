@@ -67,7 +67,7 @@ class _Loader:
 
 
 def load_ckpt() -> None:
-    """The copy that started the command, as the command's Python may have none."""
+    """Import the copy of ckpt that started the command, since the command's own Python may have none installed."""
     found = importlib.util.find_spec("ckpt")
     if found and found.origin and not os.path.isdir(os.path.join(os.path.dirname(found.origin), "launch")):
         raise ImportError(f"ckpt run: {found.origin} takes the name of the package ckpt. Rename it.")

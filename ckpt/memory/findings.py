@@ -15,7 +15,7 @@ from ckpt.plans import Plan
 from ckpt.sizes import format_bytes as size
 
 _SAME = 0.97  # a peak above this share of another has not fallen
-# Shares of the peak. States dominate by their own, or by a lower one if no policy could lower the peak.
+# Shares of the peak. States (weights, gradients, optimizer) dominate at the first, or the second if no policy helps.
 _STATES_SHARE, _STATES_SHARE_AT_FLOOR, _FLOOR_SHARE, _LOGITS_SHARE = 0.8, 0.6, 0.95, 0.1
 _ACTIVATIONS_SHARE = 0.2  # of the peak; less than this is not worth a remedy beside the states'
 _WORTH_NAMING = 0.2
@@ -52,7 +52,7 @@ class Evidence:
 
     @property
     def head_bytes(self) -> int:
-        """What the head and the loss add to all that is there after the last layer."""
+        """The peak of the head and the loss, above what is allocated when the last layer returns."""
         head = self.timeline.head
         return max(phase.peak for phase in head) - head[0].allocated if head else 0
 
@@ -141,9 +141,9 @@ def _remedy(evidence: Evidence) -> str:
 
 
 def remedy(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool] | None = None) -> str:
-    """For a peak that is over the limit, or that a policy did not lower. The largest cause comes first.
+    """Advice for a peak that is over the limit, or that a policy did not lower. The largest cause comes first.
 
-    For the leanest plan, `planned_with` says whether it could offload, and tile.
+    After a failed plan, `planned_with` has the planner's `offload` and `tile` options.
     """
     report, place, states = evidence.report, evidence.timeline.place_of_peak, evidence.states
     goal = _SAME * report.peak if limit is None or limit >= report.peak else limit
@@ -176,7 +176,7 @@ def remedy(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool
 
 
 def _for_long_context(evidence: Evidence, planned_with: tuple[bool, bool] | None) -> Iterator[str]:
-    """Each option is named if what it shrinks is a good part of what the states leave of the peak."""
+    """Suggest +offload or +tile, where it would shrink a large part of what the peak holds beside the states."""
     report, timeline, policy = evidence.report, evidence.timeline, evidence.report.policy
     offloads, tiles = planned_with or (policy.offload, policy.tile)
     kept = timeline.head[0].allocated - timeline.phases[0].allocated if timeline.head else 0

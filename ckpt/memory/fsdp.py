@@ -1,4 +1,4 @@
-"""What FSDP2 allocates on one rank, with each layer a unit and the rest in the root, played on an allocation log.
+"""What FSDP2 allocates on one rank, written into an allocation log. Each layer is a unit, and the rest is the root.
 
 It follows `fully_shard` with its defaults. A unit is gathered into a flat buffer and copied out. In the forward that
 buffer lives until the next unit's has arrived. The backward gathers one unit ahead, and a unit's gradients lie in a
@@ -45,7 +45,7 @@ class Buffers:
 
 
 class SimulatedUnit:
-    """The engine gathers and releases it as it would a real one."""
+    """The weights that FSDP2 gathers together. The engine gathers and releases it as it would a real unit."""
 
     peers = None
 
@@ -88,7 +88,7 @@ class SimulatedUnit:
 
 
 class FsdpSharding:
-    """Made inside a simulation, which takes the hook and the units off the model again."""
+    """Make it inside `simulating`, which removes its hook and units from the model on exit."""
 
     def __init__(
         self, model: nn.Module, layers: Sequence[nn.Module], ranks: int, log: AllocationLog, on_cuda: bool
@@ -135,7 +135,7 @@ class FsdpSharding:
             del self.log.marks[-2]
 
     def on_gradient(self, weight: Tensor) -> None:
-        """Leave a weight's gradient where a backward would have."""
+        """Move a gradient that was allocated without a backward from the weight to its shard."""
         if (shard := self.shard_of.get(weight)) is not None and weight.grad is not None:
             weight.grad = None
             self._give_gradient(shard)
@@ -160,7 +160,7 @@ class FsdpSharding:
         self.last_gathered = unit.copy_out()
 
     def _after_model(self, model: nn.Module, args: Any, outputs: Any) -> None:
-        """The root's passes end and begin here, so a loss that is computed outside the model meets neither buffer."""
+        """FSDP2 hooks the model's outputs, so neither flat buffer is alive during a loss outside the model."""
         self._end_forward()
         with internals.no_torch_function():
             for tensor in tensors_in(outputs):

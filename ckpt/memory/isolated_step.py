@@ -1,4 +1,4 @@
-"""Running a user's step so that it leaves no trace on the model, its gradients or the generators."""
+"""Running a user's step for real, and then restoring the model, its gradients and the random generators."""
 
 from __future__ import annotations
 

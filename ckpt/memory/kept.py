@@ -1,4 +1,4 @@
-"""A trace in the terms of a report: what one layer keeps and why, and memory over the step."""
+"""The parts of an estimate that are read off a trace: what one layer keeps and why, and memory over the step."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _POINTS = 400
 
 
 def listing(trace: Trace) -> tuple[Kept, ...]:
-    """Of the first layer among those that keep the commonest number of bytes."""
+    """The tensors that a typical layer keeps: the first layer whose total is the most common one."""
     totals = {layer: sum(block.nbytes for block in blocks) for layer, blocks in sorted(trace.kept.items())}
     if not totals:
         return ()
@@ -58,7 +58,7 @@ def _why(block: Block, saved_for: str | None, is_input: bool, recomputed: bool) 
 
 
 def timeline(trace: Trace) -> dict[str, tuple[float, ...]]:
-    """`time` runs from 0 to 1. Each point is the highest of its run of operators, so the peak is among them."""
+    """Bytes by category, over a `time` from 0 to 1. Each point is its interval's maximum, so the peak shows."""
     total = trace.allocated[trace.start :]
     runs = np.array_split(np.arange(len(total)), min(_POINTS, len(total)))
     points = [int(run[total[run].argmax()]) for run in runs]

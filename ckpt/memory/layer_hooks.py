@@ -25,7 +25,7 @@ _OBJECT_DEPTH = 4
 
 
 def stacks_of(model: nn.Module, layers: Any = None) -> list[find.Stack]:
-    """Those that `layers=` names or `apply` finds, unless the model's policy lies on others. There may be none."""
+    """The stacks that `layers=` names, or else those that `apply` finds or the model's policy is on. May be empty."""
     if layers is not None:
         return find.select_stacks(model, layers)
     attached = [module for module in model.modules() if layer_of(module) is not None]
@@ -45,9 +45,9 @@ class LayerHooks:
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], mark: Callable[[Mark], None]) -> None:
         self.model, self.layers, self.mark = model, layers, mark
         self.names = layer_names(model, layers)
-        self.input: weakref.ref[torch.UntypedStorage] | None = None  # the main one of the latest call
+        self.input: weakref.ref[torch.UntypedStorage] | None = None  # the hidden states of the latest layer call
         self.logits: tuple[torch.Size, torch.dtype] | None = None
-        self.cache = 0
+        self.cache = 0  # bytes that the layers put in a key-value cache, or on themselves
         self.one_sequence = self.is_long = False
         self._results: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._width = 0  # of the last layer's output
@@ -100,7 +100,7 @@ class LayerHooks:
                     self.cache = sum(held.nbytes() for held in self._cached if held not in self._given)
 
     def _after_head(self, module: nn.Module, args: Any, outputs: Any) -> None:
-        """Logits are what comes out, after the layers, wider than they are."""
+        """Note the logits: the largest output of a head or the model that is wider than the last layer's output."""
         if _is_original_forward():
             with internals.no_torch_function():
                 self._results.update(_held_by([outputs]))
@@ -113,7 +113,7 @@ class LayerHooks:
                     self.logits = tensor.shape, tensor.dtype
 
     def stored(self) -> set[torch.UntypedStorage]:
-        """Between two steps: the results of the last that the program still holds, on a module or anywhere else."""
+        """The storages from the last forward that the program may still hold: its outputs, and modules' attributes."""
         attributes = (value for module in self.model.modules() for value in vars(module).values())
         return {*self._results, *_held_by(attributes)}
 
@@ -122,7 +122,7 @@ class LayerHooks:
 
 
 def _is_original_forward() -> bool:
-    """Not a compiler's trace, nor another checkpoint's second forward."""
+    """False while `torch.compile` traces, and during a recompute in the backward."""
     return not torch.compiler.is_compiling() and internals.current_backward() < 0
 
 
@@ -131,7 +131,7 @@ def _hidden_states(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def _held_by(items: Any, depth: int = 0) -> Iterator[torch.UntypedStorage]:
-    """Of the tensors with a history in containers and in objects' attributes."""
+    """The storages of the tensors that have a `grad_fn`, found in containers and in objects' attributes."""
     for item in items:
         if isinstance(item, Tensor):
             if internals.grad_fn_of(item) and is_plain(item):

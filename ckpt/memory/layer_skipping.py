@@ -1,8 +1,8 @@
-"""Tracing a deep stack of like layers by running a few of them.
+"""Tracing a deep stack of identical layers by running only a few of them.
 
-In a run of like layers, a *sample* near its start and a *twin* near its end are really run, with the layers outside
-them. Those in between are skipped: each hands its input on. If the twin then did just what the sample did, so would
-they have, and `splice.py` copies the sample's part of the log in their place. On any doubt the step is traced whole.
+Two of them stand for the rest: a *sample* near the start and a *twin* near the end. Of 32 layers under `selective`, 0,
+1 (the sample), 30 (the twin) and 31 run, and 2 to 29 return their input. If the twin allocates exactly as the sample
+did, `splice.py` copies the sample's part of the log for the others. If not, `LayersDiffer` asks for a whole trace.
 """
 
 from __future__ import annotations
@@ -26,7 +26,10 @@ _INDEX_SUFFIXES = ("idx", "index", "layer_id", "layer_number")  # of attributes 
 
 
 def structure_ids(layers: Sequence[nn.Module]) -> list[int]:
-    """A number for each layer, the same for those that are built alike, share no weight and have no hooks."""
+    """A number for each layer, equal for layers with the same modules, shapes and settings.
+
+    If any layers share a weight or have forward hooks, all the numbers differ.
+    """
     kinds: dict[Any, int] = {}
     weights = [id(weight) for layer in layers for weight in layer.parameters()]
     if len(set(weights)) < len(weights) or _count_hooks(layers):
@@ -46,7 +49,7 @@ def _structure_of(module: nn.Module) -> Any:
 
 
 def gaps_in(stacks: Sequence[Sequence[nn.Module]], kinds: Sequence[int], policy: Policy, sharded: bool) -> list[Gap]:
-    """`kinds` is the `structure_ids` of all their layers."""
+    """The ranges of layers that can be skipped. `kinds` has the `structure_ids` of the layers of all stacks."""
     if policy.kind not in ("none", "selective", "full", "uniform", "block"):
         return []
     period = policy.count or 1 if policy.kind == "uniform" else 1
@@ -60,8 +63,8 @@ def gaps_in(stacks: Sequence[Sequence[nn.Module]], kinds: Sequence[int], policy:
     gaps = []
     for (_, _, keeps_input), members in itertools.groupby(range(len(places)), treatment):
         run = list(members)
-        # The engine drops values earlier in the last layers that keep little. The first differs by its input.
-        # That shows in the second too where a backward works ahead, to gather weights or to reload from the host.
+        # The sample and the twin must be typical layers. The last few are not, as the engine frees their values early.
+        # Nor is the first, or the second where the backward prefetches weights or offloaded tensors.
         tail = period * (EARLY_INPUTS if keeps_input else 1 + policy.offload)  # the last layer offloads nothing
         sample = run[0] + period * (1 + (sharded or policy.offload)) + -places[run[0]][1] % period
         if (count := (run[-1] + 1 - tail - sample) // period - 2) > 0:
@@ -70,11 +73,11 @@ def gaps_in(stacks: Sequence[Sequence[nn.Module]], kinds: Sequence[int], policy:
 
 
 class LayerSkipper:
-    """Made inside a simulation, which gives the layers their calls back."""
+    """Replaces the calls of the layers in `gaps`. Make it inside `simulating`, which restores them on exit."""
 
     def __init__(self, layers: Sequence[nn.Module], gaps: Sequence[Gap]) -> None:
-        self.calls: dict[int, Any] = {}  # of the samples' layers
-        self.weights: dict[Tensor, Tensor] = {}  # of the skipped layers, each with its like in the sample
+        self.calls: dict[int, Any] = {}  # the `_signature` of the arguments of each layer in a sample
+        self.weights: dict[Tensor, Tensor] = {}  # of the skipped layers, each with its match in the sample
         self.samples = [layers[gap.sample] for gap in gaps]
         self.has_skipped = False
         for gap in gaps:

@@ -101,7 +101,7 @@ def measure(
 
 
 def _baseline(timeline: Timeline, spared: Mapping[str, int]) -> findings.Baseline:
-    """With what the policy dropped added back. Running the step with no policy might not fit."""
+    """The figures with no policy, from adding back what the policy dropped. A real run with none might not fit."""
     held: dict[int, int] = {}
     peak = 0
     for phase in timeline.phases:

@@ -79,9 +79,9 @@ class Meter:
 
 @contextlib.contextmanager
 def _letting_gloo_finish() -> Iterator[None]:
-    """The profiler misses a free on one of gloo's threads, so they must let go of a tensor before this thread does.
+    """Run this thread as SCHED_BATCH, so that it does not preempt gloo's threads when it wakes.
 
-    On a busy machine they lose that race when this thread, on waking, takes their core. A batch thread does not.
+    The profiler misses a free on one of those threads, so they must drop their reference to a tensor before this one.
     """
     in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     with contextlib.ExitStack() as undo:
@@ -93,7 +93,7 @@ def _letting_gloo_finish() -> Iterator[None]:
 
 
 def capacity_of(device: torch.device) -> int | None:
-    """What a device at hand has for tensors."""
+    """The bytes that a device of this machine has for tensors, or None if that is not known."""
     if device.type == "cuda":
         return find_target(device).usable
     known = device.type == "cpu" and hasattr(os, "sysconf")

@@ -1,4 +1,4 @@
-"""What the layers under a policy have to say after a step."""
+"""What a report takes from a model's policy after a step: its warnings, and each layer's engine and sizes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ class PolicyState(NamedTuple):
     def of(model: nn.Module) -> PolicyState:
         layers = layers_in(model)
         notices = {code: message for layer in layers for code, message in layer.stack.notices.given.items()}
-        idle = (layer.state.engine == "none" and not layer.stack.controller for layer in layers)  # auto may just fit
+        idle = (
+            layer.state.engine == "none" and not layer.stack.controller for layer in layers
+        )  # auto may need no recompute
         if layers and all(idle) and not notices:
             notices["not-recorded"] = (
                 "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers "

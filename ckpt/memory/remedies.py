@@ -1,4 +1,4 @@
-"""What to do about a peak, in words that leave out whatever the run already does."""
+"""Advice on lowering a peak. It leaves out whatever the run already does."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def for_logits(setup: RunTraits) -> str:
 
 
 def for_states(report: Report, setup: RunTraits) -> str:
-    """To shrink the weights, gradients and optimizer state."""
+    """Advice on shrinking the weights, gradients and optimizer state."""
     if setup.weights != "trained":
         how = "over more devices" if setup.sharded else "with FSDP"
         if setup.weights == "quantized":
@@ -51,7 +51,7 @@ def for_states(report: Report, setup: RunTraits) -> str:
 
 
 def for_activations(setup: RunTraits) -> str:
-    """To shrink what a layer or the head works on."""
+    """Advice on shrinking the activations of a layer or the head."""
     if setup.one_sequence:
         return "Shorten the sequence, or split it over devices with tensor or context parallelism."
     return "Take a smaller micro-batch."

@@ -1,8 +1,8 @@
-"""Filling in an allocation log for the layers that `layer_skipping.py` has skipped.
+"""Filling in an allocation log for the layers that `layer_skipping.py` has skipped, which explains sample and twin.
 
-Each pass over the stack has the sample's stretch of ticks next to the twin's. Copies go between the two. A block of the
-sample's and its like in the twin either die at the same tick, as do all their copies, or one stretch apart, and then
-each copy dies one stretch further on.
+In each forward or backward the log has the sample's ticks next to the twin's, and copies of the sample's go between.
+If a block of the sample and the matching block of the twin are freed at the same tick, so are all their copies. If they
+are freed one layer's ticks apart, each copy is freed that much after the one before.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ class Gap(NamedTuple):
         return self.sample + self.period * (self.count + 1)
 
     def skipped(self) -> Iterator[tuple[int, int]]:
-        """Each layer, with its like in the sample."""
+        """The index of each skipped layer, with that of the matching layer in the sample."""
         return (
             (at, self.sample + (at - self.sample) % self.period) for at in range(self.sample + self.period, self.twin)
         )
 
 
 class _Pass(NamedTuple):
-    """The ticks at which the sample's and the twin's stretches begin. In a backward the twin's is first."""
+    """A forward or backward, as the ticks at which the sample and the twin begin. A backward has the twin first."""
 
     sample: int
     twin: int
@@ -68,13 +68,11 @@ def splice(
         return tick if tick == NEVER else tick + added[bisect.bisect_right(seams, tick)]
 
     def in_copy(each: _Pass, tick: int, number: int) -> int:
-        """For a tick near the sample's stretch. The sample is copy 0."""
+        """The tick in copy `number` that corresponds to a tick in or near the sample. The sample is copy 0."""
         return moved(each.sample) + tick - each.sample + number * each.step
 
     pairs = [(each, *pair) for each in passes for pair in _pairs(log, each, passes)]
-    if any(
-        sample in read_outside for _, sample, _, _ in pairs
-    ):  # as by an auxiliary loss, which would lack the others'
+    if any(sample in read_outside for _, sample, _, _ in pairs):  # an auxiliary loss would lack the skipped layers'
         raise LayersDiffer
     rows: dict[Block | None, list[Block]] = {}  # from the sample's block to the twin's
     ticks = [(born, ends, sample.born, sample.died) for born, sample, _, ends in pairs]
@@ -122,18 +120,14 @@ def _passes(marks: list[tuple[Mark, int]], gap: Gap) -> list[_Pass]:
 
 
 def _pairs(log: AllocationLog, born: _Pass, passes: list[_Pass]) -> Iterator[tuple[Block, Block, _Pass | None]]:
-    """Each block of the sample's, its like in the twin, and the pass in which they die one stretch apart, if any."""
+    """Each block of the sample, the matching one of the twin, and the pass that frees them a layer apart, if any."""
     length = abs(born.step)
     samples, twins = ([block for block in log.blocks if 0 <= block.born - start < length] for start in born)
     if len(samples) != len(twins):
         raise LayersDiffer
     for sample, twin in zip(samples, twins, strict=True):
-        if (sample.nbytes, sample.op, sample.role, sample.born + born.step) != (
-            twin.nbytes,
-            twin.op,
-            twin.role,
-            twin.born,
-        ):
+        is_alike = (sample.nbytes, sample.op, sample.role) == (twin.nbytes, twin.op, twin.role)
+        if not is_alike or sample.born + born.step != twin.born:
             raise LayersDiffer
         near = (each for each in passes if abs(sample.died - each.sample) <= 2 * abs(each.step))
         ends = next((each for each in near if twin.died - sample.died == each.step), None)

@@ -10,14 +10,17 @@ Event = Literal["start", "enter", "exit", "forward", "backward", "done", "optimi
 
 
 class Mark(NamedTuple):
-    """`enter` and `exit` bound a layer's forward, and `backward` and `done` its backward."""
+    """An event in a step. `enter` and `exit` bound a layer's forward, and `backward` and `done` its backward.
+
+    Of the whole step, `forward` is the end of the forward, and `optimizer` the end of the backward.
+    """
 
     event: Event
     layer: int = -1
 
 
 class Phase(NamedTuple):
-    """From a mark to the next."""
+    """The interval from one mark to the next, with its bytes."""
 
     mark: Mark
     allocated: int  # at the mark
@@ -45,7 +48,7 @@ class Timeline:
 
     @property
     def most_in_a_layer(self) -> int:
-        """What one layer's backward adds, at its peak."""
+        """The most bytes that any layer's backward allocates above what it started with."""
         return max((phase.peak - phase.allocated for phase in self.phases if phase.mark.event == "backward"), default=0)
 
     @property

@@ -38,7 +38,7 @@ class ComputeCost(NamedTuple):
     flops: int
 
     def extra_over(self, plain: ComputeCost) -> tuple[float, float]:
-        """In time and in FLOPs, as shares."""
+        """The extra time and the extra FLOPs, as fractions of `plain`'s."""
         return self.seconds / plain.seconds - 1, self.flops / plain.flops - 1 if plain.flops else 0.0
 
 
@@ -78,7 +78,7 @@ class Trace:
         self.work = ComputeCost(sum(log.seconds[self.start : self.end]), sum(log.flops[self.start : self.end]))
 
     def reserved(self) -> int:
-        """By CUDA's caching allocator."""
+        """The most bytes that CUDA's caching allocator would reserve."""
         first = {mark.event: tick for mark, tick in reversed(cast(list[tuple[Mark, int]], self.log.marks))}
         steps = (Ticks(at["start"], at["forward"], at["optimizer"], at["end"]) for at in (first, self.ticks))
         return reserved_for(self.log.blocks, *steps)

@@ -50,7 +50,7 @@ ATTENTION = ("fused", "unfused")
 
 @dataclass(frozen=True)
 class Job:
-    """A step on one device."""
+    """A training step on one device: everything that a trace depends on, except the policy."""
 
     model: nn.Module
     step: StepFunction
@@ -83,19 +83,19 @@ class Job:
 
 class Tracer:
     def __init__(self, job: Job, skips_layers: bool = False) -> None:
-        """If it `skips_layers`, it runs only a few of many like layers where it can. The figures are the same."""
+        """With `skips_layers` it runs only a few of many identical layers, for the same figures: layer_skipping.py."""
         self.job, self.variation = job, Variation()
         self.outcomes = Outcomes(job.target)
-        # A stored result holds its whole graph until a backward frees that, so the first step must then have one.
+        # The first step omits its backward, unless the model stores an output: only a backward frees that one's graph.
         self._stores_results = False
         self.stacks = stacks_of(job.model, job.layers)
         self.layers = [layer for stack in self.stacks for layer in stack]
-        # On a CPU every layer adds its Python numbers to one block.
+        # On a CPU, one block counts the scalar tensors of all layers, so it cannot be copied for the skipped ones.
         can_skip = skips_layers and job.target.is_cuda and job.zero is None and job.in_flight == 1
         self._structure_ids = layer_skipping.structure_ids(self.layers) if can_skip else None
 
     def varied(self, variation: Variation) -> Tracer:
-        """For the same step on other values."""
+        """A tracer for the same step on other data, such as a padded batch or uneven routing to experts."""
         other = Tracer(self.job)
         other.variation, other.outcomes = variation, self.outcomes
         return other
@@ -106,7 +106,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def _simulating(self, policy: Policy | None, engine: str = "auto") -> Iterator[Kernels]:
-        """With no policy, the model's own, as on its first call."""
+        """Simulate the model under `policy`. With None, under a fresh copy of the policy that the model has."""
         job = self.job
         with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention, self.variation) as kernels:
             if (policy or policy_of(job.model)).kind == "auto":
@@ -137,7 +137,7 @@ class Tracer:
                 yield loss, kernels
 
     def trace(self, policy: Policy | None) -> Trace:
-        """A steady step, after a first forward from which the engine learns."""
+        """Trace two steps. The first lets the engine check the layers, and the figures are the second's."""
         kinds, sharded = self._structure_ids, self.job.is_sharded
         if kinds and policy is not None and (gaps := layer_skipping.gaps_in(self.stacks, kinds, policy, sharded)):
             with contextlib.suppress(LayersDiffer):
@@ -157,7 +157,7 @@ class Tracer:
 
 
 def _note_inputs(model: nn.Module, layers: Sequence[nn.Module], kernels: Kernels) -> None:
-    """What the step passes to the model is the batch, even a mask that the step has only just made."""
+    """Treat every tensor that the step passes to the model as batch data, even a mask that it has just made."""
     depth = 0
 
     def enter(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -188,7 +188,7 @@ class _SimulatedTraining:
     def __init__(self, job: Job, layers: Sequence[nn.Module], kernels: Kernels, gaps: Sequence[Gap]) -> None:
         self.job, self.kernels, self.log = job, kernels, kernels.log
         self.gaps, self.skipping = gaps, layer_skipping.LayerSkipper(layers, gaps)
-        self.read_outside: set[Block] = set()  # between and after the layers, in a forward
+        self.read_outside: set[Block] = set()  # blocks that the forward reads between or after the layers
         self.places = {id(weight): place for place, weight in enumerate(job.model.parameters())}
         self.hooks = LayerHooks(job.model, layers, self.mark)
         self.sharding: FsdpSharding | ZeroSharding | None = None
@@ -262,7 +262,7 @@ class _SimulatedTraining:
                 block.role = role
 
     def stored(self) -> list[Block]:
-        """What the steps so far have left allocated, beside the states."""
+        """The blocks that earlier steps left allocated, other than weights, buffers, gradients and optimizer state."""
         tensors = *self.weights, *self.job.model.buffers(), *gradients_of(self.leaves), *state_of(self.optimizer)
         states = _blocks_of(tensors)
         alive = (block for block in self.log.blocks[self.older :] if block.died == NEVER and block.nbytes)
@@ -292,7 +292,7 @@ class _SimulatedTraining:
 
     @contextlib.contextmanager
     def restoring_gradients(self) -> Iterator[None]:
-        """A custom Function takes its arguments past the function mode, so a real tensor may get a gradient."""
+        """Restore every leaf's `.grad`. Custom Functions bypass the simulation, so a real input may get one."""
         try:
             yield
         finally:
@@ -359,5 +359,5 @@ def _blocks_of(tensors: Iterable[Tensor]) -> set[Block]:
 
 
 def _block_in(held: Any) -> Any:
-    """None for a storage that is gone or real."""
+    """The log's block for a simulated storage. None for a storage that is freed or real."""
     return held.lease.block if hasattr(held, "lease") else None

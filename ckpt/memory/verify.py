@@ -53,7 +53,7 @@ def verify(model: nn.Module, step: StepFunction, *, steps: int = 2) -> None:
 
 
 class PlainReference:
-    """What some steps give with no policy, and how far their runs lie apart. The outputs of `layers` are part of it."""
+    """The tensors of some steps with no policy, and how much they vary between runs. It has `layers`' outputs too."""
 
     def __init__(self, model: nn.Module, step: StepFunction, layers: Sequence[str], steps: int = 2) -> None:
         self.model, self.step, self.layers, self.steps = model, step, layers, steps
@@ -74,7 +74,7 @@ class PlainReference:
         """Run under the model's policy. True if all is bit-identical, False if it is within the spread, else raises."""
         isolated = _IsolatedStepWithAttributes(self.model, self.step)
         isolated.generators = self.generators  # other steps may have drawn from them since
-        # Layers that have run will go on from what they learnt, and so may miss what a first call would catch.
+        # Only a layer's first call is checked, so compare both the policy as it stands and a fresh copy of it.
         has_run = any(layer.path != "none" for layer in status(self.model).layers)
         identical = self._compare(isolated) if has_run else True
         with renewed(self.model):  # a copy, so that the real first call is still checked
@@ -96,7 +96,7 @@ class PlainReference:
         return not any(distances.values())
 
     def _beyond_rounding(self, distances: dict[Key, float]) -> dict[Key, float]:
-        """A gradient that is zero in theory, as a key's bias has, is all rounding. It is held to the others' size."""
+        """Zero the distances that rounding explains. A gradient near 0, like a key bias's, uses the largest norm."""
         floats = {key for key, tensor in self.expected.items() if tensor.is_floating_point()}
         tolerance = _SPREADS * max(torch.finfo(self.expected[key].dtype).eps for key in floats) ** 0.5
         gradients = {key for key in floats if key.what.startswith("gradient")}
@@ -105,7 +105,7 @@ class PlainReference:
         return {key: 0 if distance <= allowed.get(key, 0) else distance for key, distance in distances.items()}
 
     def _distances(self, isolated: _IsolatedStepWithAttributes) -> dict[Key, float]:
-        """Infinite for what only one of the runs has."""
+        """Run the steps, and give each tensor's distance from the reference: infinite if only one run has it."""
         distances = dict.fromkeys(self.expected, math.inf)
 
         def measure(key: Key, tensor: Tensor) -> None:
@@ -160,9 +160,9 @@ def _distance(one: Tensor, other: Tensor) -> float:
 
 
 class _IsolatedStepWithAttributes(IsolatedStep):
-    """Also rewinds the attributes of tensors. bitsandbytes keeps an 8-bit weight's scales there until its first call.
+    """Also restores tensors' attributes, where bitsandbytes keeps an 8-bit weight's scales until its first call.
 
-    A trial rewinds what its module holds, so this one is of a holder, with the model and those attributes.
+    `IsolatedStep` restores what a module holds, so it is given a module that holds the model and those attributes.
     """
 
     def __init__(self, model: nn.Module, step: StepFunction) -> None:

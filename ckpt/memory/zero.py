@@ -1,8 +1,8 @@
-"""What DeepSpeed's ZeRO allocates on one rank, played on an allocation log. It follows DeepSpeed 0.20.
+"""What DeepSpeed's ZeRO allocates on one rank, written into an allocation log. It follows DeepSpeed 0.20.
 
 Every stage gives the optimizer a flat float32 copy of this rank's share of the trainable weights. Gradients are copied
 into a bucket, which is reduced whenever it is full: after the backward in stage 1, and during it in stages 2 and 3.
-Stage 3 shards the weights too; `zero_gathers.py` has when they are whole.
+Stage 3 shards the weights too; `zero_gathers.py` simulates their gathering.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _NORM_BYTES = 8  # a gradient's norm is taken of a float64 copy
 
 
 class ZeroSharding:
-    """Made inside a simulation, which takes the hooks off the model again."""
+    """Make it inside `simulating`, which removes its hooks from the model on exit."""
 
     def __init__(self, model: nn.Module, zero: Zero, accumulate: bool, log: AllocationLog, on_cuda: bool) -> None:
         self.zero, self.accumulate, self.log = zero, accumulate, log
@@ -75,7 +75,7 @@ class ZeroSharding:
                 self._add_to_bucket(weight)
 
     def _shard_weights(self) -> None:
-        """Small weights are whole beside their shards, in the last of `shards`."""
+        """Replace each weight by its shard. ZeRO-3 also keeps small weights whole: the last of `shards`."""
         weights, self.shards = self.shards, []
         for weight in weights:
             self.shards.append(weight.new_empty(self.share_of(weight)))
@@ -127,7 +127,7 @@ class ZeroSharding:
 
 
 class _ZeroOptimizer:
-    """It has as much of an optimizer as a trace uses."""
+    """DeepSpeed's step around the user's optimizer, with only the attributes that the tracer uses."""
 
     def __init__(self, sharding: ZeroSharding, make: MakeOptimizer | None) -> None:
         self.sharding = sharding
@@ -186,7 +186,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def _groups(shares: Sequence[int], zero: Zero) -> list[int]:
-    """Stage 3 steps a part of its share at a time."""
+    """The sizes of the optimizer's flat groups. Stage 3 cuts its share at `sub_group_size`, and steps each alone."""
     sizes: dict[int, int] = collections.defaultdict(int)
     index = 0
     for share in shares:

@@ -1,8 +1,8 @@
-"""When ZeRO-3 has each weight whole.
+"""When ZeRO-3 gathers and releases each weight.
 
 DeepSpeed notes the order in which one step visits the modules: their forwards, their reruns and their backwards. In
 later steps each visit gathers the module's own weights, and starts to gather some of those that come next. After the
-visit a weight is released, unless it is needed again soon. As that looks ahead, it is played once the step is over.
+visit a weight is released, unless it is needed again soon. That looks ahead, so it is simulated after the step.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from ckpt.simulation.allocation_log import AllocationLog, Block
 class _Weight:
     numel: int
     nbytes: int
-    stays: bool
+    stays: bool  # it is below `param_persistence_threshold`, and is never released
     users: int = 0  # the visits that are under way
     wanted_at: int = -1  # the last visit that has asked for it
     whole: Block | None = None

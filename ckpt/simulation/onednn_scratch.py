@@ -20,7 +20,7 @@ from ckpt.simulation.roofline import Extent, extents_in
 _ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 _MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "mv", "addmv")
 _MEASURED = frozenset((_ATTENTION, f"{_ATTENTION}_backward", *(f"aten::{name}" for name in _MATMULS)))
-# What a trial may cost. Counts and not a clock, so that an estimate is the same each time.
+# The largest call that is run. Counts and not a clock, so that an estimate is the same each time.
 MOST_FLOPS, MOST_BYTES = 2**32, 64 * 2**20
 # For the blocks that one thread packs, which are sized to stay in its cache.
 _PER_THREAD = 2 * 2**20
@@ -36,7 +36,7 @@ def applies(info: OpInfo, args: Any) -> bool:
 
 
 def scratch_of(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any, flops: int) -> int | None:
-    """For a call with an Extent in place of each tensor. None if it cannot be tried."""
+    """The scratch bytes of a call that has an Extent in place of each tensor. None if it cannot be run here."""
     if flops > MOST_FLOPS or sum(max(x.nbytes, _span(x)) for x in extents_in([args, kwargs, result])) > MOST_BYTES:
         return None
     settings = tuple(get() for get, _ in backends.KERNEL_SETTINGS)
@@ -44,7 +44,7 @@ def scratch_of(info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any, flo
 
 
 def bound(info: OpInfo, args: Any, result: Any) -> int:
-    """Beyond the formula. A matmul may pack both operands and sum in float32; attention may pack keys and values."""
+    """An upper bound on the scratch beyond scratch.py's formula: packed operands, and a matmul's float32 sums."""
     if info.name.startswith(_ATTENTION):
         packed = sum(x.nbytes for x in args[1:3]) if info.name == _ATTENTION else 0
     else:

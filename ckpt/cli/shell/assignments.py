@@ -34,7 +34,7 @@ class Assignments:
         self.state.assign(name, self.value_of(node), name in self.state.given and reads_itself(node))
 
     def value_of(self, node: Node) -> Value:
-        """That the variable will have."""
+        """The value that the variable will have after this assignment."""
         if node.has_error:
             return self.unknowns.mark(Unknown(f"{node.excerpt} on {node.line}"))
         name, (target, sign, *nodes) = name_in(node), node.children

@@ -36,7 +36,7 @@ _SETS_WATCHED = re.compile(rf"\b({'|'.join(_WATCHED)})=(\w*(?:,\d+)*)")
 class Command(NamedTuple):
     words: tuple[str, ...]
     node: Node
-    depends_on: Unknown | None  # why the script may not run it
+    depends_on: Unknown | None  # the condition that decides whether the script runs it
     after_exit: str  # the line on which the script has already stopped, if it has
     environment: dict[str, str]  # those of `_WATCHED` that are set as it starts
 
@@ -223,7 +223,7 @@ class Commands:
             self.state.fork(None, lambda: self._run_text(str(text), f"line {{}} of {name}"), label="return")
 
     def _is_the_projects(self, path: Path) -> bool:
-        """A file elsewhere sets up the machine that trains, which this one need not be."""
+        """Whether a sourced file is in the project. One elsewhere belongs to the training machine, and is not read."""
         return os.path.isfile(path) and any(map(path.resolve().is_relative_to, self._folders))
 
     def _nested(self, text: str, node: Node) -> None:

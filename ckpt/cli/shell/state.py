@@ -62,7 +62,7 @@ class State:
         self.allowed += _STEPS_PER_CHARACTER * characters
 
     def spend(self, steps: int = 1, characters: int = 0) -> None:
-        """All work is paid for here, so that it grows no faster than the file."""
+        """Charge work to a budget that is linear in the file's size, so that no script can keep the reader busy."""
         self.steps -= steps + characters // _CHARACTERS_PER_STEP
         if self.steps < 0:
             raise ScriptError("takes too much work to follow: a loop, a function or a value in it keeps growing")
@@ -72,7 +72,7 @@ class State:
         return self._variables.get(name)
 
     def read(self, name: str) -> Value:
-        """What the script has not set comes from its environment."""
+        """A variable's value. One that the script has not set comes from the environment, and so is unknown."""
         if (value := self.get(name)) is not None:
             self.spend(0 if isinstance(value, str) else len(value) // 10, len(value))
             return value
@@ -95,7 +95,7 @@ class State:
         self._variables[name] = value
 
     def assign(self, name: str, value: Value, extends: bool = False) -> None:
-        """The user's value for a variable stands, though the script may build on it."""
+        """Set a variable, unless --set gives it. With `extends`, as in `ARGS+=x`, the script builds on that value."""
         if name in self.given and not extends:
             return
         if isinstance(value, str) and (unknown := self.unknowns.whole(value)):
@@ -104,7 +104,7 @@ class State:
         self.set(name, value)
 
     def passed(self, arguments: Sequence[str]) -> Sequence[str]:
-        """Less the script's own arguments that the user has given no value."""
+        """The arguments, without the trailing `$N` to which --set has given no value."""
         count = len(arguments)
         while count and self.is_unset_argument(arguments[count - 1]):
             count -= 1
@@ -127,15 +127,15 @@ class State:
 
     @property
     def depends_on(self) -> Unknown | None:
-        """Why the script may not come this way."""
+        """The unknown condition that decides whether the script reaches this point, if there is one."""
         return next((scope.depends_on for scope in reversed(self._scopes) if scope.depends_on), None)
 
     def pending(self, label: str) -> Unknown | None:
-        """Why the script may have left the innermost scope with this label."""
+        """The unknown condition under which a jump such as `break` has left the innermost scope with this label."""
         return next(scope.depends_on for scope in reversed(self._scopes) if scope.label == label)
 
     def fork(self, depends_on: Unknown | None, *bodies: Body, label: str = "") -> None:
-        """Follow each body from the present state, and go on with what is common to their ends."""
+        """Run each body from the present state, and merge their variables. One that differs becomes an unknown."""
         layers = self._variables.maps
         self._scopes.append(scope := _Scope(label, len(layers), depends_on))
         self._last_condition = depends_on or self._last_condition
@@ -163,7 +163,7 @@ class State:
             raise DeadEnd
 
     def subshell(self, body: Body) -> None:
-        """Only its status and its output last."""
+        """Run the body, and discard what it assigns, except its exit status and its output."""
         self._variables.maps.insert(0, {})
         with contextlib.suppress(DeadEnd):
             self.fork(None, body, label="exit")

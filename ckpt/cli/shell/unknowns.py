@@ -37,7 +37,7 @@ class Unknown:
 
     @property
     def derived(self) -> Unknown:
-        """For whatever is computed from this."""
+        """The unknown result of a computation on this value: it has the same cause, and no options."""
         return Unknown(self.cause, self.variable)
 
 
@@ -61,7 +61,7 @@ class Unknowns:
         return mark
 
     def whole(self, text: str) -> Unknown | None:
-        """If the text is one mark and nothing else."""
+        """The unknown that the text stands for, if the text is one mark and nothing else."""
         return self._by_mark.get(text)
 
     def within(self, *texts: str) -> Unknown | None:
@@ -72,7 +72,7 @@ class Unknowns:
         return bool(FLAG.match(word.lstrip())) or not self._with_flags.isdisjoint(MARK.findall(word))
 
     def possible_words(self, words: Iterable[str]) -> set[str]:
-        """These, and those of their options."""
+        """These words, and every word that a mark in them may stand for."""
         found, waiting = set[str](), list(words)
         while waiting:
             if (word := waiting.pop()) not in found:

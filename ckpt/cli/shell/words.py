@@ -52,7 +52,7 @@ class Words:
         self.arithmetic = Arithmetic(state)
 
     def fields(self, nodes: Iterable[Node]) -> list[str]:
-        """As a command's arguments."""
+        """Expand and split words, as bash does for a command's arguments."""
         separators = self.state.get("IFS")
         separators = separators if isinstance(separators, str) and not self.unknowns.within(separators) else " \t\n"
         to_break = dict.fromkeys(map(ord, separators), "\0")
@@ -68,7 +68,7 @@ class Words:
         return fields
 
     def text(self, nodes: Sequence[Node], escape: Callable[[str], str] = str) -> str:
-        """As an assignment's value. For a pattern, `escape` makes what is quoted stand for itself."""
+        """Expand words with no splitting, as in an assignment. For a pattern, `escape` protects the quoted parts."""
         return "".join(escape(text) if kind is _Kind.QUOTED else text for text, kind in self._pieces(nodes))
 
     def here_document(self, body: Node) -> str:
