@@ -21,9 +21,7 @@ def line(work: Workload, reports: Sequence[Estimate], traced: Mapping[Policy, Su
     limit = reports[0].limit
     if limit is None:
         lowest = min(reports, key=lambda report: (report.peak, report.extra_time))
-        return (
-            f"{work.target.name} has no set memory. The lowest peak is under: {_flags_or_code_for(lowest.policy, work)}"
-        )
+        return f"{work.target.name} has no set memory. The lowest peak is under: {_how_to_apply(lowest.policy, work)}"
     text = _quickest(work, reports, limit) or _change(work, traced, limit)
     if work.unmodelled:
         return f"Whether it fits is unknown, for what is not modelled. Leaving that out: {text[0].lower()}{text[1:]}"
@@ -40,7 +38,7 @@ def _quickest(work: Workload, reports: Sequence[Estimate], limit: int) -> str | 
         return f"It fits with no recompute{setting}: --recompute none"
     if best.policy == "selective" and work.hub_run is None:
         setting += " (ckpt's selective; Megatron's own drops less)"
-    return f"The quickest that fits{setting}: {_flags_or_code_for(best.policy, work)}"
+    return f"The quickest that fits{setting}: {_how_to_apply(best.policy, work)}"
 
 
 def _change(work: Workload, traced: Mapping[Policy, Summary], limit: int) -> str:
@@ -58,7 +56,7 @@ def _change(work: Workload, traced: Mapping[Policy, Summary], limit: int) -> str
     return f"None of these fits. This would, at a peak of {format_bytes(found.peak)}{setting}: {flags}"
 
 
-def _flags_or_code_for(policy: Policy, work: Workload) -> str:
+def _how_to_apply(policy: Policy, work: Workload) -> str:
     if policy.kind == "plan":
         return f"--recompute-plan {work.args.recompute_plan}"
     in_megatron = policy.kind in ("full", "uniform", "block") and not (policy.offload or policy.tile)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpt.cli import findings
-from ckpt.cli.console import print_table
+from ckpt.cli.console import print_findings, print_table
 from ckpt.sizes import format_bytes
 
 _HEADINGS = (
@@ -27,7 +26,7 @@ def show(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
         print("\nwithin spread: a kernel here adds in no fixed order, and two plain runs differ as much.")
     if rows[0]["step_seconds"] is None:
         print("\nno time: the bytes are those of CUDA's allocator, but the software GPU runs no kernel to time.")
-    findings.show(rows)
+    print_findings(rows)
 
 
 def _cells(row: Mapping[str, Any]) -> list[str]:

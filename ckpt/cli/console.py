@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,7 +15,7 @@ _WIDTH = 100
 
 
 def printable(text: str) -> str:
-    """One line."""
+    """The text on one line, with control characters escaped."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in " ".join(text.split()))
 
 
@@ -33,3 +35,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: Se
     # A narrow terminal should wrap the table's lines, not cut its numbers short.
     console.width = max(console.width, console.measure(table, options=console.options.update_width(500)).maximum)
     console.print(table)
+
+
+def print_findings(reports: Iterable[Mapping[str, Any]]) -> None:
+    """A finding that several policies share is printed once, with the numbers of the one that peaks lowest."""
+    by_code = collections.defaultdict(list)
+    for report in reports:
+        for finding in report["findings"]:
+            by_code[finding["code"]].append((report["peak"], report["policy"], finding["message"]))
+    for code, having in by_code.items():
+        _, best, message = min(having, key=lambda found: found[0])
+        policies = ", ".join(policy for _, policy, _ in having)
+        print()
+        print_paragraph(f"{code} ({policies}): {f'Under {best}: ' * (len(having) > 1)}{message}", "  ")

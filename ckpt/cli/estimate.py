@@ -67,9 +67,8 @@ def _estimate(args: argparse.Namespace, asked: list[Policy], flagged: Policy) ->
     with workload.failures_in_one_line():
         # For a CPU target oneDNN's kernels really run, on all threads, and a fork has only one.
         may_fork = args.owns_process and work.target.is_cuda
-        summaries = dict(
-            zip(runs, forks.run_all([functools.partial(summarize, *run) for run in runs], may_fork), strict=True)
-        )
+        tasks = [functools.partial(summarize, *run) for run in runs]
+        summaries = dict(zip(runs, forks.run_all(tasks, may_fork), strict=True))
     fullest = {policy: max(tracers, key=lambda tracer: summaries[tracer, policy].timeline.peak) for policy in policies}
     traced = {policy: summaries[tracer, policy] for policy, tracer in fullest.items()}
     reports = [traced[policy].report(summaries[tracer, Policy()]) for policy, tracer in fullest.items()]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from ckpt.cli import findings
-from ckpt.cli.console import print_paragraph, print_table, printable
+from ckpt.cli.console import print_findings, print_paragraph, print_table, printable
 from ckpt.memory.report import Estimate
 from ckpt.sizes import format_bytes as size
 
+_HEADINGS = (
+    "policy", "activations", "peak\nallocated", "peak\nreserved", "nvidia-smi", "host", "extra time\npredicted", "fits"
+)  # fmt: skip
 _BARELY = (
     "barely: the tensors fit, but the allocator's segments may not. Set PYTORCH_ALLOC_CONF=expandable_segments:True."
 )
@@ -23,28 +24,20 @@ def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> No
     if first.unmodelled:
         print_paragraph(first.describe_unmodelled(), "  ")
         print()
-    headings = [
-        "policy",
-        "activations",
-        "peak\nallocated",
-        "peak\nreserved",
-        "nvidia-smi",
-        "host",
-        "extra time\npredicted",
-        "fits",
-    ]
     rows = [_row(report) for report in reports]
-    shown = [index for index in range(len(headings)) if any(row[index] for row in rows)]
-    print_table([headings[index] for index in shown], ([row[index] for index in shown] for row in rows))
+    shown = [index for index in range(len(_HEADINGS)) if any(row[index] for row in rows)]
+    print_table([_HEADINGS[index] for index in shown], ([row[index] for index in shown] for row in rows))
     print()
     for report in reports:
         print_paragraph(f"{report.policy}: {report.describe_peak()}", "  ")
     if any("barely" in row for row in rows):
         print_paragraph(_BARELY, "  ")
-    findings.show(report.to_dict() for report in reports)
-    for assumption, policies in _by_policy((text, report) for report in reports for text in report.assumptions).items():
+    print_findings(report.to_dict() for report in reports)
+    for assumption in dict.fromkeys(text for report in reports for text in report.assumptions):
+        policies = [str(report.policy) for report in reports for text in report.assumptions if text == assumption]
+        which = "" if len(policies) == len(reports) else f" ({', '.join(policies)})"
         print()
-        print_paragraph(f"Note{'' if len(policies) == len(reports) else f' ({_names(policies)})'}: {assumption}", "  ")
+        print_paragraph(f"Note{which}: {assumption}", "  ")
     for report in reports if list_kept else ():
         _show_kept(report)
 
@@ -62,14 +55,3 @@ def _show_kept(report: Estimate) -> None:
         for item in report.kept
     )
     print_table(["module", "operator", "shape", "bytes", "why"], rows, left=(0, 1, 2, 4))
-
-
-def _by_policy(pairs: Iterable[tuple[str, Estimate]]) -> dict[str, list[Estimate]]:
-    grouped = collections.defaultdict(list)
-    for key, report in pairs:
-        grouped[key].append(report)
-    return grouped
-
-
-def _names(reports: Sequence[Estimate]) -> str:
-    return ", ".join(str(report.policy) for report in reports)

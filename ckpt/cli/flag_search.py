@@ -91,15 +91,13 @@ def _summary_of_largest_rank(work: Workload, policy: Policy) -> Summary:
 
 
 def _candidates(now: Candidate, limit: int) -> Iterator[Settings]:
-    work, timeline, held = now.work, now.summary.timeline, now.summary.figures
+    work, run, timeline, held = now.work, now.work.hub_run, now.summary.timeline, now.summary.figures
     states = held.parameters + held.gradients + held.optimizer
     if work.lacks_bfloat16:  # and so has no fused attention
         yield {"autocast": "float16"} if work.args.autocast else {"dtype": "float16"}
-    elif work.hub_run and not (
-        work.hub_run.hub.stated_dtype or work.hub_run.hub.quantization or work.args.dtype or work.hub_run.autocast
-    ):
+    elif run and not (run.hub.stated_dtype or run.hub.quantization or work.args.dtype or run.autocast):
         yield {"dtype": "bfloat16" if (work.target.capability or 8) >= 8 else "float16"}
-    is_plain_adamw = work.hub_run is not None and work.args.optimizer in (None, "adamw")
+    is_plain_adamw = run is not None and work.args.optimizer in (None, "adamw")
     if is_plain_adamw and timeline.place_of_peak == "the optimizer's step" and states < limit:
         yield {"optimizer": "fused-adamw"}
     if timeline.floor > limit and states > _STATES_SHARDED * limit:

@@ -131,10 +131,8 @@ class _Reader:
             )
         more = [word for stray in strays for word in stray.words]
         lines = " and ".join(list(dict.fromkeys(call.command.node.line for call in calls))[:3])
-        depends_on = next(
-            (call.command.depends_on for call in calls if call.command.depends_on and call.command.depends_on.variable),
-            None,
-        )
+        conditions = (call.command.depends_on for call in calls)
+        depends_on = next((unknown for unknown in conditions if unknown and unknown.variable), None)
         depends_on = depends_on or Unknown(f"which of the {len(calls)} training commands, on {lines}, is meant")
         return self._either(depends_on, [self._of_call(call, more) for call in calls])
 

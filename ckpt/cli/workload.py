@@ -30,9 +30,9 @@ class Workload:
         """`hub_run` is the model, if it has been built."""
         self.args, self.target = args, find_target(args.target)
         self.deepspeed = read_config(args.deepspeed if args.model else None)
-        stage = (
-            section(self.deepspeed, "zero_optimization").get("stage") if args.zero_stage is None else args.zero_stage
-        )
+        stage = args.zero_stage
+        if stage is None:
+            stage = section(self.deepspeed, "zero_optimization").get("stage")
         self.zero_stage = stage or None
         if self.zero_stage and args.fsdp > 1:
             raise ValueError("ZeRO and --fsdp are two ways to shard. Give ZeRO's ranks with --data-parallel-size.")

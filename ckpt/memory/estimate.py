@@ -70,7 +70,6 @@ def job_for(
 
 def zero_for(model: nn.Module, stage: int | None, ranks: int | None, config: Config | None) -> Zero | None:
     settings = getattr(model, "config", None)
-    hidden = getattr(settings, "hidden_size", None) or getattr(
-        getattr(settings, "text_config", None), "hidden_size", None
-    )
+    text = getattr(settings, "text_config", None)
+    hidden = getattr(settings, "hidden_size", None) or getattr(text, "hidden_size", None)
     return zero_from(stage, ranks, config, hidden)

@@ -120,7 +120,7 @@ def _peak_elsewhere(evidence: Evidence) -> str | None:
     return (
         f"{report.policy} keeps {size(plain.activations - report.activations)} less than no policy, but the peak is "
         f"{size(report.peak)} against {size(plain.peak)}, since it lies in {evidence.timeline.place_of_peak}. "
-        + _remedy(evidence)
+        + remedy(evidence, evidence.limit)
     )
 
 
@@ -132,12 +132,8 @@ def _does_not_fit(evidence: Evidence) -> str | None:
     place = evidence.timeline.place_of_peak if peak == report.peak else "the first step's forward, which is checked"
     return (
         f"The peak of {size(peak)}, in {place}, is {size(peak - limit)} over "
-        f"the {size(limit)} that {report.device} leaves for tensors. " + _remedy(evidence)
+        f"the {size(limit)} that {report.device} leaves for tensors. " + remedy(evidence, limit)
     )
-
-
-def _remedy(evidence: Evidence) -> str:
-    return remedy(evidence, evidence.limit)
 
 
 def remedy(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool] | None = None) -> str:

@@ -57,7 +57,7 @@ class PlainReference:
 
     def __init__(self, model: nn.Module, step: StepFunction, layers: Sequence[str], steps: int = 2) -> None:
         self.model, self.step, self.layers, self.steps = model, step, layers, steps
-        isolated = _IsolatedStepWithAttributes(model, step)
+        isolated = _VerifiedStep(model, step)
         self.generators = isolated.generators
         self.norms: dict[Key, float] = {}
         self.expected: dict[Key, Tensor] = {}
@@ -72,7 +72,7 @@ class PlainReference:
 
     def compare(self) -> bool:
         """Run under the model's policy. True if all is bit-identical, False if it is within the spread, else raises."""
-        isolated = _IsolatedStepWithAttributes(self.model, self.step)
+        isolated = _VerifiedStep(self.model, self.step)
         isolated.generators = self.generators  # other steps may have drawn from them since
         # Only a layer's first call is checked, so compare both the policy as it stands and a fresh copy of it.
         has_run = any(layer.path != "none" for layer in status(self.model).layers)
@@ -80,7 +80,7 @@ class PlainReference:
         with renewed(self.model):  # a copy, so that the real first call is still checked
             return self._compare(isolated) and identical
 
-    def _compare(self, isolated: _IsolatedStepWithAttributes) -> bool:
+    def _compare(self, isolated: _VerifiedStep) -> bool:
         distances = self._distances(isolated)
         is_tiled = any(layer.tiles for layer in status(self.model).layers)
         excesses = self._beyond_rounding(distances) if is_tiled else distances
@@ -104,7 +104,7 @@ class PlainReference:
         allowed = {key: tolerance * max(self.norms[key], floor * (key in gradients)) for key in floats}
         return {key: 0 if distance <= allowed.get(key, 0) else distance for key, distance in distances.items()}
 
-    def _distances(self, isolated: _IsolatedStepWithAttributes) -> dict[Key, float]:
+    def _distances(self, isolated: _VerifiedStep) -> dict[Key, float]:
         """Run the steps, and give each tensor's distance from the reference: infinite if only one run has it."""
         distances = dict.fromkeys(self.expected, math.inf)
 
@@ -115,7 +115,7 @@ class PlainReference:
         _run(isolated, self.layers, self.steps, measure)
         return distances
 
-    def _add_plain_run(self, isolated: _IsolatedStepWithAttributes) -> None:
+    def _add_plain_run(self, isolated: _VerifiedStep) -> None:
         with renewed(self.model), suspended(self.model):
             distances = self._distances(isolated)
         loss = Key(1, *_LOSS)
@@ -159,7 +159,7 @@ def _distance(one: Tensor, other: Tensor) -> float:
     return _norm(one - other)
 
 
-class _IsolatedStepWithAttributes(IsolatedStep):
+class _VerifiedStep(IsolatedStep):
     """Also restores tensors' attributes, where bitsandbytes keeps an 8-bit weight's scales until its first call.
 
     `IsolatedStep` restores what a module holds, so it is given a module that holds the model and those attributes.
@@ -183,9 +183,7 @@ class _IsolatedStepWithAttributes(IsolatedStep):
             yield
 
 
-def _run(
-    isolated: _IsolatedStepWithAttributes, layers: Sequence[str], steps: int, take: Callable[[Key, Tensor], None]
-) -> None:
+def _run(isolated: _VerifiedStep, layers: Sequence[str], steps: int, take: Callable[[Key, Tensor], None]) -> None:
     with isolated.running():
         for number in range(1, steps + 1):
             tensors = _one_step(isolated, layers)
@@ -193,7 +191,7 @@ def _run(
                 take(Key(number, place, what), tensors.pop((place, what)))
 
 
-def _one_step(isolated: _IsolatedStepWithAttributes, layers: Sequence[str]) -> dict[tuple[str, str], Tensor]:
+def _one_step(isolated: _VerifiedStep, layers: Sequence[str]) -> dict[tuple[str, str], Tensor]:
     tensors: dict[tuple[str, str], Tensor] = {}
     model = isolated.subject
 
