@@ -33,7 +33,7 @@ def cannot_run(family: str, device: torch.device) -> str | None:
         if not importlib.util.find_spec(package):
             return f"{package} is not installed"
     if family != "torch" and device.type == "cpu":
-        return "Triton needs CUDA; tests/test_triton_kernels.py runs these kernels on the software GPU"
+        return "Triton needs CUDA; tests/integrations/test_triton_kernels.py runs these kernels on the software GPU"
     return None
 
 

@@ -17,7 +17,7 @@ from benchmarks.gpu_parts import Cases
 
 ROOT = Path(__file__).parent.parent.parent
 SECONDS = 440
-_MODELS = ["tests/test_architectures.py", "tests/test_operators.py"]
+_MODELS = ["tests/engine/test_architectures.py", "tests/engine/test_operators.py"]
 _RANKS = ["tests/ranks"]
 SHARES = {
     "tests": ["tests", *(f"--ignore={path}" for path in _MODELS + _RANKS)],
@@ -61,5 +61,5 @@ def cases(share: str, device: torch.device) -> Cases:
         workers = ["-n", "8"] if importlib.util.find_spec("xdist") else []
         return {"pytest": functools.partial(run_pytest, ["-m", "gpu", *SHARES[share], *workers])}
     if share == "tests":
-        return {"pytest": functools.partial(run_pytest, ["tests/test_measure.py", "-k", "counted_by_hand"])}
+        return {"pytest": functools.partial(run_pytest, ["tests/memory/test_measure.py", "-k", "counted_by_hand"])}
     return {"pytest": lambda: {"skipped": "the dry run starts pytest only once, in the part `tests`"}}

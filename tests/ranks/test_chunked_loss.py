@@ -8,8 +8,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import ckpt
 from tests import toys
+from tests.attach.test_chunk_loss_promises import batch, llama
 from tests.ranks import layouts
-from tests.test_chunk_loss_promises import batch, llama
 
 
 def gradients(layout, chunked):

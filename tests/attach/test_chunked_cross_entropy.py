@@ -10,7 +10,7 @@ from torch import nn
 
 import ckpt
 from tests import toys
-from tests.test_chunk_loss_promises import SHAPE, VOCABULARY, WIDTH, assert_close_training, batch
+from tests.attach.test_chunk_loss_promises import SHAPE, VOCABULARY, WIDTH, assert_close_training, batch
 
 
 class Tied(nn.Module):

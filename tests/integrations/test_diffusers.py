@@ -9,7 +9,7 @@ from diffusers.hooks import apply_group_offloading
 
 import ckpt
 from tests import toys
-from tests.test_switches import layer_calls
+from tests.attach.test_switches import layer_calls
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 

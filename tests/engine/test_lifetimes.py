@@ -59,7 +59,7 @@ for module in model.modules():
 model(batch())
 print(len(made) > 20, sum(ref() is not None for ref in made))
 """
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parent.parent)
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[2])
     assert printed.split() == ["True", "0"]
 
 

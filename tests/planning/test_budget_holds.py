@@ -15,7 +15,7 @@ from ckpt.engine import outcome
 from ckpt.sizes import format_bytes
 from tests import budgets, toys
 from tests.budgets import Run, peaks_of
-from tests.test_plan import llama, planner_for
+from tests.planning.test_plan import llama, planner_for
 from tests.toys import Net, batch, long, loss_of
 
 
@@ -261,7 +261,7 @@ def test_a_plan_applies_to_a_model_with_no_stack():
 
 
 def test_text_from_a_plans_file_reaches_messages_without_control_codes(tmp_path):
-    stored = json.loads((Path(__file__).parent / "stored" / "plan-v1.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "stored" / "plan-v1.json").read_text())
     stored["model"] = stored["target"] = stored["layers"][0]["name"] = "Net\x1b[2J\n"
     (file := tmp_path / "plan.json").write_text(json.dumps(stored))
     with pytest.raises(ckpt.PolicyError) as other_model:

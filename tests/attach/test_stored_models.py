@@ -55,7 +55,7 @@ STORED = {
 
 
 def load(name):
-    return torch.load(Path(__file__).parent / "stored" / f"model-{name}.pt", weights_only=False)
+    return torch.load(Path(__file__).parents[1] / "stored" / f"model-{name}.pt", weights_only=False)
 
 
 def step(model):
@@ -147,7 +147,7 @@ EQUAL_TO_ROUNDING = ("tile", "chunk-loss")
 
 
 def load_lm(name):
-    return torch.load(Path(__file__).parent / "stored" / "0abadc5" / f"{name}.pt", weights_only=False)
+    return torch.load(Path(__file__).parents[1] / "stored" / "0abadc5" / f"{name}.pt", weights_only=False)
 
 
 def plain_copy(model):

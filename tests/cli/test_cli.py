@@ -10,7 +10,7 @@ import pytest
 
 from ckpt.cli.main import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SMALL = ["bench", "--num-layers", "4", "--hidden-size", "64", "--seq-length", "64", "--steps", "1", "--device", "cpu"]
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import ckpt
 from ckpt.simulation.targets import find_target
-from tests.test_estimate import kept_by
+from tests.memory.test_estimate import kept_by
 
 MIB, GIB = 2**20, 2**30
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests import commands, toys
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 UNUSED = "ckpt run: no model switched checkpointing on"
 # It knows nothing of ckpt. The profiler tells the bytes that each forward leaves allocated.
 TRAIN = """

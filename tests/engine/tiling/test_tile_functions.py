@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import ckpt
 from tests import tiles, toys
-from tests.test_tile import net_with, peak_above_states
+from tests.engine.tiling.test_tile import net_with, peak_above_states
 from tests.tiles import no_dropout, small_tiles  # noqa: F401 (fixtures)
 from tests.toys import Layer, Net
 

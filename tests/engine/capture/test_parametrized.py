@@ -8,7 +8,7 @@ import torch
 
 import ckpt
 from tests import budgets, toys
-from tests.test_switches import on
+from tests.attach.test_switches import on
 
 RUN = budgets.Run("mixtral", layers=3, tokens=16, config={"num_local_experts": 8})
 

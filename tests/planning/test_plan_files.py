@@ -15,7 +15,7 @@ from tests.commands import assert_refused, config_file, estimate, output_of, run
 from tests.tiles import no_dropout  # noqa: F401
 from tests.toys import Net, batch, loss_of
 
-STORED = Path(__file__).parent / "stored" / "plan-v1.json"  # of Net(depth=8), with every kind of choice
+STORED = Path(__file__).parents[1] / "stored" / "plan-v1.json"  # of Net(depth=8), with every kind of choice
 
 
 def step(model):

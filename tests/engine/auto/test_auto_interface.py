@@ -17,7 +17,7 @@ from ckpt.attach.forward import layers_in
 from ckpt.compat import frames
 from tests import compiled, toys
 from tests.budgets import peaks_of
-from tests.test_auto import budget_for, flops_of, toy_step
+from tests.engine.auto.test_auto import budget_for, flops_of, toy_step
 from tests.toys import Net, loss_of
 
 
