@@ -1,1 +1,1 @@
-"""Recording a layer's forward, choosing what to keep, and rebuilding the rest. docs/engine.md has the rules."""
+"""Recording a layer's forward, choosing what to keep, and rebuilding the rest. See docs/internals/engine.md."""

@@ -1,4 +1,4 @@
-"""A CUDA device that runs no kernel, on which the real CUDA build of torch runs. See docs/software-gpu.md.
+"""A CUDA device that runs no kernel, on which the real CUDA build of torch runs. See docs/internals/software-gpu.md.
 
     python -m ckpt.software_gpu --target h100 python train.py
 

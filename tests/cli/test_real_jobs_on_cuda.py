@@ -13,7 +13,7 @@ pytestmark = needs_the_build
 QUICK = ("1B, all weights, autocast", "Mixtral, 4 layers")
 
 LONGEST = "8B, LoRA, 524,288 tokens"
-MISSES = pytest.mark.xfail(strict=True, reason="reserved memory is predicted 7% low; see docs/evidence.md")
+MISSES = pytest.mark.xfail(strict=True, reason="reserved memory is predicted 7% low; see docs/estimating/evidence.md")
 OTHERS = [toys.long((name,)) for name in CASES if name not in (*QUICK, LONGEST)]
 
 
