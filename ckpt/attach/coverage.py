@@ -17,7 +17,7 @@ from torch import nn
 
 from ckpt.attach import find
 from ckpt.compat import frames, internals
-from ckpt.engine.auto.outside import activations_and_weights
+from ckpt.engine.auto.head_memory import activations_and_weights
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import Stack
 from ckpt.integrations import own_checkpointing

@@ -14,7 +14,7 @@ from ckpt.attach import forward, heads
 from ckpt.attach.deferred_logits import DeferredLogits, Formula, Rows, computed, is_deferred
 from ckpt.compat import internals
 from ckpt.engine import entry
-from ckpt.engine.auto import outside
+from ckpt.engine.auto import head_memory
 from ckpt.errors import RecomputeWarning
 
 _CHUNKS = 8  # at least
@@ -94,7 +94,7 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
     else:
         total = _by_chunks(head, formula, targets, ignore_index, size)
     if first_node is not None:
-        outside.declare(total, first_node, 4 * size * logits.blank.shape[-1])  # one chunk's logits, in float32
+        head_memory.declare(total, first_node, 4 * size * logits.blank.shape[-1])  # one chunk's logits, in float32
     return total
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckpt.compat import internals
-from ckpt.engine import outcome
+from ckpt.engine import call_status
 from ckpt.engine.capture import fused_modules
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Storages
-from ckpt.engine.ending import Ending
+from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph import storage
 from ckpt.engine.layer import EARLY_INPUTS, Layer
 from ckpt.engine.offload.offloader import Choose, offloader_for
@@ -72,15 +72,15 @@ class LayerCall:
             self.offloader = offloader_for(layer, storages, group, self.inputs, offloads) if stack.host else None
         self.recorder = self._recorder(due, sees_operators)
 
-    def run(self, at_end: Callable[[Ending], None] | None = None) -> Any:
+    def run(self, at_end: Callable[[Finalizer], None] | None = None) -> Any:
         recording = self.recording
         try:
             outputs = self.recorder.run(self.forward, self.args, self.kwargs)
             with internals.no_torch_function(), Unwatched():
-                ending = Ending(self.layer, self.module, self.recorder, self.rerun, self.inner_units, self.inputs)
+                ending = Finalizer(self.layer, self.module, self.recorder, self.rerun, self.inner_units, self.inputs)
                 ending.run(storage.tensors_in(outputs), self.handed_over, self.offloader)
                 ending.tiling = self.tiled.outcome if self.tiled else None
-                outcome.report(self.layer, self.recorder, ending)
+                call_status.report(self.layer, self.recorder, ending)
                 recording.release(ending.handles + ending.others)
                 if at_end is not None:
                     at_end(ending)
@@ -97,7 +97,7 @@ class LayerCall:
         with internals.no_torch_function():
             main = next((tensor for tensor in inputs_of(self.args, self.kwargs) if tensor.is_floating_point()), None)
         if self.gathers or (main is not None and wrappers.local_of(main) is not main):
-            outcome.warn_of_no_tiles(layer, DISTRIBUTED)
+            call_status.warn_of_no_tiles(layer, DISTRIBUTED)
         elif (tokens := tokens_in(main)) is not None:
             return TiledForward(layer.name, forward, tokens, layer.stack.tile_rules)
         return None

@@ -18,7 +18,7 @@ from ckpt.compat import distributed, self_check
 from ckpt.engine.diagnostics import LastCall, Notices, Path, log_change
 from ckpt.engine.offload.arena import Host
 from ckpt.engine.parallel.agreement import require_agreement
-from ckpt.engine.parallel.turns import Places
+from ckpt.engine.parallel.shared_weight_buffers import Places
 from ckpt.engine.partition.partitioners import Placements
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.handover import Handover, Output

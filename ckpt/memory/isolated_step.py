@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ckpt.compat import distributed, internals
 from ckpt.engine.graph.storage import is_plain, layout_of
 from ckpt.engine.runtime.generators import Generators
-from ckpt.engine.runtime.live import steps_undone
+from ckpt.engine.runtime.pending_residuals import steps_undone
 from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.memory.survey import nodes_behind
 

@@ -90,7 +90,7 @@ def _hull(graph: LayerGraph) -> list[Point]:
 
 def _cut(graph: LayerGraph, seconds_per_byte: float) -> int:
     steps = [
-        cut.Step([*members(reads)], [*members(makes)], round(16 * seconds / seconds_per_byte))
+        cut.Edge([*members(reads)], [*members(makes)], round(16 * seconds / seconds_per_byte))
         for reads, makes, seconds, _ in graph.operators
     ]
     prices = {value: 16 * size for value, size in enumerate(graph.sizes)}

@@ -11,7 +11,7 @@ import transformers as hf
 from torch import nn
 
 import ckpt
-from ckpt.engine import outcome
+from ckpt.engine import call_status
 from ckpt.sizes import format_bytes
 from tests import budgets, toys
 from tests.budgets import Run, peaks_of
@@ -62,14 +62,14 @@ def test_a_plan_on_a_batch_with_no_padding_holds_with_padding_and_late_changes(p
 def test_a_name_in_a_plan_means_the_same_tensor_in_the_real_run(family, monkeypatch):
     """Names count a module's operators, so one more cast in the simulation would shift all the later ones."""
     experts = {"num_local_experts": 2, "experts_implementation": "eager"} if family == "mixtral" else {}
-    run, report, found = Run(family, layers=2, precision="autocast", config=experts), outcome.report, {}
+    run, report, found = Run(family, layers=2, precision="autocast", config=experts), call_status.report, {}
 
     def note(layer, recorder, ending):
         saved = (value for value in recorder.recording.graph.values if value.saved and value.name)
         found.setdefault(layer.index, {value.name: value.nbytes for value in saved})
         report(layer, recorder, ending)
 
-    monkeypatch.setattr(outcome, "report", note)
+    monkeypatch.setattr(call_status, "report", note)
     model, step = run.build(), run.step(run.batch(padding=3))
     ckpt.estimate(ckpt.apply(model, "selective"), step, target="cpu")
     simulated = found.pop(0)

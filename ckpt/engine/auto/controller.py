@@ -20,17 +20,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckpt.compat import backends, frames, internals
-from ckpt.engine.auto import last_resorts, outside, ranking, shortfall
+from ckpt.engine.auto import head_memory, offload_and_tile, ranking, shortfall
 from ckpt.engine.auto.forecast import Batch, Forecast, Needs, Observed
 from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.ranking import Ranking, RankingPartitioner
-from ckpt.engine.auto.run import Run
+from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.auto.sizing import sizes_of
 from ckpt.engine.auto.states import trainable_bytes
 from ckpt.engine.call import LayerCall, inputs_of
 from ckpt.engine.diagnostics import LastCall, Path
-from ckpt.engine.ending import Ending
+from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.parallel import units
@@ -56,7 +56,7 @@ class Controller:
         self._tiled_forecasts: weakref.WeakKeyDictionary[Stack, Forecast] = weakref.WeakKeyDictionary()
         self._rankings: dict[int, Ranking] = {}
         self._known_needs: dict[Hashable, tuple[Needs, Needs]] = {}
-        self._last: Run | None = None
+        self._last: ForwardPass | None = None
         self._count = 0  # of runs
         self._most_waiting = 0  # runs through one stack, as in DPO or a pipeline
         self._left_over = 0  # the last step's logits, which the program may hold until this forward returns
@@ -91,7 +91,7 @@ class Controller:
             holds = run.is_foreseen and run.has_room and not reruns and layer.index not in run.forecast.communicating
             run.could_keep_less |= holds
             partitioner = RankingPartitioner(state.ranking or ranking.UNRANKED, holds, state.stale, self._rankings)
-            offloads = last_resorts.offloads_for(self.memory, run, layer)
+            offloads = offload_and_tile.offloads_for(self.memory, run, layer)
             call = LayerCall(layer, module, forward, args, kwargs, broken, partitioner, offloads, run.is_tiled)
             outputs = call.run(functools.partial(self._after_layer, run, partitioner))
         run.spans.append(range(first, internals.nodes_created()))
@@ -110,7 +110,7 @@ class Controller:
 
     # --- The start of a run
 
-    def _run_of(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Run:
+    def _run_of(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> ForwardPass:
         last = self._last
         if last is not None:
             if last.stack is layer.stack and last.index < layer.index and not last.is_done:
@@ -123,7 +123,7 @@ class Controller:
             self._last = self._begin(layer, module, [*map(local_of, inputs_of(args, kwargs))])
         return self._last
 
-    def _begin(self, layer: Layer, module: nn.Module, inputs: list[Tensor]) -> Run:
+    def _begin(self, layer: Layer, module: nn.Module, inputs: list[Tensor]) -> ForwardPass:
         memory, main = self.memory, inputs[0] if inputs else next(module.parameters())
         self._count += 1
         memory.modules.add(module)
@@ -132,11 +132,11 @@ class Controller:
         kind = main.dtype, ranks, module.training, memory.trainable, backends.autocast_state()
         batch = Batch(kind, (main.numel(),) if main.is_nested or not main.ndim else tuple(main.shape))
         forecast = self._forecasts.setdefault(layer.stack, Forecast())
-        run = Run(layer.stack, forecast, batch, main)
+        run = ForwardPass(layer.stack, forecast, batch, main)
         if layer.stack.policy.tile and tokens_in(main) is not None:
             tiled = self._tiled_forecasts.setdefault(layer.stack, Forecast())
-            if last_resorts.must_tile(memory, run, tiled):
-                run = Run(layer.stack, forecast := tiled, batch, main)
+            if offload_and_tile.must_tile(memory, run, tiled):
+                run = ForwardPass(layer.stack, forecast := tiled, batch, main)
                 run.is_tiled, run.plain_from = True, math.inf
         if layer.stack.tiles_norms != run.is_tiled:  # the layers' values have other names in tiles
             layer.stack.tiles_norms = run.is_tiled
@@ -150,7 +150,7 @@ class Controller:
             memory.make_room(run, math.inf if unit is None else forecast.needs(layer.index, unit).work)
         return run
 
-    def _anchor(self, run: Run, outputs: Any) -> None:
+    def _anchor(self, run: ForwardPass, outputs: Any) -> None:
         with internals.no_torch_function():
             node = next(filter(None, map(internals.grad_fn_of, tensors_in(outputs))), None)
         if node is not None:
@@ -159,7 +159,7 @@ class Controller:
 
     # --- Choosing
 
-    def _goes_plain(self, run: Run, layer: Layer) -> bool:
+    def _goes_plain(self, run: ForwardPass, layer: Layer) -> bool:
         """Whether the remaining layers fit with nothing recomputed. If so, they are counted as if they had run."""
         memory, forecast, states = self.memory, run.forecast, layer.stack.states
         if not run.is_foreseen or forecast.communicating or (unit := run.unit or forecast.unit(run.batch)) is None:
@@ -188,7 +188,7 @@ class Controller:
             self._count_work(run, (states[index].ranking or ranking.UNRANKED).full, 0)
         return True
 
-    def _after_layer(self, run: Run, partitioner: RankingPartitioner, ending: Ending) -> None:
+    def _after_layer(self, run: ForwardPass, partitioner: RankingPartitioner, ending: Finalizer) -> None:
         memory, layer, forecast = self.memory, ending.layer, run.forecast
         index, layer.state.ranking = layer.index, partitioner.ranking
         if partitioner.solving:
@@ -233,7 +233,7 @@ class Controller:
             return self.memory.missing
         return max(self.memory.missing - sum([nbytes for at, nbytes in forecast.gradients.items() if at < index]), 0)
 
-    def _offer(self, run: Run, layer: Layer, ranked: Ranking, ending: Ending) -> None:
+    def _offer(self, run: ForwardPass, layer: Layer, ranked: Ranking, ending: Finalizer) -> None:
         """Put in the pool what the layer holds and could recompute."""
         spared = 0.0
         for value in ending.kept:
@@ -250,14 +250,14 @@ class Controller:
         if kept is not None and dropped is not None and kept > nbytes:
             layer.state.last = layer.state.last._replace(kept=kept - nbytes, dropped=dropped + nbytes)
 
-    def _count_work(self, run: Run, full: float, recomputed: float) -> None:
+    def _count_work(self, run: ForwardPass, full: float, recomputed: float) -> None:
         self._work += run.input_bytes
         self._full_recomputes += full * run.input_bytes
         self._recomputed += recomputed * run.input_bytes
 
     # --- Learning from the backward
 
-    def _in_backward(self, run: Run, gradients: tuple[Tensor, ...]) -> None:
+    def _in_backward(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
         backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]
         if backward != run.pool.surveyed:
             run.pool.surveyed, is_due = backward, self._count % _LOOKS_AGAIN_AFTER < len(runs)
@@ -268,16 +268,16 @@ class Controller:
             internals.after_backward(functools.partial(self._after_backward, runs))
         run.is_done = run.is_done or not internals.keeps_graph()
 
-    def _after_backward(self, runs: list[Run]) -> None:
+    def _after_backward(self, runs: list[ForwardPass]) -> None:
         peak, lean = self.memory.after_backward(runs), runs[-1].shortfall
         if peak is not None and lean is not None and not any(run.unrecorded for run in runs):
             lean.warn_if_over(peak)
 
-    def _survey(self, runs: list[Run]) -> None:
+    def _survey(self, runs: list[ForwardPass]) -> None:
         spans, shapes = [run.spans for run in runs], [run.batch.shape for run in runs]
         if not (roots := frames.backward_roots()) and runs:
             runs[0].stack.notices.warn("self-check", _NO_ROOTS)
-        for index, found in outside.survey(roots, spans, shapes).items():
+        for index, found in head_memory.survey(roots, spans, shapes).items():
             run = runs[index]
             if (unit := run.unit or run.forecast.unit(run.batch)) is not None:
                 run.forecast.note_batch(Observed(run.batch, unit, found))
@@ -286,11 +286,11 @@ class Controller:
                 self.memory.foreseen = max(self.memory.foreseen, int(run.peak))
 
 
-def _head_has_grown(runs: list[Run]) -> bool:
+def _head_has_grown(runs: list[ForwardPass]) -> bool:
     """A head that runs only on the labelled tokens can grow while the batch's shape stays the same."""
     if not runs or runs[-1].is_plain:  # there was room to spare
         return False
-    largest = outside.largest_after(frames.backward_roots(), runs[-1].spans[-1].stop)
+    largest = head_memory.largest_after(frames.backward_roots(), runs[-1].spans[-1].stop)
     return largest > MARGIN * runs[-1].outside.largest
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ckpt.engine.auto.outside import Outside
+from ckpt.engine.auto.head_memory import Outside
 
 _MOST_BATCHES = 128
 _SIZES_PER_DOUBLING = 2

@@ -8,7 +8,7 @@ import weakref
 from torch import nn
 
 from ckpt.engine.auto.gauge import Gauge
-from ckpt.engine.auto.run import Run
+from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.auto.states import Optimizers, States
 
 MARGIN = 1.05  # on what is yet to be allocated, for kernels' own scratch
@@ -44,14 +44,14 @@ class Memory:
         optimizer = self._optimizers.state_bytes(self._states) if self._optimizers else 0
         self._resident, self.trainable = self._states.fixed + there + optimizer, there + self.missing
 
-    def counted(self, run: Run) -> int:
+    def counted(self, run: ForwardPass) -> int:
         """What is certainly in use."""
         return run.gauge.in_use(self._resident)
 
-    def in_use(self, run: Run) -> int:
+    def in_use(self, run: ForwardPass) -> int:
         return run.gauge.in_use(self._resident + int(sum([other.unshown for other in run.pool.waiting()])))
 
-    def room(self, run: Run) -> float:
+    def room(self, run: ForwardPass) -> float:
         """What was not foreseen may grow with the batch, until a larger one has been measured."""
         unseen = self._unseen * max(run.input_bytes / self._largest_measured, 1)
         return self.usable - self.in_use(run) - unseen
@@ -60,7 +60,7 @@ class Memory:
     def usable(self) -> int:
         return int(self._usable * (self.budget or 0))
 
-    def make_room(self, run: Run, need: float, counted: int = 0) -> bool:
+    def make_room(self, run: ForwardPass, need: float, counted: int = 0) -> bool:
         """Drop values until `need` fits, and tell whether it does. `counted` is the part that is in use already."""
         wanted = MARGIN * need - counted
         while run.pool.drop(lacking := wanted - self.room(run)):
@@ -69,12 +69,12 @@ class Memory:
             self.foresee(run, need - counted)
         return lacking <= 0
 
-    def foresee(self, run: Run, need: float) -> None:
+    def foresee(self, run: ForwardPass, need: float) -> None:
         if (peak := self.in_use(run) + need) > run.peak:
             run.peak, run.need = peak, need
             self.foreseen = max(self.foreseen, int(peak))
 
-    def after_backward(self, runs: list[Run]) -> int | None:
+    def after_backward(self, runs: list[ForwardPass]) -> int | None:
         """A watermark that has moved is this step's peak, which corrects later ones. One that has not tells nothing."""
         fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].watermark, runs[0].gauge.watermark()
         if now is None or before is None or now.peak == before.peak:
@@ -84,7 +84,7 @@ class Memory:
         self._largest_measured = max(self._largest_measured, fullest.input_bytes)
         return now.peak
 
-    def note_failure(self, run: Run) -> None:
+    def note_failure(self, run: ForwardPass) -> None:
         """If it ran out of memory inside the budget, the allocator's unused blocks or another process took more."""
         before, now = run.watermark, run.gauge.watermark()
         has_failed = now is not None and before is not None and now.failures > before.failures

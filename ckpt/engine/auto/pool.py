@@ -15,7 +15,7 @@ from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.graph.values import Value
 
 if TYPE_CHECKING:
-    from ckpt.engine.auto.run import Run
+    from ckpt.engine.auto.run import ForwardPass
 
 
 class Pool:
@@ -29,13 +29,13 @@ class Pool:
         self.order = itertools.count()
         self.forecasts: weakref.WeakSet[Forecast] = weakref.WeakSet()
         self.surveyed = -1  # the last backward whose graph was looked at
-        self._runs: list[weakref.ref[Run]] = []
+        self._runs: list[weakref.ref[ForwardPass]] = []
 
-    def waiting(self) -> list[Run]:
+    def waiting(self) -> list[ForwardPass]:
         """The runs whose backward is yet to come, oldest first."""
         return [run for ref in self._runs if (run := ref()) is not None and not run.is_done]
 
-    def enter(self, run: Run) -> None:
+    def enter(self, run: ForwardPass) -> None:
         for other in (waiting := self.waiting()):
             other.is_left = True
         self._runs = [*map(weakref.ref, (*waiting, run))]

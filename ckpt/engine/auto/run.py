@@ -9,7 +9,7 @@ import torch
 
 from ckpt.engine.auto.forecast import Batch, Forecast
 from ckpt.engine.auto.gauge import gauge_for
-from ckpt.engine.auto.outside import Outside
+from ckpt.engine.auto.head_memory import Outside
 from ckpt.engine.auto.pool import pool_for
 from ckpt.engine.layer import Stack
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ckpt.engine.auto.shortfall import Shortfall
 
 
-class Run:
+class ForwardPass:
     """Its autograd graph keeps it alive. Sizes are in bytes."""
 
     unit: float | None = None  # see `Forecast`

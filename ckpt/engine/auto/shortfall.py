@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ckpt.engine.auto.memory import Memory
-from ckpt.engine.auto.run import Run
-from ckpt.engine.ending import Ending
+from ckpt.engine.auto.run import ForwardPass
+from ckpt.engine.finalize import Finalizer
 from ckpt.engine.layer import Layer
 from ckpt.sizes import format_bytes
 
@@ -30,7 +30,7 @@ class Shortfall(NamedTuple):
             )
 
 
-def at_leanest(memory: Memory, run: Run, ending: Ending) -> Shortfall:
+def at_leanest(memory: Memory, run: ForwardPass, ending: Finalizer) -> Shortfall:
     """At the end of the stack's last layer."""
     head, backward = 2 * run.outside.largest, _start_of_backward(ending)
     in_use, waiting = memory.counted(run), run.pool.waiting() or [run]
@@ -50,7 +50,7 @@ def at_leanest(memory: Memory, run: Run, ending: Ending) -> Shortfall:
     return Shortfall(ending.layer, memory.budget or 0, max(in_use + max(backward, head), at_end), largest_part)
 
 
-def _start_of_backward(ending: Ending) -> int:
+def _start_of_backward(ending: Finalizer) -> int:
     """The saved values that are recomputed on the way to a late one, and a gradient for the largest of them."""
     graph, saved = ending.recording.graph, {*ending.saved, *ending.recording.dropped}
     dropped = [value for value in graph.values if value in saved and value.node and value.residual is None]

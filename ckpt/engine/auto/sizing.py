@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckpt.engine.auto.forecast import Needs
 from ckpt.engine.auto.gauge import Gauge
-from ckpt.engine.ending import Ending
+from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph.op_info import Kind
 from ckpt.engine.graph.values import Node, Value
 
@@ -20,13 +20,15 @@ _MOST_KNOWN = 256
 _GATHERED_LAYERS = 4  # FSDP holds this layer's weights, their gradients, and the next layer's in a flat buffer too
 
 
-class Sizes(NamedTuple):
+class LayerNeeds(NamedTuple):
     fixed: Needs
     scaled: Needs
     left: int  # of what it allocated, the bytes that outlive it: for the backward, or in a cache
 
 
-def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool, known: dict[Hashable, tuple[Needs, Needs]]) -> Sizes:
+def sizes_of(
+    ending: Finalizer, gauge: Gauge, is_sharded: bool, known: dict[Hashable, tuple[Needs, Needs]]
+) -> LayerNeeds:
     """The gauge is shown the storages that outlive the call. Like calls share their needs through `known`."""
     recording, left = ending.recording, 0
     alive = [value.residual.held for value in ending.kept if value.residual.copied]
@@ -46,10 +48,10 @@ def sizes_of(ending: Ending, gauge: Gauge, is_sharded: bool, known: dict[Hashabl
     # Its offloaded input comes back for its backward, and on an accelerator so does what the layer before has moved.
     moved = sum(map(_NBYTES, ending.offloaded)) if gauge.watermark() is not None else 0
     more = moved + (ending.inputs[0].nbytes if ending.offloaded else 0) + (ending.tiling.work if ending.tiling else 0)
-    return Sizes(fixed, scaled._replace(work=scaled.work + more), left)
+    return LayerNeeds(fixed, scaled._replace(work=scaled.work + more), left)
 
 
-def _for_weights(ending: Ending, saved: set[Value], is_sharded: bool) -> Needs:
+def _for_weights(ending: Finalizer, saved: set[Value], is_sharded: bool) -> Needs:
     made = filter(_is_made, ending.recording.graph.values)
     largest, weights = max((value.nbytes for value in made if value.weight), default=0), 0
     for slot in ending.storages.entered:
@@ -61,7 +63,7 @@ def _for_weights(ending: Ending, saved: set[Value], is_sharded: bool) -> Needs:
     return Needs(casts, casts + _WEIGHT_COPIES * largest + is_sharded * _GATHERED_LAYERS * weights)
 
 
-def _for_activations(ending: Ending, saved: set[Value]) -> Needs:
+def _for_activations(ending: Finalizer, saved: set[Value]) -> Needs:
     """Walks the graph backwards. At each node there is what was saved up to it, and the gradients that pass it by."""
     values = [value for value in ending.recording.graph.values if not value.weight]
     main = ending.inputs[0].nbytes if ending.inputs else 0

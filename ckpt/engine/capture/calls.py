@@ -4,7 +4,7 @@ A node holds this call's own arguments, and nothing is compared with an earlier 
 hooks may change freely. Only a kind of call that has never been met runs under a dispatch mode (see `learning.py`).
 
 This code runs for every call of every step, and a GPU waits for it. So it does the usual case in line. Whatever only
-some calls need is in `care.py`, and what only some policies need is in `naming.py`.
+some calls need is in `slow_path.py`, and what only some policies need is in `naming.py`.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from torch.nn import Parameter
 
 from ckpt.compat import backends, frames, internals
 from ckpt.engine.capture import early_drops, learning
-from ckpt.engine.capture.care import Care, NeedsLog, is_cast_of
-from ckpt.engine.capture.learning import IGNORE_AUTOCAST, Call, CallInfo, How, Outcome
+from ckpt.engine.capture.learning import IGNORE_AUTOCAST, CallInfo, How, Outcome, TorchCall
 from ckpt.engine.capture.naming import Namer
 from ckpt.engine.capture.recording import Recording
+from ckpt.engine.capture.slow_path import NeedsLog, SlowCall, is_cast_of
 from ckpt.engine.capture.storages import SUBCLASS, Fresh, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported, scan
@@ -41,7 +41,7 @@ _new, _grad_mode, _default_dtype = object.__new__, torch.is_grad_enabled, torch.
 _any_autocast, _autocast_state, _version = backends.any_autocast, backends.autocast_state, internals.counter_of
 
 
-class Calls:
+class CallRecorder:
     """The calls of one layer call. `identify` is asked about each tensor whose storage is not known."""
 
     def __init__(self, recording: Recording, kinds: dict[Any, Any], identify: Callable[[Tensor], None]) -> None:
@@ -146,21 +146,23 @@ class Calls:
         inputs, views, plain = self.inputs_of(tensors)
         info: CallInfo | None = self.kinds.get(kind := tuple(key))
 
-        care = draw = None
+        slow = draw = None
         plain = plain and how is None and not (wants_log or (info and info.is_heavy and len(set(inputs)) < len(inputs)))
-        if info and plain and not info.needs_care and (not info.draws or (draw := _draw_for(tensors[0]))):
+        if info and plain and not info.needs_slow_path and (not info.draws or (draw := _draw_for(tensors[0]))):
             result, packed = ran or self._run(function, args, kwargs, draw, [])
         else:
-            care = Care(self.recording, self.kinds, kind, Call.of(function, args, kwargs, how, items, tensors), inputs)
-            care.wants_log = wants_log
-            if ran and care.info is None:  # to be run again, under the log
+            slow = SlowCall(
+                self.recording, self.kinds, kind, TorchCall.of(function, args, kwargs, how, items, tensors), inputs
+            )
+            slow.wants_log = wants_log
+            if ran and slow.info is None:  # to be run again, under the log
                 self.recording.forget_saves(len(ran[1]))
                 ran = None
             packed = []
-            result, packed = ran or self._run(care.run, (packed,), None, None, packed)
-            if care.ends_without_nodes(result, packed):
+            result, packed = ran or self._run(slow.run, (packed,), None, None, packed)
+            if slow.ends_without_nodes(result, packed):
                 return result
-            info, draw = care.info, care.draw
+            info, draw = slow.info, slow.draw
             assert info is not None
 
         outcome_key, fresh = self._products(result, packed)
@@ -169,15 +171,17 @@ class Calls:
         if autocast and info.is_heavy and tensors:  # a cast is a node of its own only if it is not copied again
             outcome_key = outcome_key * 2 + tensors[0].is_contiguous()
         outcome = info.outcomes.get(outcome_key)
-        if care is None and (outcome is None or (outcome.needs_care and not _is_usual(outcome, fresh, tensors))):
-            care = Care(self.recording, self.kinds, kind, Call.of(function, args, kwargs, how, items, tensors), inputs)
-            care.draw = draw
-        if care is not None:
+        if slow is None and (outcome is None or (outcome.needs_slow_path and not _is_usual(outcome, fresh, tensors))):
+            slow = SlowCall(
+                self.recording, self.kinds, kind, TorchCall.of(function, args, kwargs, how, items, tensors), inputs
+            )
+            slow.draw = draw
+        if slow is not None:
             try:
-                care.owns_products, wants_log = ran is None, False
-                outcome = care.settle(outcome_key, result, packed, fresh)
+                slow.owns_products, wants_log = ran is None, False
+                outcome = slow.settle(outcome_key, result, packed, fresh)
             except NeedsLog:
-                care.undo(packed, fresh)
+                slow.undo(packed, fresh)
                 result, wants_log = None, True
             if wants_log:  # outside the handler, whose traceback holds the products
                 return self.record(function, args, kwargs, how, wants_log=True)
@@ -188,7 +192,7 @@ class Calls:
             outcome.alone
             and shortcut_key
             and tensors
-            and not care
+            and not slow
             and learning.has_shortcut(function, args, kwargs, outcome)
         ):
             self.kinds[shortcut_key] = outcome.alone, len(tensors), outcome, info.switches
@@ -196,8 +200,8 @@ class Calls:
         self._add_nodes(info, outcome, items, tensors, inputs, views, fresh, draw)
         if self.namer.is_on or outcome.marks_values:
             self.namer.describe(outcome, fresh)
-        if care is not None:
-            care.finish(fresh)
+        if slow is not None:
+            slow.finish(fresh)
         if packed:
             if outcome.saves_inside:
                 self.recording.last_unsettled = len(self.saves)
@@ -222,7 +226,7 @@ class Calls:
         early_drops.drop_finished(self.recording, self.drop_bytes)
 
     def inputs_of(self, tensors: list[Tensor]) -> tuple[list[Value], Views, bool]:
-        """Their values, the layouts of those that are views, and whether all can be read with no care."""
+        """Their values, the layouts of those that are views, and whether all can be read on the quick path."""
         slots, views, plain = self.slots, None, True
         inputs: list[Value] = []
         for tensor in tensors:
@@ -340,7 +344,7 @@ def _note_unusual_arguments(node: CallNode, tensors: list[Tensor]) -> None:
 
 
 def _draw_for(tensor: Tensor) -> Draw | None:
-    """For a call that draws on the device of this argument. None if that takes care."""
+    """For a call that draws on the device of this argument. None if that takes the slow path."""
     if randomness.is_capturing():
         return None
     if tensor.is_cpu:

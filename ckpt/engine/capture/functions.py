@@ -7,7 +7,8 @@ outside it. Its results are found when they are first used, by their `grad_fn`.
 
 So its forward may have done things before it is seen, and its kernels may write through pointers. Three things keep it
 exact. It is watched under the dispatch mode when it is first met. An argument that it may overwrite becomes a new
-value, which the Function makes. And it is tried out, by `trial.py`, before anything is dropped that depends on it.
+value, which the Function makes. And `determinism_check.py` applies it a second time and compares, before anything is
+dropped that depends on it.
 """
 
 from __future__ import annotations

@@ -59,7 +59,7 @@ class Product(NamedTuple):
     is_mask: bool = False  # a dropout's, which owes nothing to the content of the call's arguments
 
 
-class Step(NamedTuple):
+class NodeTemplate(NamedTuple):
     """One node of a call."""
 
     recipe: Recipe
@@ -70,12 +70,12 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class Outcome:
-    steps: Sequence[Step]  # the whole call last
+    steps: Sequence[NodeTemplate]  # the whole call last
     unexplained: Sequence[int] = ()  # places of new tensors that no operator made, such as an existing `.grad`
     operators: Sequence[OpInfo] = ()
     operands: Sequence[frozenset[int]] = ()  # of each matmul, as the call's tensors that it is made from
     counts: Sequence[tuple[str, int]] = field(init=False)  # of each operator
-    needs_care: bool = field(init=False)  # something has to be looked at on each call
+    needs_slow_path: bool = field(init=False)  # something has to be looked at on each call
 
     def __post_init__(self) -> None:
         self.counts = tuple(collections.Counter(info.stored_label for info in self.operators).items())
@@ -104,7 +104,7 @@ class Outcome:
         self.alone = (
             step.recipe if step and plain and step.recipe.needs_only_inputs() and not self.unexplained else None
         )
-        self.needs_care = bool(self.unexplained or self.may_leave_device or self.casts)
+        self.needs_slow_path = bool(self.unexplained or self.may_leave_device or self.casts)
 
 
 class How(NamedTuple):
@@ -119,7 +119,7 @@ class How(NamedTuple):
     occurrence: int = 0  # of its function in the layer, if a rerun can be answered for it
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     function: Any
     args: Any
     kwargs: dict[str, Any]
@@ -128,12 +128,14 @@ class Call(NamedTuple):
     tensors: list[Tensor]
 
     @staticmethod
-    def of(function: Any, args: Any, kwargs: Any, how: How | None, items: list[Any], tensors: list[Tensor]) -> Call:
-        return Call(function, args, kwargs or {}, how or How(function, function), items, tensors)
+    def of(
+        function: Any, args: Any, kwargs: Any, how: How | None, items: list[Any], tensors: list[Tensor]
+    ) -> TorchCall:
+        return TorchCall(function, args, kwargs or {}, how or How(function, function), items, tensors)
 
 
 class CallInfo:
-    def __init__(self, call: Call, log: OperatorLog) -> None:
+    def __init__(self, call: TorchCall, log: OperatorLog) -> None:
         operators = [entry.info for entry in log.entries]
         kinds = {info.kind for info in operators}
         self.writes, self.reshapes = sorted(log.written), sorted(log.reshaped)
@@ -166,10 +168,12 @@ class CallInfo:
         # Most calls that draw do so on their first tensor's device, from its default generator.
         elsewhere = any(isinstance(item, torch.Generator | torch.device | str) for item in call.items) or foreign
         elsewhere = elsewhere or "device" in call.kwargs or not (call.tensors and call.tensors[0].ndim)
-        self.needs_care = bool((self.draws and elsewhere) or self.writes or self.reshapes or self.opaque is not None)
+        self.needs_slow_path = bool(
+            (self.draws and elsewhere) or self.writes or self.reshapes or self.opaque is not None
+        )
         self.outcomes: dict[Any, Outcome] = {}
 
-    def outcome(self, call: Call, log: OperatorLog, tensors: Mapping[int, Tensor]) -> Outcome:
+    def outcome(self, call: TorchCall, log: OperatorLog, tensors: Mapping[int, Tensor]) -> Outcome:
         """`tensors` has the call's new and overwritten tensors by position, in the order of their places."""
         entries = log.entries
         heavy = [index for index, entry in enumerate(entries) if entry.info.kind in _HEAVY]
@@ -197,7 +201,7 @@ class CallInfo:
         operands = tuple({operand for entry in entries for operand in entry.operands})
         return Outcome(steps, unexplained, [entry.info for entry in entries], operands)
 
-    def unlearnt(self, call: Call, positions: Sequence[int]) -> Outcome:
+    def unlearnt(self, call: TorchCall, positions: Sequence[int]) -> Outcome:
         """For a call that cannot be run a second time to see. Its products have no names, and take the whole call."""
         like = next((outcome for outcome in self.outcomes.values() if outcome.steps), None)
         step = self._step(call, [], Part.WHOLE, [Product(*pair) for pair in enumerate(positions)], 0, True)
@@ -206,8 +210,8 @@ class CallInfo:
         return Outcome([step], operands=like.operands if like else ())
 
     def _step(
-        self, call: Call, entries: Sequence[Entry], part: Part, products: list[Product], heavy: int, saves: bool
-    ) -> Step:
+        self, call: TorchCall, entries: Sequence[Entry], part: Part, products: list[Product], heavy: int, saves: bool
+    ) -> NodeTemplate:
         """With `saves`, the call makes some saved tensor, which its whole node must be able to give too."""
         operators = [entry.info for entry in entries]
         main = max(reversed(operators), key=lambda info: _BY_IMPORTANCE.index(info.kind), default=None)
@@ -236,9 +240,11 @@ class CallInfo:
         one_result = [product.position for product in products] == [0] and not call.kwargs.get("requires_grad")
         recipe.is_simple = bool(main and main.returns_one and one_result and not (unusual or self.draws))
         recipe.is_simple = recipe.is_simple and len(operators) == 1 and recipe.tensors_first
-        return Step(recipe, products, part)
+        return NodeTemplate(recipe, products, part)
 
-    def _choose_autograd(self, call: Call, recipe: Recipe, operators: list[OpInfo], heavy: int, saves: bool) -> None:
+    def _choose_autograd(
+        self, call: TorchCall, recipe: Recipe, operators: list[OpInfo], heavy: int, saves: bool
+    ) -> None:
         """One cheap operator gives the same with autograd or without. Other calls may choose their kernels by it."""
         if call.how.is_operator:  # no tensor needs a gradient down here, but some recurrent kernels look at the mode
             recipe.grad_mode = torch.is_grad_enabled() and recipe.kind is Kind.INTENSIVE
@@ -268,7 +274,7 @@ def _is_save(product: Product) -> bool:
     return SAVES <= product.position < ARGUMENTS
 
 
-def _part(call: Call, log: OperatorLog, heavy: list[int], maker: int, product: Product, tensor: Tensor) -> Part:
+def _part(call: TorchCall, log: OperatorLog, heavy: list[int], maker: int, product: Product, tensor: Tensor) -> Part:
     entries, save = log.entries, product.position - SAVES if _is_save(product) else None
     if save is not None and save < entries[maker].saves_before:
         return Part.WHOLE  # it was saved before it was filled, so the call cannot stop there
@@ -287,15 +293,15 @@ def _part(call: Call, log: OperatorLog, heavy: list[int], maker: int, product: P
     return Part.OPERANDS if save < entries[heavy[0]].saves_before else Part.EARLY
 
 
-def _cast(product: Product, dtype: torch.dtype, argument: int) -> Step:
+def _cast(product: Product, dtype: torch.dtype, argument: int) -> NodeTemplate:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype)
 
     recipe = Recipe(function=cast, label="aten::_to_copy", settings=call_settings().without_autocast, is_simple=True)
-    return Step(recipe, [product._replace(position=0)], Part.CAST, argument)
+    return NodeTemplate(recipe, [product._replace(position=0)], Part.CAST, argument)
 
 
-def _shape_only_argument(call: Call) -> list[int]:
+def _shape_only_argument(call: TorchCall) -> list[int]:
     """The tensor argument whose content is not read, if any, so that recomputing the call does not need it."""
     name, beta = getattr(call.function, "__name__", "").partition(".")[0], call.kwargs.get("beta")
     unused_addend = name in ("addmm", "baddbmm") and type(beta) in (int, float) and beta == 0

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from ckpt.compat import distributed, internals
-from ckpt.engine.capture.calls import Calls
+from ckpt.engine.capture.calls import CallRecorder
 from ckpt.engine.capture.learning import CHEAP_OPERATORS
 from ckpt.engine.capture.routes import ROUTES, Route
 from ckpt.engine.graph.arguments import Unsupported
@@ -41,7 +41,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
     def __init__(self, handler: Handler | None) -> None:
         self.handler = handler
         self.counts: dict[Any, int] = {}
-        self.calls: Calls | None = None  # while set, ordinary calls go straight to it
+        self.calls: CallRecorder | None = None  # while set, ordinary calls go straight to it
         self.only_cheap = False  # the others must be counted, since a rerun may skip them
         self.follows_views = self.looked_inside = False
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ckpt.compat import distributed, frames, internals
-from ckpt.engine.capture.calls import Calls
+from ckpt.engine.capture.calls import CallRecorder
 from ckpt.engine.capture.functions import Functions
 from ckpt.engine.capture.learning import How
 from ckpt.engine.capture.modes import CallMode, OperatorMode
@@ -49,7 +49,7 @@ class Recorder:
         self.recording, self.storages = recording, recording.storages
         self.layer, self.saves = recording.layer, recording.saves
         self.functions = Functions(recording, kinds, main)
-        self.calls = Calls(recording, kinds, self.functions.identify)
+        self.calls = CallRecorder(recording, kinds, self.functions.identify)
         self.sees_operators = sees_operators
         self.call_mode, self.operator_mode = CallMode(self), OperatorMode(self)
         self.watchers = internals.user_modes() if internals.count_modes() else []

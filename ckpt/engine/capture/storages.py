@@ -20,7 +20,7 @@ from ckpt.engine.graph.sketch import tolerance_for
 from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.graph.values import Graph, Placement, Value
 from ckpt.engine.parallel.wrappers import local_of
-from ckpt.engine.runtime.live import copy_for_earlier_forwards
+from ckpt.engine.runtime.pending_residuals import copy_for_earlier_forwards
 from ckpt.engine.runtime.residual import Residual
 
 SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"

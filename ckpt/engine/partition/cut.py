@@ -14,7 +14,7 @@ import networkx
 _SOURCE, _SINK = (-1, 0), (-2, 0)  # a step is a pair too. With text in them, the order of a set would vary by process.
 
 
-class Step(NamedTuple):
+class Edge(NamedTuple):
     """A node that may run again. Values are numbers, since networkx has reference cycles and must hold no tensor."""
 
     reads: Sequence[int]
@@ -22,7 +22,7 @@ class Step(NamedTuple):
     price: int
 
 
-def minimum_cut(needed: Iterable[int], steps: Sequence[Step], prices: Mapping[int, int]) -> set[int]:
+def minimum_cut(needed: Iterable[int], steps: Sequence[Edge], prices: Mapping[int, int]) -> set[int]:
     """The values to save, so that all of `needed` can be had at the least total price.
 
     `prices` has the price of saving each value that can be saved. The source side of the cut holds what the backward

@@ -126,7 +126,7 @@ def cheapest_to_save(
     outside = (value for value in graph.values if value in held and value.node is None and value.name is None)
     prices |= {number[value]: 0 for value in (*fixed, *outside) if value.opaque is None or value in fixed}
     steps = [
-        cut.Step(
+        cut.Edge(
             [number[value] for value in node.inputs],
             [number[value] for value in made],
             1 + sum(value.nbytes for value in (*made, *node.inputs)),

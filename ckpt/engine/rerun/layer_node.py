@@ -24,7 +24,7 @@ from ckpt.engine.graph.sketch import Sketch, tolerance_for
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits, Value
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.parallel.evicted import WeightView
-from ckpt.engine.rerun.serving import Server, Skipped
+from ckpt.engine.rerun.saved_outputs import Server, Skipped
 from ckpt.engine.runtime.call_node import StopRecompute
 from ckpt.engine.runtime.function_node import recomputing
 from ckpt.engine.runtime.generators import Generators

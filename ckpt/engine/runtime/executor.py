@@ -21,7 +21,7 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.values import Node, Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.runtime import outer_modes
-from ckpt.engine.runtime.live import publish
+from ckpt.engine.runtime.pending_residuals import publish
 from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.settings import Settings
 

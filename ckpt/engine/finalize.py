@@ -16,7 +16,7 @@ from weakref import ref
 from torch import Tensor, nn
 
 from ckpt.compat import distributed, internals
-from ckpt.engine.capture import trial
+from ckpt.engine.capture import determinism_check
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.storages import SUBCLASS, Slot
 from ckpt.engine.graph import storage
@@ -29,7 +29,7 @@ from ckpt.engine.partition.parts import attention_cores
 from ckpt.engine.rerun.layer_node import LayerNode
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.handover import Handover, Output
-from ckpt.engine.runtime.live import publish
+from ckpt.engine.runtime.pending_residuals import publish
 from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.engine.tiling.tiler import Tiling
 from ckpt.errors import RecomputeError
@@ -37,7 +37,7 @@ from ckpt.integrations import deepspeed
 from ckpt.integrations.attention import UNFUSED
 
 
-class Ending:
+class Finalizer:
     waste: str | None = None  # why the graph would keep more than the policy asks for
     rerun: LayerNode | None = None  # set if it takes the graph's place
     attention: set[str] | None = None  # None if this call did not look
@@ -137,7 +137,7 @@ class Ending:
             self._forget_lost(saved)
         partitioner.finish(recording.graph, saved)
         self._settle(saved, roots)
-        while recording.has_untried and trial.try_out(recording, self.needed):
+        while recording.has_untried and determinism_check.try_out(recording, self.needed):
             self._settle(saved, roots)
         if storages.has_lost and not all(value.available for value in (*recording.dropped, *recording.read_by_tiles)):
             self.layer.state.checks_next_call = True

@@ -9,7 +9,7 @@ from ckpt.engine import overrun
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.diagnostics import LastCall, Path
-from ckpt.engine.ending import Ending
+from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph import storage
 from ckpt.engine.layer import Layer
 from ckpt.engine.runtime.function_node import FunctionNode
@@ -21,7 +21,7 @@ from ckpt.sizes import format_bytes
 _NBYTES = operator.attrgetter("nbytes")
 
 
-def report(layer: Layer, recorder: Recorder, ending: Ending) -> None:
+def report(layer: Layer, recorder: Recorder, ending: Finalizer) -> None:
     _prepare_next_call(layer, recorder, ending)
     recording, engine = recorder.recording, "replay" if ending.rerun is None else "rerun"
     dropped = {value for value, handle in ending.saved.items() if handle.value and handle.value.residual is None}
@@ -60,7 +60,7 @@ def warn_of_no_tiles(layer: Layer, cause: str) -> None:
         layer.stack.notices.warn("nothing-to-tile", message)
 
 
-def _evicted_bytes(ending: Ending) -> int:
+def _evicted_bytes(ending: Finalizer) -> int:
     """Of weights that were there before the layer's hooks ran, were read by it, and are the layer's no more."""
     storages = ending.storages
     present = {storages.find(weight) for weight in ending.module.parameters() if storage.is_plain(weight)}
@@ -78,7 +78,7 @@ def _warn_of_evicted(layer: Layer, nbytes: int) -> str:
     return cause
 
 
-def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Ending) -> None:
+def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Finalizer) -> None:
     state, recording = layer.state, recorder.recording
     storages, partitioner = recording.storages, recording.partitioner
     if recording.checked or recording.needs_check:
@@ -120,7 +120,7 @@ def _path(layer: Layer, recorder: Recorder) -> tuple[Path, str]:
     return Path.STEADY, ""
 
 
-def _warn(layer: Layer, recording: Recording, ending: Ending, dropped_any: bool) -> None:
+def _warn(layer: Layer, recording: Recording, ending: Finalizer, dropped_any: bool) -> None:
     stack, spec = layer.stack, layer.spec
     if recording.altered:
         layer.stand_aside(

@@ -10,7 +10,7 @@ import functools
 
 from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.auto.memory import MARGIN, Memory
-from ckpt.engine.auto.run import Run
+from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.graph.values import Value
 from ckpt.engine.layer import Layer
 from ckpt.engine.offload.offloader import Choose
@@ -22,7 +22,7 @@ _ATTENTION_INPUTS = 8  # what a layer needs beside its token-wise parts
 _FLOPS_PER_BYTE = 16_000
 
 
-def must_tile(memory: Memory, run: Run, tiled: Forecast) -> bool:
+def must_tile(memory: Memory, run: ForwardPass, tiled: Forecast) -> bool:
     """`run` has the forecast for whole layers. A tiled run of a like batch has shown what those would need."""
     forecast, layers = run.forecast, len(run.stack.states)
     known = []
@@ -35,7 +35,7 @@ def must_tile(memory: Memory, run: Run, tiled: Forecast) -> bool:
     return need > memory.room(run) + run.pool.droppable()
 
 
-def offloads_for(memory: Memory, run: Run, layer: Layer) -> Choose | None:
+def offloads_for(memory: Memory, run: ForwardPass, layer: Layer) -> Choose | None:
     """None if the rest of the stack fits on the device."""
     forecast, remaining = run.forecast, len(layer.stack.states) - layer.index
     if layer.stack.host is None or (remaining == 1 and layer.index):
@@ -51,7 +51,7 @@ def offloads_for(memory: Memory, run: Run, layer: Layer) -> Choose | None:
     return functools.partial(_choose, layer, hidden)
 
 
-def _hidden_bytes(run: Run) -> float:
+def _hidden_bytes(run: ForwardPass) -> float:
     """What the link moves during a usual transformer layer's forward. A CPU copies far quicker than it multiplies."""
     if run.gauge.watermark() is None:
         return float("inf")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import backends, frames, internals
-from ckpt.engine.capture.learning import Call, CallInfo, Outcome
+from ckpt.engine.capture.learning import CallInfo, Outcome, TorchCall
 from ckpt.engine.capture.operator_log import OperatorLog
 from ckpt.engine.capture.recording import Intensive, Recording, Result
 from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, SUBCLASS, Fresh, Slot
@@ -34,7 +34,7 @@ class NeedsLog(Exception):
     """A call has had a new outcome. It is to be undone and made again under the log, which takes no more memory."""
 
 
-class Care:
+class SlowCall:
     """One call, from before it runs until its nodes are made."""
 
     result: Any
@@ -45,7 +45,7 @@ class Care:
     superseded = False  # a value that was to be saved is given up for what the call writes over it
 
     def __init__(
-        self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: Call, inputs: list[Value]
+        self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: TorchCall, inputs: list[Value]
     ) -> None:
         self.recording, self.storages, self.kinds, self.call, self.inputs = (
             recording,
