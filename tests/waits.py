@@ -13,8 +13,8 @@ WAITS = {
     "reload-after-last-owner": (torch.cuda.Stream, "wait_stream", ["StreamLink.copy", "HostCopy.prefetch"]),
     "use-after-reload": (torch.cuda.Stream, "wait_event", ["StreamLink.wait", "HostCopy.fetch"]),
     "free-after-unused-reload": (torch.cuda.Stream, "wait_event", ["StreamLink.wait", "HostCopy.__del__"]),
-    "free-after-recompute": (torch.Tensor, "record_stream", ["Executor._fetch"]),
-    "recompute-after-rebuilt-input": (torch.cuda.Stream, "wait_stream", ["Executor._fetch"]),
+    "free-after-recompute": (torch.Tensor, "record_stream", ["Replay._fetch"]),
+    "recompute-after-rebuilt-input": (torch.cuda.Stream, "wait_stream", ["Replay._fetch"]),
 }
 
 

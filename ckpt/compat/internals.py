@@ -449,9 +449,9 @@ def being_traced() -> bool:
     return bool(tracers or _C._is_tracing() or torch.compiler.is_exporting())
 
 
-def current_stream(device: torch.device) -> int:
-    """Of a CUDA device."""
-    return int(_C._cuda_getCurrentRawStream(device.index))
+def stream_reader(device: torch.device | None) -> Callable[[], int | None]:
+    """A quick way to tell one current stream of a CUDA device from another. With no device it gives None."""
+    return type(None) if device is None else functools.partial(_C._cuda_getCurrentRawStream, device.index)
 
 
 def saved_by(node: Any) -> Iterator[Any]:

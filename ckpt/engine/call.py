@@ -22,6 +22,7 @@ from ckpt.engine.partition.partitioners import ListedPartitioner, Partitioner, S
 from ckpt.engine.rerun.layer_node import LayerNode
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.engine.runtime.tape import Tape
 from ckpt.engine.tiling.tiler import TiledForward, tokens_in
 from ckpt.integrations import deepspeed
 
@@ -60,14 +61,15 @@ class LayerCall:
         self.forward = forward = self.tiled or forward
         with internals.no_torch_function(), Unwatched():
             self.rerun = LayerNode(layer.name, module, forward, args, kwargs) if self._may_rerun(checked) else None
-            storages = Storages(layer.name, checked, rerunnable=self.rerun is not None)
+            partitioner = partitioner or self._partitioner()
+            storages = Storages(Tape(layer.name, partitioner.keeps_nodes), checked, rerunnable=self.rerun is not None)
             given = inputs_of(args, kwargs)
             storages.meet_wrappers(given)
             self.inputs = [tensor for tensor in wrappers.locals_in(given) if storage.is_plain(tensor)]
             group, self.handed_over = layer.join(self.inputs)
             if self.inputs and self.inputs[0].is_cuda:
-                group.device = self.inputs[0].device
-            self.recording = Recording(storages, group, partitioner or self._partitioner(), state.paths)
+                group.run_on(self.inputs[0].device)
+            self.recording = Recording(storages, group, partitioner, state.paths)
             self._enter(storages)
             self.offloader = offloader_for(layer, storages, group, self.inputs, offloads) if stack.host else None
         self.recorder = self._recorder(due, sees_operators)
@@ -81,9 +83,10 @@ class LayerCall:
                 ending.run(storage.tensors_in(outputs), self.handed_over, self.offloader)
                 ending.tiling = self.tiled.outcome if self.tiled else None
                 call_status.report(self.layer, self.recorder, ending)
-                recording.release(ending.handles + ending.others)
+                recording.release(ending.undropped + ending.others)
                 if at_end is not None:
                     at_end(ending)
+                recording.tape.seal()
             return outputs
         except BaseException:
             with internals.no_torch_function(), Unwatched():
@@ -125,7 +128,7 @@ class LayerCall:
 
     def _enter(self, storages: Storages) -> None:
         for tensor, output in self.handed_over:
-            storages.enter_handed_over(tensor, output.value)
+            storages.enter_handed_over(tensor, output)
         state = self.layer.state
         copies = storages.checked or state.needs_spares or state.needs_snapshot
         for tensor in self.inputs:
@@ -133,7 +136,7 @@ class LayerCall:
                 slot = storages.enter(tensor, argument=True)
                 # A slice of a much larger tensor is not worth a copy of all of that.
                 flows = copies and slot.argument and (tensor.requires_grad or tensor is self.inputs[0])
-                if flows and slot.value.nbytes <= 2 * tensor.nbytes:
+                if flows and storages.tape.sizes[slot.value] <= 2 * tensor.nbytes:
                     slot.spare = storage.copy_storage(tensor)
         for tensor in self.rerun.small_buffers() if self.rerun else ():
             if storages.find(tensor) is None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-
 from ckpt.compat import nn_modules
 from ckpt.engine import overrun
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
@@ -18,21 +16,22 @@ from ckpt.integrations.attention import UNFUSED
 from ckpt.plans import LayerSizes
 from ckpt.sizes import format_bytes
 
-_NBYTES = operator.attrgetter("nbytes")
-
 
 def report(layer: Layer, recorder: Recorder, ending: Finalizer) -> None:
     _prepare_next_call(layer, recorder, ending)
     recording, engine = recorder.recording, "replay" if ending.rerun is None else "rerun"
-    dropped = {value for value, handle in ending.saved.items() if handle.value and handle.value.residual is None}
+    tape, state, size_of = recording.tape, layer.state, recording.tape.sizes.__getitem__
+    kept = {value for value, residual in ending.kept.items() if not residual.resident}
+    kept.update([handle.slot.value for handle in ending.undropped if handle.group is None])
+    dropped = ending.saved.keys() - kept
     dropped.update(recording.dropped)
-    kept = {value for value in ending.kept if not value.resident} | (ending.saved.keys() - dropped)
     kept.difference_update(ending.offloaded)
-    own_bytes = sum([value.nbytes for value in kept if value.name is not None])
-    layer.state.inputs_kept = 1 + own_bytes / max(ending.inputs[0].nbytes, 1) if ending.inputs else 0
+    own_bytes = sum(map(size_of, kept & tape.names.keys()))
+    state.inputs_kept = 1 + own_bytes / max(ending.inputs[0].nbytes, 1) if ending.inputs else 0
+    state.hits, state.misses = state.hits + ending.was_cached, state.misses + (not ending.was_cached)
     if layer.spec.planned and ending.inputs:
-        made = sum(map(_NBYTES, kept.difference([slot.first for slot in recording.storages.entered])))
-        overrun.check(layer, ending.inputs[0], LayerSizes(ending.inputs[0].nbytes, made, sum(map(_NBYTES, dropped))))
+        made = sum(map(size_of, kept.difference([slot.first for slot in recording.storages.entered])))
+        overrun.check(layer, ending.inputs[0], LayerSizes(ending.inputs[0].nbytes, made, sum(map(size_of, dropped))))
     if layer.stack.engine == engine:
         why = f"engine={engine!r} was asked for"
     elif ending.waste is not None:
@@ -44,8 +43,8 @@ def report(layer: Layer, recorder: Recorder, ending: Finalizer) -> None:
         cause = "; ".join(filter(None, (cause, f"{ending.waste}, so it keeps more")))
     if nn_modules.CALL in vars(ending.module) and (held := _evicted_bytes(ending)):
         cause = "; ".join(filter(None, (cause, _warn_of_evicted(layer, held))))
-    moved, tiles = sum(map(_NBYTES, ending.offloaded)), ending.tiling.tiles if ending.tiling else 0
-    layer.note(LastCall(path, cause, sum(map(_NBYTES, kept)), sum(map(_NBYTES, dropped)), moved, tiles), engine, why)
+    moved, tiles = sum(map(size_of, ending.offloaded)), ending.tiling.tiles if ending.tiling else 0
+    layer.note(LastCall(path, cause, sum(map(size_of, kept)), sum(map(size_of, dropped)), moved, tiles), engine, why)
     if ending.tiling is not None:
         stack = layer.stack
         stack.has_tiled = stack.has_tiled or bool(ending.tiling.tiles)
@@ -65,7 +64,7 @@ def _evicted_bytes(ending: Finalizer) -> int:
     storages = ending.storages
     present = {storages.find(weight) for weight in ending.module.parameters() if storage.is_plain(weight)}
     evicted = (slot.value for slot in storages.entered if slot.parameter and slot not in present)
-    return sum(value.nbytes for value in evicted if value.read and value in ending.needed)
+    return sum(ending.tape.sizes[value] for value in evicted if value in ending.kept and storages.is_read(value))
 
 
 def _warn_of_evicted(layer: Layer, nbytes: int) -> str:
@@ -96,7 +95,8 @@ def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Finalizer) -> N
     if novel:
         state.seen.update(recording.counts)
     if partitioner.needs_names and not partitioner.solving and ending.rerun is None:
-        redone = [value.node for value in recording.redone if value.node and value in ending.needed]
+        schedule, sites = ending.schedule, recording.tape.sites
+        redone = [sites[schedule.makers[value] or 0] for value in recording.redone if value in schedule.recomputable]
         novel = novel or any(map(partitioner.never_recomputes, redone))
     state.stale = novel and not state.stale
 
@@ -139,9 +139,8 @@ def _warn(layer: Layer, recording: Recording, ending: Finalizer, dropped_any: bo
         )
     dropped_any = dropped_any or bool(ending.tiling and ending.tiling.tiles)
     if spec.selective and spec.parts is None and spec.listed is None and not dropped_any and not ending.rerun:
-        functions = (
-            f"{node.traits.label} is a matmul" for node in recording.graph.nodes if isinstance(node, FunctionNode)
-        )
+        nodes = (node for node in recording.tape.nodes if isinstance(node, FunctionNode) and node.traits.verdict)
+        functions = (f"{node.traits.label} is a matmul" for node in nodes)
         if recording.saves and (cause := recording.storages.opaque or next(functions, None)):
             stack.notices.warn(
                 "nothing-reachable",

@@ -9,7 +9,8 @@ the way (see `capture/early_drops.py`).
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from weakref import ref
 
@@ -20,7 +21,7 @@ from ckpt.engine.capture import determinism_check
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.storages import SUBCLASS, Slot
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import RECOMPUTE, SAVE, Value
+from ckpt.engine.graph.values import Graph
 from ckpt.engine.layer import Layer
 from ckpt.engine.offload.offloader import Offloader
 from ckpt.engine.parallel import units, wrappers
@@ -30,18 +31,26 @@ from ckpt.engine.rerun.layer_node import LayerNode
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.handover import Handover, Output
 from ckpt.engine.runtime.pending_residuals import publish
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import Group, Saved
+from ckpt.engine.runtime.tape import EarlierOutput, Tape
+from ckpt.engine.runtime.tape_graph import graph_of
+from ckpt.engine.schedule.schedule import Schedule
 from ckpt.engine.tiling.tiler import Tiling
 from ckpt.errors import RecomputeError
 from ckpt.integrations import deepspeed
 from ckpt.integrations.attention import UNFUSED
 
+_VALUE_OF, _version = operator.attrgetter("slot.value"), internals.counter_of
+
 
 class Finalizer:
-    waste: str | None = None  # why the graph would keep more than the policy asks for
-    rerun: LayerNode | None = None  # set if it takes the graph's place
+    schedule: Schedule
+    was_cached = True
+    waste: str | None = None  # why a replay would keep more than the policy asks for
+    rerun: LayerNode | None = None  # set if it takes the replay's place
     attention: set[str] | None = None  # None if this call did not look
-    offloaded: Collection[Value] = ()
+    offloaded: Collection[int] = ()
     tiling: Tiling | None = None  # if it ran under the tiler
 
     def __init__(
@@ -59,11 +68,12 @@ class Finalizer:
         # ZeRO-3 prefetches by the last step's order of modules, so a rerun must not come and go with what it releases.
         self.must_rerun = self.is_zero_3 and snapshot is not None and not layer.spec.selective
         self.recording, self.storages = recorder.recording, recorder.recording.storages
+        self.tape = self.recording.tape
         self.handles: list[Saved] = []  # of activations
+        self.undropped: list[Saved] = []  # at least those of them that still hold their tensors
         self.others: list[Saved] = []  # see `Recording.close`
-        self.saved: dict[Value, Saved] = {}  # one of the handles for each value
-        self.needed: set[Value] = set()
-        self.kept: list[Value] = []
+        self.saved: dict[int, Saved] = {}  # one of the handles for each value
+        self.kept: dict[int, Residual] = {}
 
     def run(
         self, returned: list[Tensor], handed_over: Sequence[tuple[Tensor, Output]], offloader: Offloader | None
@@ -83,24 +93,30 @@ class Finalizer:
         # An output may yet be written to, and the next layer holds it anyway. So what autograd saved of it stays.
         staying = set(filter(None, slots)) if hands_over or not (hooks or layer.stack.split) else set()
         self._place(staying, hands_over)
+        passed_on = self._outputs_to_pass_on(slots) if hands_over else {}
         if self.rerun is None:
+            self._keep()
             self._drop_saved(staying)
         else:
-            self._leave_to_rerun(self.rerun, staying, outputs)
-        for value in recording.graph.values if recording.checked else ():
-            value.checksum, value.expected = None, None if value.node is None else value.expected
+            self._leave_to_rerun(self.rerun, staying, outputs, passed_on.values())
+        if recording.checked:
+            digests = storages.digests.items()
+            self.tape.expected = {
+                value: digest.expected
+                for value, digest in digests
+                if digest.expected is not None and value in self.schedule.recomputable
+            }
         for tensor, output in handed_over:
             self._drop_saved_input(storages.find(tensor), output, staying)
         if recording.peers or self.inner_units:
             self._agree_with_peers()
-        self.kept = [value for value in storages.held if value.residual is not None and value in self.needed]
         self._guard(sharded, returned)
         if hooks or layer.stack.split or offloader:
             self._pack(hooks, offloader, {slot.value for slot in staying})
         if offloader:
-            self.offloaded = offloader.finish(outputs, self.handles)
-        if hands_over:
-            self._hand_over(returned, slots, sharded)
+            self.offloaded = offloader.finish(outputs, self.undropped)
+        if passed_on:
+            self._hand_over(returned, slots, passed_on, sharded)
 
     def _evict_weights(self) -> None:
         """ZeRO-3 may release any of them later."""
@@ -123,31 +139,32 @@ class Finalizer:
         return turns
 
     def _place(self, staying: set[Slot], hands_over: bool) -> None:
-        """Leave each value with its residual or with its node, and choose between the graph and a rerun."""
-        recording, storages, partitioner = self.recording, self.storages, self.recording.partitioner
-        self.saved = saved = {handle.slot.value: handle for handle in self.handles}
-        roots = [*saved, *recording.dropped, *recording.read_by_tiles]
-        roots += [slot.value for slot in staying] if hands_over else ()
+        """Find the schedule that says which values keep their residuals, and choose between a replay and a rerun."""
+        recording, storages, tape, partitioner = self.recording, self.storages, self.tape, self.recording.partitioner
+        self.saved = saved = dict(zip(map(_VALUE_OF, self.handles), self.handles))  # noqa: B905 (that would be slower)
+        wanted = [*saved, *recording.dropped, *recording.read_by_tiles]
+        wanted += [slot.value for slot in staying] if hands_over else ()
         if recording.checked or partitioner.solving:
-            self.attention = recording.attention | ({UNFUSED} if attention_cores(recording.graph) else set())
+            self.attention = recording.attention | ({UNFUSED} if attention_cores(graph_of(tape)) else set())
         for slot in () if hands_over else staying:
-            if slot.value in saved and not slot.argument and self._hold(slot.value, saved):
-                slot.value.node = slot.value.name = None
-        if recording.evicted:
-            self._forget_lost(saved)
-        partitioner.finish(recording.graph, saved)
-        self._settle(saved, roots)
-        while recording.has_untried and determinism_check.try_out(recording, self.needed):
-            self._settle(saved, roots)
-        if storages.has_lost and not all(value.available for value in (*recording.dropped, *recording.read_by_tiles)):
+            if slot.value in saved and not slot.argument and self._hold(slot.value):
+                tape.forget_maker(slot.value)
+                tape.names.pop(slot.value, None)
+        if partitioner.solving:
+            self._solve(graph_of(tape, lost=self._look_up(wanted).lost if recording.evicted else ()))
+        for value in saved if partitioner.places_saved else ():
+            site = tape.sites.get(tape.maker_of(value) or 0)
+            if site and partitioner.keeps_saved(site, tape.names.get(value)) and self._hold(value):
+                tape.temporary.discard(value)
+        self.schedule = self._look_up(wanted)
+        while recording.has_untried and determinism_check.try_out(recording, self.schedule):
+            self.schedule = self._look_up(wanted)
+        if self.schedule.missing and not self.schedule.missing.isdisjoint(recording.dropped + recording.read_by_tiles):
             self.layer.state.checks_next_call = True
             raise RecomputeError(
                 f"{self.layer.name}: code that runs no operator overwrote a tensor that is needed for recomputing, "
                 "which it had not done before. The layer is now checked, so run the step again, or use check='always'."
             )
-        for value in storages.held if partitioner.places_saved or recording.has_untried else ():
-            if value.node is not None and value.placement is not SAVE:
-                value.residual = None
         self.waste = EVICTED if self.must_rerun else self._waste() if storages.opaque is not None else None
         possible = storages.rerunnable and not (
             recording.altered or (self.layer.spec.selective and recording.raw_attention)
@@ -169,80 +186,106 @@ class Finalizer:
         self.recording.needs_check |= not self.recording.checked
         return not self.recording.checked
 
-    def _settle(self, saved: dict[Value, Saved], roots: Sequence[Value]) -> None:
-        """Take the node from each value that is to be saved or cannot be recomputed."""
-        storages, partitioner = self.storages, self.recording.partitioner
-        for value in saved if partitioner.places_saved else ():
-            if value.placement is SAVE and not self._hold(value, saved):
-                value.placement = RECOMPUTE
-        for value in () if partitioner.keeps_nodes else storages.held:
-            if value.placement is SAVE:
-                value.node = None
-        if storages.has_lost:
-            self._forget_lost(saved)
-        self.needed = storages.graph.needed_for(roots)
+    def _solve(self, graph: Graph) -> None:
+        tape, chosen = self.tape, self.recording.partitioner.solve(graph, graph.values_at(self.saved))
+        for value in () if chosen is None else graph.values:
+            if value.node is not None and value in chosen and self._hold(value.index):  # type: ignore[operator]
+                tape.temporary.discard(value.index)
+            elif value.node is not None and value.held:
+                tape.temporary.add(value.index)
 
-    def _forget_lost(self, saved: dict[Value, Saved]) -> None:
-        for value in self.storages.graph.values:
-            if value.node is not None and not all(source.available for source in value.node.inputs):
-                value.node = None
-            if value.node is None and value in saved:
-                self._hold(value, saved)
+    def _look_up(self, wanted: Iterable[int]) -> Schedule:
+        tape = self.tape
+        holdable = filter(self._can_hold, self.saved) if tape.has_lost else ()
+        schedule, was_cached = self.layer.stack.schedules.get(tape.structure(wanted, holdable))
+        self.was_cached = self.was_cached and was_cached
+        for value in schedule.to_hold:
+            self._hold(value)
+            tape.temporary.add(value)  # a later schedule of this call may not need it
+        return schedule
 
-    def _hold(self, value: Value, saved: dict[Value, Saved]) -> bool:
-        """Give a saved value a residual, for the nodes that read it. That takes its own tensor, or the layout of it."""
-        if value.residual is None:
-            handle = saved[value]
-            own = handle.slot.own() if value.layout is None else storage.view_of(handle.tensor.detach(), value.layout)
-            if own is None:
+    def _can_hold(self, value: int) -> bool:
+        """The nodes that read a value take its own tensor. Autograd may have saved only a view of that."""
+        return value in self.tape.layouts or self.saved[value].slot.own() is not None
+
+    def _hold(self, value: int) -> bool:
+        """Give a value that autograd saved a residual, unless it has one."""
+        if value not in self.tape.residuals:
+            if value in self.tape.earlier_outputs or not self._can_hold(value):
                 return False
-            self.storages.hold(value, own)
+            handle, layout = self.saved[value], self.tape.layouts.get(value)
+            self.storages.hold(value, storage.view_of(handle.tensor.detach(), layout) if layout else handle.slot.own())
         return True
 
     def _waste(self) -> str | None:
         if any(handle.slot is None and not storage.is_parameter(handle.tensor) for handle in self.others):
             return SUBCLASS
-        for value in self.storages.graph.values:
-            if value.node is None and value in self.needed and not value.resident:
-                lost = value.placement is RECOMPUTE  # something that it was made from is gone
-                few_indices = value.residual and not value.residual.tensor.is_floating_point() and value.nbytes <= 4096
-                if (value.opaque or lost) and not few_indices:
-                    return value.opaque or self.storages.opaque
+        tape, schedule = self.tape, self.schedule
+        for value in sorted(schedule.needed - schedule.recomputable):
+            residual = tape.residuals.get(value)
+            is_lost = value in schedule.lost and (residual is None or value in tape.temporary)
+            few_indices = residual and not residual.tensor.is_floating_point() and tape.sizes[value] <= 4096
+            if (tape.opaque.get(value) or is_lost) and not (few_indices or (residual and residual.resident)):
+                return tape.opaque.get(value) or self.storages.opaque
         return None
 
+    def _keep(self) -> None:
+        """The schedule is final."""
+        tape, self.tape.schedule = self.tape, self.schedule
+        self.kept = tape.residuals = {value: tape.residuals[value] for value in self.schedule.kept}
+        for save in self.recording.dropped_handles:
+            if (handle := save()) is not None:
+                handle.sources = tape.sources_of(handle.value)
+
     def _drop_saved(self, staying: Collection[Slot]) -> None:
-        group, layout_of = self.recording.group, storage.layout_of
+        """It runs for each saved tensor of each step, so it does in line what `Saved.drop` does."""
+        tape, group, schedule, undropped = self.tape, self.recording.group, self.schedule, self.undropped
+        recomputable, sources_of, sources = schedule.recomputable, schedule.sources_of, tape.all_sources()
         for handle in self.handles:
-            value = (slot := handle.slot).value
-            if slot in staying:
-                value.saved = True
-            elif value.node is not None:
-                handle.drop(group, value, None if slot.own() is handle.tensor else layout_of(handle.tensor))
-            elif handle.by_function and value.read and value.residual is not None:
-                self._drop_to_residual(handle)  # the executor then gives it a copy, if a recompute needs the original
+            value, tensor = (slot := handle.slot).value, handle.tensor
+            if value in recomputable and slot not in staying and _version(tensor) == handle.version:
+                if slot.own() is not tensor:
+                    handle.layout = storage.layout_of(tensor)
+                handle.tensor = handle.slot = None
+                handle.tape, handle.value, handle.sources = tape, value, sources_of[value](sources)
+                handle.group = group
+            else:
+                undropped.append(handle)
+                if handle.by_function and value in schedule.read and value in self.kept and slot not in staying:
+                    self._drop_to_residual(handle)  # it then gets a copy, if a recompute needs the original
+        group.saved += self.recording.saves
+
+    def _drop(self, handle: Saved, value: int, layout: storage.Layout | None) -> None:
+        handle.drop(self.recording.group, self.tape, value, layout, self.tape.sources_of(value))
 
     def _drop_to_residual(self, handle: Saved) -> None:
         self.storages.watch(handle.slot, handle.tensor)
-        handle.drop(self.recording.group, handle.slot.value, storage.layout_of(handle.tensor))
+        self._drop(handle, handle.slot.value, storage.layout_of(handle.tensor))
 
-    def _leave_to_rerun(self, rerun: LayerNode, staying: Collection[Slot], outputs: Sequence[Tensor]) -> None:
-        recording = self.recording
+    def _leave_to_rerun(
+        self, rerun: LayerNode, staying: Collection[Slot], outputs: Sequence[Tensor], passed_on: Iterable[int]
+    ) -> None:
+        recording, self.undropped = self.recording, self.handles
         rerun.inner_units, rerun.needs_mode = self.inner_units, self.recorder.call_mode.looked_inside
-        rerun.adopt(recording, {*self.handles, *self.others}, self.layer.spec.selective, staying)
+        handles = {*self.handles, *self.others}
+        drops = rerun.adopt(recording, self.schedule, handles, self.layer.spec.selective, staying)
         for tensor in outputs if recording.evicted else ():
             if internals.node_number(tensor) >= self.storages.first_node and (node := internals.grad_fn_of(tensor)):
-                node.register_prehook(functools.partial(_rerun_now, ref(recording.group), ref(rerun)))
+                node.register_prehook(functools.partial(_rerun_now, ref(recording.group), ref(self.tape)))
         rerun.expect(self.storages, outputs if recording.checked else ())
-        used = [handle.value or handle.slot.value for handle in (*self.handles, *self.others) if handle.slot]
-        self.needed = {*rerun.inputs, *recording.graph.needed_for([*used, *recording.read_by_tiles])}
+        used = [drops[handle][0] if handle in drops else handle.slot.value for handle in handles if handle.slot]
+        made = [value for value, _ in drops.values()]
+        self.schedule = self._look_up([*used, *made, *rerun.inputs, *recording.read_by_tiles, *passed_on])
+        self._keep()
+        for handle, (value, layout) in drops.items():
+            self._drop(handle, value, layout)
 
     def _drop_saved_input(self, slot: Slot | None, output: Output, staying: Collection[Slot]) -> None:
         """What the layer before saved of an output, now that this layer has left it alone."""
+        group, source = output.ref_to_group() or self.recording.group, output.source
         for save in output.saved if slot is not None and not slot.written and slot not in staying else ():
-            if (handle := save()) is not None and handle.value is None:
-                handle.drop(
-                    output.ref_to_group() or self.recording.group, output.value, storage.layout_of(handle.tensor)
-                )
+            if (handle := save()) is not None and handle.group is None:
+                handle.drop(group, source.tape, source.value, storage.layout_of(handle.tensor), source.sources)
 
     def _agree_with_peers(self) -> None:
         """A rerun redoes every collective and a replay only those it needs, so ranks must share the engine as well."""
@@ -253,7 +296,7 @@ class Finalizer:
 
     def _guard(self, sharded: Sequence[units.Unit], returned: Sequence[Tensor]) -> None:
         """Set up what lets each residual tell, until the backward, whether it is still what it was."""
-        residuals = [value.residual for value in self.kept]
+        residuals = self.kept.values()
         if sharded:
             owners = {held: unit for unit in sharded for held in unit.storages()}
             for residual in residuals:
@@ -265,65 +308,75 @@ class Finalizer:
                 if (wrapper := around.get(residual.held)) is not None:
                     residual.watch(wrappers.counter_of(wrapper))
         for slot in self.storages.entered:
-            if not slot.parameter and slot.value.residual is not None and slot.value in self.needed:
+            if not slot.parameter and slot.value in self.kept:
                 self._guard_from_outside(slot)
-        publish(residuals)
+        publish(self.tape.listing, self.kept)
 
     def _guard_from_outside(self, slot: Slot) -> None:
         """Buffers move on before the backward: in a forward under `no_grad`, in DDP's broadcast, through `.data`."""
-        value, residual = slot.value, slot.value.residual
-        if slot.resident and value.read and self.rerun is None:
+        residual, nbytes = self.kept[slot.value], self.tape.sizes[slot.value]
+        is_read = slot.value in self.schedule.read or slot.value in self.storages.read_elsewhere
+        if slot.resident and is_read and self.rerun is None:
             input_bytes, shape = self.inputs[0].nbytes if self.inputs else 0, residual.tensor.shape
             # Statistics are vectors. A mask or a table would cost each layer a copy, and seldom changes.
-            vector = shape.numel() in (1, *shape) and value.nbytes <= input_bytes // 8
-            if vector or (slot.written and value.nbytes <= max(input_bytes, storage.SMALL_BUFFER)):
+            vector = shape.numel() in (1, *shape) and nbytes <= input_bytes // 8
+            if vector or (slot.written and nbytes <= max(input_bytes, storage.SMALL_BUFFER)):
                 residual.copy()
         if not residual.held.resizable() and residual.tensor.is_cpu:  # NumPy can refill it with no version moving
             residual.checksum = storage.checksum(residual.tensor)
 
-    def _pack(self, hooks: Any, offloader: Offloader | None, staying: Collection[Value]) -> None:
+    def _pack(self, hooks: Any, offloader: Offloader | None, staying: Collection[int]) -> None:
         """Offload kept activations, split the input across ranks, and hand the rest to the hooks around the layer."""
         split, main = self.layer.stack.split, self.storages.find(self.inputs[0]) if self.inputs else None
-        activations = (value for value in self.kept if not value.resident)
-        chosen = {value: split if split and main and value is main.first else hooks for value in activations}
+        activations = (value for value, residual in self.kept.items() if not residual.resident)
+        chosen = {value: split if split and main and value == main.first else hooks for value in activations}
         moving = offloader.chosen(value for value in chosen if value not in staying) if offloader else []
-        for handle in self.handles:
-            if handle.value is None and (chosen.get(handle.slot.value) or handle.slot.value in moving):
+        for handle in self.undropped:
+            if handle.group is None and (chosen.get(handle.slot.value) or handle.slot.value in moving):
                 self._drop_to_residual(handle)
         for value in moving:
             assert offloader is not None
             offloader.move(value, split if chosen.pop(value) is split else None)
         for value, packing in chosen.items():
             if packing:
-                value.residual.pack(packing, self.recording.checked)
+                self.kept[value].pack(packing, self.recording.checked)
+
+    def _outputs_to_pass_on(self, slots: Sequence[Slot | None]) -> dict[int, int]:
+        """By their positions, the values of those that the next layer need not keep. The first must be among them."""
+        values = {}
+        for position, slot in enumerate(slots):
+            if slot is not None and self.rerun is not None and (slot.written or slot.first is None):
+                values[position] = self.rerun.output(self.tape, position, self.tape.sizes[slot.value])
+            elif slot is not None and slot.value in self.schedule.recomputable:
+                values[position] = slot.value
+            elif position == 0:
+                break
+        return values
 
     def _hand_over(
-        self, returned: Sequence[Tensor], slots: Sequence[Slot | None], sharded: Sequence[units.Unit]
+        self,
+        returned: Sequence[Tensor],
+        slots: Sequence[Any],
+        values: Mapping[int, int],
+        sharded: Sequence[units.Unit],
     ) -> None:
-        recording, stack = self.recording, self.layer.stack
+        recording, stack, outputs = self.recording, self.layer.stack, []
         compare = (recording.checked or stack.compares_handovers) and not randomness.is_capturing()
-        outputs = []
-        for position, (tensor, slot) in enumerate(zip(returned, slots, strict=True)):
-            if slot is not None and self.rerun is not None and (slot.written or slot.first is None):
-                value = self.rerun.output(position, slot.value.nbytes)
-            elif slot is not None and slot.value.node is not None:
-                value = slot.value
-            elif position == 0:
-                return
-            else:
-                continue
-            outputs.append(
-                Output(
-                    tensor, value, recording.group, [handle for handle in self.handles if handle.slot is slot], compare
-                )
-            )
-        stack.offer(recording.group, Handover(outputs, [value.residual for value in self.kept], sharded))
+        for position, value in values.items():
+            source, slot = EarlierOutput(self.tape, value), slots[position]
+            if self.rerun is not None and value != slot.value:
+                self.rerun.outputs.append(ref(source))
+            saves = [handle for handle in self.undropped if handle.slot is slot]
+            digest = self.storages.digests[slot.value].for_next_layer()
+            outputs.append(Output(returned[position], source, digest, recording.group, saves, compare))
+        stack.offer(recording.group, Handover(outputs, self.tape.listing, sharded))
 
 
-def _rerun_now(group_ref: ref[Group], rerun_ref: ref[LayerNode], _: Any) -> None:
+def _rerun_now(group_ref: ref[Group], tape_ref: ref[Tape], _: Any) -> None:
     """Ahead of the layer's backward. Later, its hooks would empty the weights of a module whose backward has begun."""
-    if (group := group_ref()) is not None and (rerun := rerun_ref()) is not None:
-        group.begin().run_ahead(rerun)
+    if (group := group_ref()) is not None and (tape := tape_ref()) is not None:
+        executor = group.begin()
+        executor.replay_of(tape).rerun_now()
 
 
 def _forget_dead_branches(handles: list[Saved]) -> None:

@@ -25,6 +25,7 @@ from ckpt.engine.runtime.handover import Handover, Output
 from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.engine.runtime.residual import SavedTensorHooks
 from ckpt.engine.runtime.saved import Group
+from ckpt.engine.schedule.schedule import ScheduleCache
 from ckpt.errors import RecomputeError
 from ckpt.plans import LayerSizes, Plan, ValueName
 from ckpt.policy import Policy
@@ -58,6 +59,7 @@ class Stack:
         self.tile_rules: dict[Any, Any] = {}  # see `tiling/rules.py`
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
         self.kinds: dict[Any, Any] = {}  # what was learnt of each kind of call, in any of the layers
+        self.schedules = ScheduleCache()
         self.states: dict[int, LayerState] = {}  # by the layers' places in the stack
         self.places = Places()
         self.has_checked_torch = False
@@ -174,6 +176,8 @@ class LayerState:
     inputs_kept: float = 0  # the bytes that it kept of its own, in units of its input
     ranking: Any = None  # under `auto`, in place of the placements
     sizes: LayerSizes = field(default_factory=LayerSizes)  # the largest so far, under a plan
+    hits: int = 0  # the calls whose schedules were in the cache,
+    misses: int = 0  # and the others
     last: LastCall = field(default_factory=LastCall)
     engine: str = "none"  # with `why`, for reports
     why: str = LastCall().why
@@ -197,7 +201,7 @@ class Layer:
             return self.stack.join(inputs, self.name)
         handed_over = self.stack.join(inputs, self.name)[1] if self.spec.rebuilds else []
         for _, output in handed_over:
-            output.value.rebuilds = output.value.rebuilds or self.spec.rebuilds
+            output.source.rebuilds = self.spec.rebuilds
         return Group(), handed_over
 
     def hands_over(self, group: Group) -> bool:

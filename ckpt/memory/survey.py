@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph.storage import is_plain
-from ckpt.engine.graph.values import Value, reachable
 from ckpt.engine.runtime.saved import Group, Saved
+from ckpt.engine.runtime.tape import Tape
 
 
 def nodes_behind(losses: Sequence[Tensor]) -> Iterator[Any]:
@@ -38,19 +38,39 @@ class Survey:
         for node in nodes_behind(losses):
             for item in internals.saved_by(node):
                 if isinstance(item, Saved):
-                    if item.value is not None:
+                    if item.group is not None:
                         groups.setdefault(item.group, item.layer)
-                    residual = item.value and item.value.residual
-                    item = item.tensor if item.value is None else residual and residual.tensor
+                    residual = item.group and item.tape.residual_of(item.value)
+                    item = item.tensor if item.group is None else residual and residual.tensor
                 if isinstance(item, Tensor) and is_plain(item):
                     self.saved_for[item.untyped_storage()] = node.name()
-        counted: set[Value] = set()
+        counted: set[tuple[Tape, int]] = set()
         for group, layer in groups.items():
-            dropped = {value for value in group.dropped().values() if value.residual is None}
-            packed = {value for value in group.dropped().values() if value.residual and value.residual.packed}
-            self.spared[layer] += sum(value.nbytes for value in dropped | packed)
-            for value in reachable(dropped) - counted:
-                counted.add(value)
-                if value.residual is not None and not value.resident:
-                    self.kept.add(value.residual.held)
-                    self.spared[layer] -= value.residual.held.nbytes() * (value.residual.held not in self.saved_for)
+            wanted = {_origin(tape, value) for tape, readers in group.readers().items() for value in readers.values()}
+            residuals = {(tape, value): tape.residual_of(value) for tape, value in wanted}
+            spared = (place for place, residual in residuals.items() if residual is None or residual.packed)
+            self.spared[layer] += sum(tape.sizes[value] for tape, value in spared)
+            for tape, value in _reachable(place for place in wanted if residuals[place] is None) - counted:
+                counted.add((tape, value))
+                if (residual := tape.residual_of(value)) is not None and not residual.resident:
+                    self.kept.add(residual.held)
+                    self.spared[layer] -= residual.held.nbytes() * (residual.held not in self.saved_for)
+
+
+def _origin(tape: Tape, value: int) -> tuple[Tape, int]:
+    """Inside a group, a layer's input is a value of the layer before."""
+    while value in tape.earlier_listing and (output := tape.earlier_listing[value]()) is not None:
+        tape, value = output.tape, output.value
+    return tape, value
+
+
+def _reachable(places: Iterable[tuple[Tape, int]]) -> set[tuple[Tape, int]]:
+    """These values, and all that recomputing them reads, through any number of layers."""
+    found, pending = set(), list(places)
+    while pending:
+        if (place := _origin(*pending.pop())) not in found:
+            found.add(place)
+            tape, value = place
+            if tape.schedule is not None and (node := tape.schedule.makers[value]) is not None:
+                pending += [(tape, source) for source in tape.inputs_of(node)]
+    return found

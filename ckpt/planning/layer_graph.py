@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph.values import Node, Value, reachable
-from ckpt.engine.runtime.executor import Executor
+from ckpt.engine.graph.values import Node, Value
+from ckpt.engine.runtime.executor import Executor, Replay
 from ckpt.engine.runtime.saved import Group, Saved
+from ckpt.engine.runtime.tape import Tape
+from ckpt.engine.runtime.tape_graph import graph_of
+from ckpt.engine.schedule.requests import Instruction, Requests
 from ckpt.memory.survey import nodes_behind
 from ckpt.planning import ties
 from ckpt.planning.price import price
@@ -82,21 +85,35 @@ def sizes_behind(loss: Tensor) -> dict[str, ties.Sizes]:
     return {name: _sizes(saved) for name, saved in _saved_behind(loss).items()}
 
 
-def _saved_behind(loss: Tensor) -> dict[str, list[Value]]:
-    groups: dict[str, Group] = {}
+class _Dropped(NamedTuple):
+    """What one call of a layer has dropped."""
+
+    tape: Tape
+    values: set[Value]
+    needed: set[Value]  # with what recomputing those reads
+
+
+def _saved_behind(loss: Tensor) -> dict[str, _Dropped]:
+    calls: dict[str, tuple[Group, Tape]] = {}
     for node in nodes_behind([loss]):
-        dropped = (item for item in internals.saved_by(node) if isinstance(item, Saved) and item.value is not None)
-        groups.update((item.layer, item.group) for item in dropped)
-    return {name: [*group.dropped().values()] for name, group in groups.items()}
+        dropped = (item for item in internals.saved_by(node) if isinstance(item, Saved))
+        calls.update((item.layer, (item.group, item.tape)) for item in dropped if item.group is not None)
+    found = {}
+    for name, (group, tape) in calls.items():
+        assert tape.schedule is not None
+        graph = graph_of(tape, tape.schedule.makers)
+        values = graph.values_at(group.readers()[tape].values())
+        found[name] = _Dropped(tape, values, graph.needed_for(values))
+    return found
 
 
-def _in_order(saved: list[Value]) -> list[Value]:
+def _in_order(saved: _Dropped) -> list[Value]:
     """Those that can be recomputed, among these and their sources."""
-    values = [value for value in reachable(saved) if value.node and value.name]
-    return sorted(values, key=lambda value: (value.node and value.node.order, value.position))
+    values = [value for value in saved.needed if value.node and value.name]
+    return sorted(values, key=lambda value: (value.node and value.node.index, value.position))
 
 
-def _sizes(saved: list[Value]) -> dict[ValueName, int]:
+def _sizes(saved: _Dropped) -> dict[ValueName, int]:
     sizes: dict[ValueName, int] = {}
     for value in _in_order(saved):
         assert value.name is not None
@@ -104,28 +121,28 @@ def _sizes(saved: list[Value]) -> dict[ValueName, int]:
     return sizes
 
 
-class _Timer(Executor):
+def _time_nodes(saved: _Dropped, kernels: Kernels) -> dict[int, float]:
     """Recomputes a layer in the simulation, and reads each node's price off the allocation log."""
+    log, target, seconds = kernels.log, kernels.outcomes.target, {}
 
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self.log, self.target = kernels.log, kernels.outcomes.target
-        self.seconds: dict[Node, float] = {}
+    class Timer(Replay):
+        def run(self, instructions: Sequence[Instruction]) -> None:
+            for instruction in instructions:
+                start = len(log.seconds)
+                super().run([instruction])
+                seconds[instruction.node] = price(target, sum(log.seconds[start:]), sum(log.flops[start:]))
 
-    def time(self, values: list[Value]) -> dict[Node, float]:
-        self._expect(list(values))
-        self._recompute(list(values))
-        return self.seconds
-
-    def _run_all(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            start = len(self.log.seconds)
-            super()._run_all([node])
-            self.seconds[node] = price(self.target, sum(self.log.seconds[start:]), sum(self.log.flops[start:]))
+    assert saved.tape.schedule is not None
+    each_part_alone = Requests(saved.tape.schedule.requests.flow._replace(wholes={}))
+    wanted = dict(enumerate(sorted(value.index for value in saved.values)))
+    timer = Timer(Executor(), saved.tape, wanted.copy(), each_part_alone)
+    for reader, value in wanted.items():
+        timer.take(reader, value)
+    return seconds
 
 
 def _reduced(
-    saved: list[Value], tied: Mapping[ValueName, ValueName], kernels: Kernels, times: dict[Any, list[float]]
+    saved: _Dropped, tied: Mapping[ValueName, ValueName], kernels: Kernels, times: dict[Any, list[float]]
 ) -> LayerGraph:
     made: dict[Node, list[Value]] = {}
     sizes: dict[ValueName, int] = {}
@@ -141,17 +158,17 @@ def _reduced(
         return sum({bits[value.name] for value in values if value.name in bits and value.node in made})
 
     def parts_of(whole: Node) -> int:
-        return as_set(value for node in parts if node.whole and node.whole() is whole for value in made[node])
+        return as_set(value for node in parts if node.whole is whole for value in made[node])
 
     parts = [node for node in made if node.whole is not None]
     key = tuple(sizes.items()), tuple(source.nbytes for node in made for source in node.inputs)
     if key not in times:  # like layers take the same time
-        seconds = _Timer(kernels).time(saved)
-        times[key] = [seconds[node] for node in made]
+        seconds = _time_nodes(saved, kernels)
+        times[key] = [seconds[node.index] for node in made]
     merged: dict[tuple[int, int, int], float] = {}  # the experts' like operators become one, as their values have
     for (node, products), time in zip(made.items(), times[key], strict=True):
         edges = as_set(node.inputs), as_set(products), parts_of(node)
         merged[edges] = merged.get(edges, 0.0) + time
     operators = tuple(Operator(reads, makes, time, also) for (reads, makes, also), time in reversed(merged.items()))
     floats = as_set(v for products in made.values() for v in products if v.layout and v.layout[0].is_floating_point)
-    return LayerGraph(tuple(sizes), tuple(sizes.values()), operators, as_set(saved), tuple(tied.items()), floats)
+    return LayerGraph(tuple(sizes), tuple(sizes.values()), operators, as_set(saved.values), tuple(tied.items()), floats)

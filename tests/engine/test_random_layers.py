@@ -210,10 +210,8 @@ class RandomPartitioner(Partitioner):
     def place(self, node, name):
         return Placement.SAVE if self.random.random() < 0.3 else Placement.RECOMPUTE
 
-    def finish(self, graph, saved):
-        for value in saved:
-            if self.random.random() < 0.3 and value.node is not None and value.name is not None:
-                value.placement = Placement.SAVE
+    def keeps_saved(self, site, name):
+        return self.random.random() < 0.3
 
 
 def training(schedule):

@@ -65,8 +65,8 @@ def test_a_name_in_a_plan_means_the_same_tensor_in_the_real_run(family, monkeypa
     run, report, found = Run(family, layers=2, precision="autocast", config=experts), call_status.report, {}
 
     def note(layer, recorder, ending):
-        saved = (value for value in recorder.recording.graph.values if value.saved and value.name)
-        found.setdefault(layer.index, {value.name: value.nbytes for value in saved})
+        tape = ending.tape
+        found.setdefault(layer.index, {tape.names[v]: tape.sizes[v] for v in ending.saved if v in tape.names})
         report(layer, recorder, ending)
 
     monkeypatch.setattr(call_status, "report", note)

@@ -201,7 +201,7 @@ class Controller:
         run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
         if ending.tiling is not None:
             forecast.whole_inputs[run.batch.place] = ending.tiling.whole / run.input_bytes
-        own = sum(value.nbytes for value in ending.kept if value.node is not None)
+        own = sum(map(ending.tape.sizes.__getitem__, ending.kept.keys() & ending.schedule.recomputable))
         forecast.held_inputs = max(forecast.held_inputs, 1 + own / max(run.input_bytes, 1))
         work = sizes.fixed.work + sizes.scaled.work
         # First for its own backward. That mostly needs what this layer has kept anyway, so its values go last.
@@ -235,12 +235,13 @@ class Controller:
 
     def _offer(self, run: ForwardPass, layer: Layer, ranked: Ranking, ending: Finalizer) -> None:
         """Put in the pool what the layer holds and could recompute."""
-        spared = 0.0
-        for value in ending.kept:
-            if value.node is not None and value.name is not None:
-                rank, share = ranked.worth.get(value.name) or ranking.UNKNOWN
+        tape, spared = ending.tape, 0.0
+        for value in sorted(ending.kept.keys() & ending.schedule.recomputable):
+            if (name := tape.names.get(value)) is not None:
+                rank, share = ranked.worth.get(name) or ranking.UNKNOWN
                 if value not in ending.offloaded:
-                    run.pool.add(value, rank, functools.partial(_on_drop, weakref.ref(layer), share * run.input_bytes))
+                    on_drop = functools.partial(_on_drop, weakref.ref(layer), share * run.input_bytes)
+                    run.pool.add(ending.kept[value], tape.sizes[value], rank, on_drop)
                 spared += share
         self._count_work(run, ranked.full, max(ranked.full - spared, 0))
 

@@ -11,9 +11,8 @@ import functools
 from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.run import ForwardPass
-from ckpt.engine.graph.values import Value
 from ckpt.engine.layer import Layer
-from ckpt.engine.offload.offloader import Choose
+from ckpt.engine.offload.offloader import Choose, Movable
 
 # Until a layer has run, its backward is taken to need this many times its input, whole and in tiles.
 _WHOLE_INPUTS, _TILED_INPUTS = 96, 16
@@ -60,12 +59,12 @@ def _hidden_bytes(run: ForwardPass) -> float:
     return flops_per_element * run.input_bytes / run.itemsize / _FLOPS_PER_BYTE
 
 
-def _choose(layer: Layer, room: float, values: list[Value]) -> list[Value]:
+def _choose(layer: Layer, room: float, values: list[Movable]) -> list[Movable]:
     """What has no node, such as the input, and then what spares the most work for its bytes."""
     worth = layer.state.ranking.worth if layer.state.ranking else {}
     chosen = []
-    for value in sorted(values, key=lambda v: (v.node is not None, -(worth.get(v.name) or (0,))[0])):
-        if value.node is None or value.nbytes <= room:
+    for value in sorted(values, key=lambda v: (v.is_recomputable, -(worth.get(v.name) or (0,))[0])):
+        if not value.is_recomputable or value.nbytes <= room:
             chosen.append(value)
             room -= value.nbytes
     return chosen

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ckpt.engine.auto.forecast import Forecast
-from ckpt.engine.graph.values import Value
+from ckpt.engine.runtime.residual import Residual
 
 if TYPE_CHECKING:
     from ckpt.engine.auto.run import ForwardPass
@@ -25,7 +25,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self.heap: list[tuple[int, int, weakref.ref[Value], Callable[[int], None]]] = []
+        self.heap: list[tuple[int, int, weakref.ref[Residual], int, Callable[[int], None]]] = []
         self.order = itertools.count()
         self.forecasts: weakref.WeakSet[Forecast] = weakref.WeakSet()
         self.surveyed = -1  # the last backward whose graph was looked at
@@ -42,22 +42,21 @@ class Pool:
         self.forecasts.add(run.forecast)
         self.heap = sorted(entry for entry in self.heap if entry[2]() is not None)
 
-    def add(self, value: Value, rank: int, on_drop: Callable[[int], None]) -> None:
-        heapq.heappush(self.heap, (rank, next(self.order), weakref.ref(value), on_drop))
+    def add(self, residual: Residual, nbytes: int, rank: int, on_drop: Callable[[int], None]) -> None:
+        heapq.heappush(self.heap, (rank, next(self.order), weakref.ref(residual), nbytes, on_drop))
 
     def droppable(self) -> int:
-        values = (ref() for _, _, ref, _ in self.heap)
-        return sum(value.nbytes for value in values if value is not None and value.residual is not None)
+        return sum(nbytes for _, _, ref, nbytes, _ in self.heap if ref() is not None)
 
     def drop(self, nbytes: float) -> bool:
         """About this many bytes. False if there was nothing left."""
         dropped = False
         while nbytes > 0 and self.heap:
-            _, _, ref, on_drop = heapq.heappop(self.heap)
-            if (value := ref()) is not None and value.residual is not None:
-                value.residual, dropped = None, True
-                nbytes -= value.nbytes
-                on_drop(value.nbytes)
+            _, _, ref, size, on_drop = heapq.heappop(self.heap)
+            if (residual := ref()) is not None:
+                residual.release()
+                nbytes, dropped = nbytes - size, True
+                on_drop(size)
         return dropped
 
 

@@ -12,9 +12,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ckpt.engine.graph.op_info import Kind
-from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Value
+from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Site, Value
 from ckpt.engine.partition.partitioners import Partitioner, cheapest_to_save
-from ckpt.engine.tiling.recording import TiledNode
+from ckpt.engine.tiling.recording import TiledTraits
 from ckpt.plans import ValueName
 
 
@@ -42,25 +42,24 @@ class RankingPartitioner(Partitioner):
         self.ranking, self.holds, self.solving, self.known = ranking, holds, solving, known
         self.labels = ranking.labels
 
-    def place(self, node: Node, name: ValueName | None) -> Placement:
-        return SAVE if self.holds and self.ranking.worth.get(name, node.compute_intensive) else RECOMPUTE  # type: ignore[arg-type]
+    def place(self, site: Site, name: ValueName | None) -> Placement:
+        return SAVE if self.holds and self.ranking.worth.get(name, site.compute_intensive) else RECOMPUTE  # type: ignore[arg-type]
 
-    def finish(self, graph: Graph, saved: Collection[Value]) -> None:
-        if self.solving:
-            key = hash(tuple((value.name, value.nbytes, value in saved) for value in graph.values if value.node))
-            if key not in self.known:
-                if len(self.known) >= _MOST_RANKINGS:
-                    self.known.clear()
-                self.known[key] = _rank(graph, saved)
-            found = self.known[key]
-            # A name that this call lacks may come back, as an expert's does.
-            self.ranking = Ranking(self.ranking.worth | found.worth, self.ranking.labels | found.labels, found.full)
+    def solve(self, graph: Graph, saved: Collection[Value]) -> None:
+        key = hash(tuple((value.name, value.nbytes, value in saved) for value in graph.values if value.node))
+        if key not in self.known:
+            if len(self.known) >= _MOST_RANKINGS:
+                self.known.clear()
+            self.known[key] = _rank(graph, saved)
+        found = self.known[key]
+        # A name that this call lacks may come back, as an expert's does.
+        self.ranking = Ranking(self.ranking.worth | found.worth, self.ranking.labels | found.labels, found.full)
 
 
 def _rank(graph: Graph, saved: Collection[Value]) -> Ranking:
     work = {node: _work(node, made) for node, made in graph.products().items() if made and _is_worth_sparing(node)}
     scores = sum(work[node] for node in work if _is_unfused_sdpa(node))  # query times key, which is always redone
-    candidates = {value for value in graph.values if value.name is not None or value.residual is not None}
+    candidates = {value for value in graph.values if value.name is not None or value.held}
     chosen = cheapest_to_save(graph, saved, candidates, work)
     behind = {value: _nodes_behind(value, chosen) & work.keys() for value in chosen if value.node and value.name}
     sharing = collections.Counter(node for nodes in behind.values() for node in nodes)  # attention has two results
@@ -91,10 +90,8 @@ def _work(node: Node, made: list[Value]) -> float:
 
     A matmul that makes mkn of them has operands of mk and kn elements and a result of mn, whose product is (mkn)².
     """
-    if isinstance(node, TiledNode):
-        products = (term for term in node.program.made if term.step and term.step.is_matmul)
-        sizes = ([t.form.nbytes, *sorted(o.form.nbytes for o in t.step.operands)[-2:]] for t in products if t.step)
-        return sum(math.sqrt(math.prod(three)) for three in sizes)
+    if isinstance(node.traits, TiledTraits):
+        return sum(math.sqrt(math.prod(three)) for three in node.traits.matmul_sizes)
     result = max(made, key=lambda value: value.nbytes)
     shape, itemsize = (result.layout[1], result.layout[0].itemsize) if result.layout else ((), 1)
     is_fused = node.traits.kind is Kind.ATTENTION

@@ -8,6 +8,7 @@ from ckpt.engine.auto.memory import Memory
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.finalize import Finalizer
 from ckpt.engine.layer import Layer
+from ckpt.engine.runtime.tape_graph import graph_of
 from ckpt.sizes import format_bytes
 
 _SMALLER_BATCH = "Take fewer tokens in a micro-batch"
@@ -52,8 +53,9 @@ def at_leanest(memory: Memory, run: ForwardPass, ending: Finalizer) -> Shortfall
 
 def _start_of_backward(ending: Finalizer) -> int:
     """The saved values that are recomputed on the way to a late one, and a gradient for the largest of them."""
-    graph, saved = ending.recording.graph, {*ending.saved, *ending.recording.dropped}
-    dropped = [value for value in graph.values if value in saved and value.node and value.residual is None]
+    graph = graph_of(ending.tape, ending.schedule.makers)
+    saved = graph.values_at({*ending.saved, *ending.recording.dropped} - ending.tape.listing.keys())
+    dropped = [value for value in graph.values if value in saved and value.node]
     late = dropped[-1:] + sorted(dropped, key=lambda value: value.nbytes)[-1:]
     ways = [set(dropped)] if ending.rerun else [graph.needed_for([value]).intersection(dropped) for value in late]
     together = max(ways, key=lambda way: sum(value.nbytes for value in way), default=set())

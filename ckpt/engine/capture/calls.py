@@ -1,4 +1,4 @@
-"""Recording one torch function call, or one operator, as nodes and values. This is the steady path.
+"""Recording one torch function call, or one operator, on the tape. This is the steady path.
 
 A node holds this call's own arguments, and nothing is compared with an earlier call. So shapes, numbers, routing and
 hooks may change freely. Only a kind of call that has never been met runs under a dispatch mode (see `learning.py`).
@@ -26,7 +26,6 @@ from ckpt.engine.capture.slow_path import NeedsLog, SlowCall, is_cast_of
 from ckpt.engine.capture.storages import SUBCLASS, Fresh, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported, scan
-from ckpt.engine.graph.values import Value, next_in_order
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.call_node import CallNode, results_of
 from ckpt.engine.runtime.randomness import Draw
@@ -37,7 +36,7 @@ Views = dict[int, storage.Layout] | None
 Ran = tuple[Any, list[Saved]]  # a call's result, and what autograd saved in it
 
 _NEVER, _LINEAR = 1 << 60, torch.nn.functional.linear
-_new, _grad_mode, _default_dtype = object.__new__, torch.is_grad_enabled, torch.get_default_dtype
+_grad_mode, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _any_autocast, _autocast_state, _version = backends.any_autocast, backends.autocast_state, internals.counter_of
 
 
@@ -46,7 +45,7 @@ class CallRecorder:
 
     def __init__(self, recording: Recording, kinds: dict[Any, Any], identify: Callable[[Tensor], None]) -> None:
         self.recording, self.storages, self.kinds, self.identify = recording, recording.storages, kinds, identify
-        self.slots, self.values, self.layer = recording.storages.slots, recording.graph.values, recording.layer
+        self.slots, self.tape = recording.storages.slots, recording.tape
         self.saves, self.namer = recording.saves, Namer(recording)
         self.packed: list[Saved] | None = None  # by the call that is running
         self.drop_at, self.drop_bytes = (
@@ -65,8 +64,8 @@ class CallRecorder:
         if (shortcut := self.kinds.get(key)) is None:
             return self.record(function, args, kwargs, None, None, key)
         recipe, count, outcome, switches = shortcut
-        node, slots = _new(CallNode), self.slots
-        inputs: list[Value] = []
+        node, slots, tape = CallNode(), self.slots, self.tape
+        inputs: tuple[int, ...] = ()
         for tensor in args[:count]:
             try:
                 slot = slots.get(ref(tensor.untyped_storage()))
@@ -75,11 +74,10 @@ class CallRecorder:
             if slot is None or slot.own() is not tensor or _version(tensor) != slot.version:  # type: ignore[arg-type]
                 slot, layout = self._read(slot, tensor)
                 if layout is not None:
-                    if slot.exposed or slot.value.blank:
+                    if slot.exposed or slot.value in self.storages.blank:
                         return self.record(function, args, kwargs)
                     node.views = {**node.views, len(inputs): layout} if node.views else {len(inputs): layout}
-            inputs.append(source := slot.value)
-            source.read = True
+            inputs += (slot.value,)
         packed: list[Saved] = []
         self.packed = packed
         try:
@@ -95,15 +93,16 @@ class CallRecorder:
             except KeyError:  # it saved something of its own making after all
                 del slots[known]
                 return self.record(function, args, kwargs, None, (result, packed))
-        slot.value = value = _new(Value)
-        slot.own, slot.version = ref(result), _version(result)
-        value.node, value.nbytes = node, held.nbytes()
-        node.traits, node.layer, node.order = recipe, self.layer, next_in_order()
-        node.inputs, node.args, node.kwargs = inputs, args[count:], kwargs
+        slot.value, slot.own, slot.version = len(tape.sizes), ref(result), _version(result)
+        node.traits, node.args, node.kwargs = recipe, args[count:], kwargs
         if switches:
             node.kernel_settings = Settings(switches[result.is_cpu])
-        self.values.append(value)
-        if (namer := self.namer).is_on and (inputs[0].weight or recipe.always_named or namer.names(recipe.labels)):
+        tape.entries.append(inputs)
+        tape.nodes.append(node)
+        tape.sizes.append(held.nbytes())
+        if (namer := self.namer).is_on and (
+            inputs[0] in tape.weights or recipe.always_named or namer.names(recipe.labels)
+        ):
             namer.describe(outcome, [(result, slot, held)])
         if packed and len(self.saves) >= self.drop_at:
             self._drop_early()
@@ -225,10 +224,10 @@ class CallRecorder:
         self.drop_at = _NEVER
         early_drops.drop_finished(self.recording, self.drop_bytes)
 
-    def inputs_of(self, tensors: list[Tensor]) -> tuple[list[Value], Views, bool]:
+    def inputs_of(self, tensors: list[Tensor]) -> tuple[list[int], Views, bool]:
         """Their values, the layouts of those that are views, and whether all can be read on the quick path."""
         slots, views, plain = self.slots, None, True
-        inputs: list[Value] = []
+        inputs: list[int] = []
         for tensor in tensors:
             try:
                 slot = slots.get(ref(tensor.untyped_storage()))
@@ -239,7 +238,7 @@ class CallRecorder:
                 if layout is not None:
                     views = views or {}
                     views[len(inputs)] = layout
-                    plain = plain and not (slot.exposed or slot.value.blank)
+                    plain = plain and not (slot.exposed or slot.value in self.storages.blank)
             inputs.append(slot.value)
         return inputs, views, plain
 
@@ -288,34 +287,24 @@ class CallRecorder:
         outcome: Outcome,
         items: list[Any],
         tensors: list[Tensor],
-        inputs: list[Value],
+        inputs: list[int],
         views: Views,
         fresh: list[Fresh],
         draw: Draw | None,
     ) -> None:
-        for value in inputs:
-            value.read = True
+        tape = self.tape
         for place, argument, recipe in outcome.casts:  # the call's other nodes read each in place of the argument
             saved, slot, held = fresh[place]
             fresh[place] = (tensor := storage.owner_of(saved)), slot, held
-            node, value = _new(CallNode), _new(Value)
-            node.traits, node.layer, node.order, node.inputs = recipe, self.layer, next_in_order(), [inputs[argument]]
+            (node := CallNode()).traits = recipe
             if views and argument in views:
                 node.views = {0: views.pop(argument)}
-            value.node, value.nbytes, value.read = node, held.nbytes(), True
-            slot.value, slot.own, slot.version, inputs[argument] = value, ref(tensor), _version(tensor), value
-            self.values.append(value)
-        part = None
+            slot.value = inputs[argument] = tape.add_product(tape.add_node(node, [inputs[argument]]), 0, held.nbytes())
+            slot.own, slot.version = ref(tensor), _version(tensor)
+        index = None
         for recipe, products in outcome.parts:
-            node = _new(CallNode)
-            node.traits, node.layer, node.order = recipe, self.layer, next_in_order()
-            for place, position in products:
-                tensor, slot, held = fresh[place]
-                slot.value = value = _new(Value)
-                value.node, value.nbytes, value.position = node, held.nbytes(), position
-                slot.own, slot.version = ref(tensor), _version(tensor)
-                self.values.append(value)
-            node.inputs, node.views, node.args, node.draw = inputs, views, items, draw
+            node, read = CallNode(), inputs
+            node.traits, node.views, node.args, node.draw = recipe, views, items, draw
             if recipe.tensors_first:
                 node.args = items[len(tensors) :]
                 if recipe.names:
@@ -323,24 +312,27 @@ class CallRecorder:
             if info.switches:
                 node.kernel_settings = Settings(info.switches[not tensors or tensors[0].is_cpu])
             if recipe.written or recipe.blank:
-                _note_unusual_arguments(node, tensors)
-            if part is not None:
-                part.whole = ref(node)
-            part = node
+                read = _note_unusual_arguments(node, tensors, inputs)
+            if index is not None:
+                tape.parts.append(index)
+            index = tape.add_node(node, read)
+            for place, position in products:
+                tensor, slot, held = fresh[place]
+                slot.value = tape.add_product(index, position, held.nbytes())
+                slot.own, slot.version = ref(tensor), _version(tensor)
 
 
-def _note_unusual_arguments(node: CallNode, tensors: list[Tensor]) -> None:
-    """Those that the call writes to, and those whose content it does not read, which are no inputs of its node."""
+def _note_unusual_arguments(node: CallNode, tensors: list[Tensor], inputs: list[int]) -> list[int]:
+    """Those that the call writes to, and those whose content it does not read. Returns the values that it does read."""
     recipe = node.traits
-    if recipe.written:
-        node.overwrites = [*dict.fromkeys([node.inputs[at] for at in recipe.written if at not in recipe.blank])]
-    if recipe.blank:
-        layout_for = learning.blank_layout
-        node.blanks = [(at, layout_for(recipe.function, tensors[at]), tensors[at].device) for at in recipe.blank]
-        read = [index for index in range(len(tensors)) if index not in recipe.blank]
-        views = node.views
-        node.views = views and {place: views[index] for place, index in enumerate(read) if index in views}
-        node.inputs = [*map(node.inputs.__getitem__, read)]
+    node.overwrites = [*dict.fromkeys([inputs[at] for at in recipe.written if at not in recipe.blank])]
+    if not recipe.blank:
+        return inputs
+    layout_for = learning.blank_layout
+    node.blanks = [(at, layout_for(recipe.function, tensors[at]), tensors[at].device) for at in recipe.blank]
+    read, views = [index for index in range(len(tensors)) if index not in recipe.blank], node.views
+    node.views = views and {place: views[index] for place, index in enumerate(read) if index in views}
+    return [inputs[index] for index in read]
 
 
 def _draw_for(tensor: Tensor) -> Draw | None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -21,36 +21,40 @@ from ckpt.engine.capture.recording import Recording
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import custom_kernels_may_differ
 from ckpt.engine.graph.sketch import LEAST_TOLERANCE
-from ckpt.engine.graph.values import Node, Placement, Value, Verdict
+from ckpt.engine.graph.values import Verdict
 from ckpt.engine.runtime import randomness
-from ckpt.engine.runtime.executor import Executor
+from ckpt.engine.runtime.executor import run_alone
 from ckpt.engine.runtime.function_node import FunctionNode
 from ckpt.engine.runtime.generators import Generators
+from ckpt.engine.runtime.tape import Tape
+from ckpt.engine.schedule.schedule import Schedule
 
 
-def try_out(recording: Recording, needed: Collection[Value]) -> bool:
+def try_out(recording: Recording, schedule: Schedule) -> bool:
     """True if some value that was to be recomputed has lost its node."""
-    untried: dict[Node, list[Value]] = collections.defaultdict(list)
-    for value in recording.graph.values:
-        if value in needed and (node := value.node) and node.traits.verdict and not node.traits.verdict.passed:
+    tape, storages = recording.tape, recording.storages
+    untried: dict[int, list[int]] = collections.defaultdict(list)
+    for value in sorted(schedule.needed):
+        node = schedule.makers[value]
+        if node is not None and (verdict := tape.nodes[node].traits.verdict) and not verdict.passed:
             untried[node].append(value)
     lost = False
     for node, values in untried.items():
-        verdict = node.traits.verdict
-        assert verdict is not None
-        comparable = all(value.residual is not None for value in values) and all(v.available for v in node.inputs)
+        traits = tape.nodes[node].traits
+        verdict, comparable = traits.verdict, all(value in tape.residuals for value in values)
         if verdict.passed is None and comparable and not lost and not randomness.is_capturing():
-            _judge(verdict, _difference(node, values), values[0].residual.tensor.device)
+            _judge(verdict, _difference(tape, node, values), tape.residuals[values[0]].tensor.device)
             recording.learnt = True
         if verdict.unordered:
             _waive_checksums(recording, values)
         if not verdict.passed:
-            lost = recording.storages.has_lost = True
-            why = verdict.reason_to_save(f"the Function or operator {node.traits.label}")
-            recording.storages.opaque = recording.storages.opaque or why or None
+            lost, why = True, verdict.reason_to_save(f"the Function or operator {traits.label}")
+            storages.opaque = storages.opaque or why or None
             for value in values:
-                value.node, value.opaque, value.placement = None, why, Placement.SAVE
-                value.expected = None  # it may differ in padding alone; a rerun still compares what is made from it
+                tape.forget_maker(value)
+                tape.opaque[value] = why
+                # It may differ in padding alone. A rerun still compares what is made from it.
+                storages.digests[value].expected = None
     return lost
 
 
@@ -59,37 +63,39 @@ def _judge(verdict: Verdict, difference: float, device: torch.device) -> None:
     verdict.passed = difference == 0 or (verdict.unordered and custom_kernels_may_differ(device.type == "cpu"))
 
 
-def _waive_checksums(recording: Recording, values: list[Value]) -> None:
+def _waive_checksums(recording: Recording, values: list[int]) -> None:
     """For these values, and for what is made from them. It is too late to take sketches in their place."""
-    reached = set(values)
-    for value in recording.graph.values:
-        if value in reached or (value.node is not None and not reached.isdisjoint(value.node.inputs)):
+    tape, reached = recording.tape, set(values)
+    for value in range(min(values), len(tape.entries)):
+        node = tape.maker_of(value)
+        if value in reached or (node is not None and not reached.isdisjoint(tape.inputs_of(node))):
             reached.add(value)
-            if not value.tolerance:
-                value.tolerance, value.expected = LEAST_TOLERANCE, None
+            if not (digest := recording.storages.digests[value]).tolerance:
+                digest.tolerance, digest.expected = LEAST_TOLERANCE, None
 
 
-def _difference(node: Node, values: list[Value]) -> float:
+def _difference(tape: Tape, index: int, values: list[int]) -> float:
     """In units of what rounding explains. Infinite if it moves a generator, as only the default one is rewound."""
+    node = tape.nodes[index]
     held = node.snapshot.stateful if isinstance(node, FunctionNode) else ()
-    generators = Generators({value.residual.tensor.device for value in values}, held)
+    generators = Generators({tape.residuals[value].tensor.device for value in values}, held)
     with generators.restored():
         try:
-            products = Executor().run_alone(node)
+            products = run_alone(tape, index)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # the program ran it with no error, so this one comes of calling it again
             return math.inf
-        return math.inf if generators.have_moved() else max(_distance(value, products) for value in values)
+        return math.inf if generators.have_moved() else max(_distance(tape, value, products) for value in values)
 
 
-def _distance(value: Value, products: Mapping[int, Tensor]) -> float:
+def _distance(tape: Tape, value: int, products: Mapping[int, Tensor]) -> float:
     """Only its own tensor is compared, as a kernel may leave padding around it uninitialised."""
-    tensor, first = products.get(value.position), value.residual.tensor
-    if tensor is None or tensor.untyped_storage().nbytes() != value.nbytes:
+    tensor, first = products.get(tape.positions.get(value, 0)), tape.residuals[value].tensor
+    if tensor is None or tensor.untyped_storage().nbytes() != tape.sizes[value]:
         return math.inf
     layout = storage.layout_of(first)
-    if value.layout is not None and not storage.is_equivalent(storage.layout_of(tensor), layout):
+    if value in tape.layouts and not storage.is_equivalent(storage.layout_of(tensor), layout):
         return math.inf
     if storage.same_bits(second := storage.view_of(tensor, layout), first):
         return 0

@@ -28,7 +28,7 @@ from ckpt.engine.capture.routes import GET_DATA, Route
 from ckpt.engine.capture.storages import NO_TENSOR, SUBCLASS, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, custom_kernels_may_differ, written_places
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Value, Verdict
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Site, Verdict
 from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.function_node import ONLY_RESULT, FunctionNode
@@ -64,6 +64,8 @@ class _Operators:
 
 class _Running:
     node: FunctionNode | None = None  # made when Python in the Function is first seen
+    site: Site
+    index = 0  # of that node on the tape
     info: FunctionInfo | None = None
     opaque: str | None = None
     key: Any = None
@@ -89,7 +91,7 @@ class Functions:
     """The custom Functions of one layer call."""
 
     def __init__(self, recording: Recording, kinds: dict[Any, Any], main: Tensor | None) -> None:
-        self.recording, self.storages, self.kinds = recording, recording.storages, kinds
+        self.recording, self.storages, self.tape, self.kinds = recording, recording.storages, recording.tape, kinds
         self.main = None if main is None else self.storages.find(main)
         self.running: _Running | None = None
         self.number = -1  # autograd's count of nodes when the stack was last looked at; it moves with each Function
@@ -186,18 +188,18 @@ class Functions:
         if internals.is_compiled(function):
             running.opaque = "a part of the layer is compiled"
             return
-        node = running.node = FunctionNode(self.recording.layer, function, args, kwargs)
+        node = running.node = FunctionNode(function, args, kwargs)
         node.function_modes = [mode for mode in node.function_modes if type(mode) is not CallMode]
-        node.path, node.fp8 = (
-            self.recording.path(),
-            transformer_engine.state_of_function(function, node.snapshot.shared),
-        )
+        node.fp8 = transformer_engine.state_of_function(function, node.snapshot.shared)
+        running.site = Site(node.traits, self.recording.path())
         if not running.read_only and (rebound or any(getattr(f, "__closure__", None) for f in node.snapshot.shared)):
             running.opaque = f"the Function {function.__name__} has an argument that cannot be put back as it was"
-        running.occurrence = self.recording.occurrence(node.path, node.traits.label)
+        running.occurrence = self.recording.occurrence(running.site.path, node.traits.label)
         running.key = function, backends.autocast_state(), node.fp8 and node.fp8.recipe, *map(_kind_of, args), *kwargs
         running.info = self.kinds.get(running.key)
         self._bind(running, node, {id(item) for item in args})
+        running.index = self.tape.add_node(node, node.inputs)
+        self.tape.sites[running.index] = running.site
         device = next((stand_in.device for stand_in in node.snapshot.tokens), torch.device("cpu"))
         if (generator := randomness.generator_of((), device)) is not None:
             node.draw = randomness.Draw(generator)
@@ -219,7 +221,8 @@ class Functions:
         running.given.add(ref(tensor.untyped_storage()))
         if slot.external and not slot.written:
             flows = slot is self.main or tensor.requires_grad
-            at_risk = flows if slot.argument else not slot.parameter and slot.value.nbytes <= storage.SMALL_BUFFER
+            is_small = self.tape.sizes[slot.value] <= storage.SMALL_BUFFER
+            at_risk = flows if slot.argument else not slot.parameter and is_small
         else:
             at_risk = True
         if at_risk:
@@ -236,13 +239,13 @@ class Functions:
             if running.read_only and id(tensor) not in direct and stand_in.leaf and self.storages.find(tensor) is None:
                 continue
             slot = self._note_argument(running, tensor)
-            if slot.exposed or self.storages.version_moved(slot, tensor) or (slot.value.blank and slot.value.nbytes):
+            if slot.exposed or self.storages.version_moved(slot, tensor) or slot.value in self.storages.blank:
                 running.opaque = slot.exposed or f"{node.traits.label} writes to a tensor before it can be seen"
             self.storages.watch(slot, tensor)
-            slot.value.read = True
             stand_in.bind(slot.value)
             node.inputs.append(slot.value)
-            node.compute_intensive |= slot.value.weight and len(stand_in.shape) > 1  # a weight matrix: a matmul
+            if slot.value in self.tape.weights and len(stand_in.shape) > 1:  # a weight matrix: a matmul
+                running.site.compute_intensive = True
         if not any(stand_in.requires_grad for stand_in in node.snapshot.tokens):
             running.made = []
 
@@ -288,7 +291,7 @@ class Functions:
         running.opaque = self._reason_to_save(running, info)
         if running.opaque is None and node is not None and info is not None:
             node.traits.verdict = info.verdicts[len(running.made or ())]
-            self._complete(node, info, written)
+            self._complete(node, running.site, info, written)
         for index, slot in enumerate(written):
             tensor = running.at_risk[slot]
             storages.replace(slot, tensor, self._product(running, ARGUMENTS + index, tensor))
@@ -333,20 +336,19 @@ class Functions:
         if running.node.draw is not None and running.node.draw.is_in_graph():
             self.recording.drew_in_graph = True
             return ""
-        if info.opaque is None and not all(value.available for value in running.node.inputs):
+        if info.opaque is None and not all(map(self.tape.has_source, running.node.inputs)):
             return f"{name} may overwrite its arguments"
         return info.opaque
 
-    def _complete(self, node: FunctionNode, info: FunctionInfo, written: list[Slot]) -> None:
+    def _complete(self, node: FunctionNode, site: Site, info: FunctionInfo, written: list[Slot]) -> None:
         node.overwrites = [slot.value for slot in written]
         for stand_in in node.snapshot.tokens:
             stand_in.overwritten = stand_in.value in node.overwrites
         if functions.fused_attention(node.function):
-            node.traits.kind, node.compute_intensive = Kind.ATTENTION, True
-        elif node.compute_intensive or info.intensive:
-            node.traits.kind, node.compute_intensive = Kind.INTENSIVE, True
+            node.traits.kind, site.compute_intensive = Kind.ATTENTION, True
+        elif site.compute_intensive or info.intensive:
+            node.traits.kind, site.compute_intensive = Kind.INTENSIVE, True
         node.kernel_settings.follow_torch()
-        self.recording.graph.nodes.append(node)
 
     def _note_attention(self, running: _Running) -> None:
         kernel = running.function and functions.fused_attention(running.function)
@@ -354,21 +356,22 @@ class Functions:
             self.recording.attention.add(kernel)
             self.recording.raw_attention = True
 
-    def _product(self, running: _Running, position: int, tensor: Tensor) -> Value:
-        node = running.node
+    def _product(self, running: _Running, position: int, tensor: Tensor) -> int:
+        node, tape, nbytes = running.node, self.tape, tensor.untyped_storage().nbytes()
         if running.opaque is not None or node is None:
             value = self.storages.opaque_value(tensor, running.opaque or "")
         else:
-            value = Value(tensor.untyped_storage().nbytes(), node)
-            value.position, value.name = position, (node.path, node.traits.label, running.occurrence, position)
-            value.layout = None if position == ONLY_RESULT else storage.layout_of(tensor)
-            self.recording.graph.values.append(value)
-            self.recording.place(value, node, tensor)
-            value.weight = all(source.weight for source in node.inputs)
+            value = tape.add_product(running.index, position, nbytes)
+            tape.names[value] = running.site.path, node.traits.label, running.occurrence, position
+            if position != ONLY_RESULT:
+                tape.layouts[value] = storage.layout_of(tensor)
+            self.recording.place(value, running.site, tensor)
+            if tape.weights.issuperset(node.inputs):
+                tape.weights.add(value)
         if self.recording.checked:
-            whole = tensor.nbytes == value.nbytes and position < SAVES  # what it saves may be padded
-            unordered = value.tolerance > 0 or (tensor.is_floating_point() and custom_kernels_may_differ(tensor.is_cpu))
-            value.prepare_check(tensor, node.inputs if node else (), whole, unordered)
+            digests, whole = self.storages.digests, tensor.nbytes == nbytes and position < SAVES  # a save may be padded
+            may_differ = tensor.is_floating_point() and custom_kernels_may_differ(tensor.is_cpu)
+            digests.take(value, tensor, node.inputs if node else (), whole, may_differ or digests[value].tolerance > 0)
         return value
 
     def _find_only_result(self, running: _Running) -> None:

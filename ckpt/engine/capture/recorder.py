@@ -220,7 +220,7 @@ class Recorder:
             if storage.is_plain(tensor):
                 self.functions.identify(tensor)
                 self.storages.expose(tensor, why, lasting=False)
-                self.storages.uncounted += filter(None, [self.storages.slot_of(tensor).value.residual])
+                self.storages.uncounted += filter(None, [self.storages.residual_of(self.storages.slot_of(tensor))])
             elif tensor.grad_fn is None and not tensor.requires_grad and not info.fills:
                 self.storages.rerunnable = False  # it may be a buffer, which a rerun would advance again
         self.storages.opaque = self.storages.opaque or why or None
@@ -257,9 +257,7 @@ class Recorder:
     @internals.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         handle = Saved()
-        handle.layer, handle.by_function = self.layer, False
-        handle.value = handle.wrapping = handle.slot = None
-        handle.tensor = tensor
+        handle.layer, handle.tensor = self.layer, tensor
         self.saves.append(ref(handle))
         if (packed := self.calls.packed) is not None:
             handle.version = _version(tensor)

@@ -1,4 +1,4 @@
-"""All that is noted while one call of a layer runs: its graph, what autograd saved, and what stood in the way."""
+"""All that is noted while one call of a layer runs: its tape, what autograd saved, and what stood in the way."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from torch.nn import Parameter
 from ckpt.compat import frames, internals
 from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, UNSEEN_WRITE, Slot, Storages
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import SAVE, Node, Value
+from ckpt.engine.graph.values import SAVE, Site
 from ckpt.engine.parallel.evicted import EVICTED, WeightView
 from ckpt.engine.partition.partitioners import Partitioner
 from ckpt.engine.runtime.randomness import Draw
+from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import Group, Saved
 
 COMMUNICATES = "the layer exchanges tensors with other ranks"
 
 
 class Result(NamedTuple):
-    value: Value
+    value: int
     requires_grad: bool
 
 
@@ -33,7 +34,7 @@ class Intensive(NamedTuple):
     function: Any
     occurrence: int  # of that function, in the layer
     result: Any  # with a `Result` in place of each tensor
-    arguments: list[tuple[Value, Slot]]
+    arguments: list[tuple[int, Slot]]
     saves: range
     draw: Draw | None
 
@@ -51,14 +52,15 @@ class Recording:
     last_unsettled = -1  # the last save that may have been written to after it was made
 
     def __init__(self, storages: Storages, group: Group, partitioner: Partitioner, paths: dict[int, str]) -> None:
-        self.layer, self.graph, self.checked = storages.layer, storages.graph, storages.checked
+        self.layer, self.tape, self.checked = storages.layer, storages.tape, storages.checked
         self.storages, self.group, self.partitioner, self.paths = storages, group, partitioner, paths
         self.names_values = partitioner.needs_names or self.checked
         self.counts: dict[tuple[str, str], int] = {}  # by submodule and operator
         self.saves: list[weakref.ref[Saved]] = []
-        self.dropped: list[Value] = []  # before the layer ended
-        self.read_by_tiles: list[Value] = []  # see `tiling/recording.py`
-        self.redone: list[Value] = []  # those of compute-intensive nodes that are not saved
+        self.dropped_handles: list[weakref.ref[Saved]] = []  # before the layer ended
+        self.dropped: list[int] = []  # the values of those that `early_drops.py` chose
+        self.read_by_tiles: list[int] = []  # and of those that `tiling/recording.py` did
+        self.redone: list[int] = []  # those of compute-intensive nodes that are not saved
         self.draws: list[Draw] = []
         self.evicted: set[int] = set()  # the `id` of each weight that its hooks must bring back
         self.peers: list[tuple[Any, bool]] = []  # each collective's group, and whether a replay may redo it
@@ -72,17 +74,25 @@ class Recording:
         self.counts[path, label] = first + count
         return first
 
-    def place(self, value: Value, node: Node, own: Tensor) -> None:
+    def place(self, value: int, site: Site, own: Tensor) -> None:
         """As the policy has it. One whose node has yet to be tried out is held too, to compare with."""
-        if (placement := self.partitioner.place(node, value.name)) is SAVE:
-            value.placement = placement
-            self.storages.hold(value, own)
-        elif node.compute_intensive:
+        tape = self.tape
+        if is_saved := self.partitioner.place(site, tape.names.get(value)) is SAVE:
+            tape.residuals[value] = Residual(own, self.layer)
+        elif site.compute_intensive:
             self.redone.append(value)
-        if (verdict := node.traits.verdict) is not None and not verdict.passed:
+        if (verdict := site.traits.verdict) is not None and not verdict.passed:
             self.has_untried = True
-            if placement is not SAVE and not self.partitioner.never_recomputes(node):
+            if not is_saved and not self.partitioner.never_recomputes(site):
                 self.storages.hold(value, own)
+                tape.temporary.add(value)
+
+    def drop_now(self, handle: Saved, layout: storage.Layout | None) -> None:
+        """Ahead of the layer's end, where it is told which residuals to hold."""
+        handle.drop(self.group, self.tape, handle.slot.value, layout)
+        if handle.group is not None:
+            handle.slot = None
+            self.dropped_handles.append(weakref.ref(handle))
 
     def forget_saves(self, count: int) -> None:
         """Of a call whose result is thrown away, since it is to run again."""
@@ -120,19 +130,22 @@ class Recording:
         """See NOTE [Evicted weights]."""
         storages = self.storages
         slot = storages.find(weight) if storage.is_plain(weight) and weight.numel() else None
-        if slot is not None and (slot.value.node is not None or (storages.has_dropped and slot.value.read)):
+        if slot is not None and (
+            self.tape.maker_of(slot.value) is not None or (storages.has_dropped and storages.is_read(slot.value))
+        ):
             return
         self.evicted.add(id(weight))
         if slot is None:
             return
         for handle in self.handles():
-            is_held = handle.value is None and handle.wrapping is None and storage.is_plain(handle.tensor)
+            is_held = handle.group is None and handle.wrapping is None and storage.is_plain(handle.tensor)
             if is_held and (view := WeightView.of(self.layer, weight, handle.tensor)):
                 handle.tensor, handle.version = weight, internals.version_of(weight)
                 handle.wrapping, handle.slot = view, None
-        slot.value.residual = slot.origin = None
+        storages.give_up(slot.value)
+        slot.origin = None
         storages.entered = [other for other in storages.entered if other is not slot]
-        storages.has_lost, storages.opaque = True, storages.opaque or EVICTED
+        storages.opaque = storages.opaque or EVICTED
 
     def close(self, outputs: Iterable[Tensor]) -> tuple[list[Saved], list[Saved]]:
         """Look for writes that no later read has shown, since a saved tensor means its storage's last content.
@@ -140,15 +153,16 @@ class Recording:
         Returns the handles of activations that have yet to be dropped, and those of tensors that are not plain or are
         buffers which the layer wrote to. Any other saved weight or buffer is left as it is.
         """
-        storages, checked, version = self.storages, self.checked, internals.counter_of
+        storages, checked, version, residuals = self.storages, self.checked, internals.counter_of, self.tape.residuals
+        looks_at_all = checked or storages.blank
         activations, others = [], []
         for handle in self.handles():
             if (slot := handle.slot) is None:
-                if handle.value is None:
+                if handle.group is None:
                     others.append(handle)
             elif not slot.resident:
                 activations.append(handle)
-                if checked or version(handle.tensor) != slot.version or slot.value.blank:
+                if looks_at_all or version(handle.tensor) != slot.version:
                     self._look_at(slot, handle.tensor)
             elif slot.written:
                 others.append(handle)
@@ -159,18 +173,18 @@ class Recording:
             if (slot := storages.find(tensor)) is not None and not slot.parameter:
                 self._look_at(slot, tensor)
                 storages.watch(slot, tensor)
-        for value in [value for value in storages.held if checked or not value.resident]:
-            residual = value.residual
+        for value in [value for value, residual in residuals.items() if checked or not residual.resident]:
+            residual = residuals.get(value)
             if residual is not None and not residual.copied and ((written := residual.was_written()) or checked):
                 slot = storages.find(residual.tensor)
-                if slot is not None and slot.value is value and written:
+                if slot is not None and slot.value == value and written:
                     storages.overwritten(slot, residual.tensor, UNSEEN_WRITE)
-                elif slot is not None and slot.value is value:
+                elif slot is not None and slot.value == value:
                     storages.observe(slot, residual.tensor)
         return activations, others
 
     def _look_at(self, slot: Slot, tensor: Tensor) -> None:
-        if self.storages.observe(slot, tensor).blank and slot.value.nbytes:
+        if self.storages.observe(slot, tensor) in self.storages.blank:
             self.storages.make_opaque(slot, tensor, RAW_FILL)
 
     def release(self, handles: Iterable[Saved]) -> None:

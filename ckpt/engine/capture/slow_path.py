@@ -17,7 +17,7 @@ from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, SUBCLASS, Fresh, S
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Placement, Value
+from ckpt.engine.graph.values import ARGUMENTS, SAVES
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.call_node import results_of, run_with_autograd
 from ckpt.engine.runtime.randomness import Draw
@@ -45,7 +45,7 @@ class SlowCall:
     superseded = False  # a value that was to be saved is given up for what the call writes over it
 
     def __init__(
-        self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: TorchCall, inputs: list[Value]
+        self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: TorchCall, inputs: list[int]
     ) -> None:
         self.recording, self.storages, self.kinds, self.call, self.inputs = (
             recording,
@@ -155,15 +155,16 @@ class SlowCall:
         for place, (tensor, slot, _) in enumerate(fresh):
             if place not in outcome.unexplained:
                 slot.value, slot.version = storages.opaque_value(tensor, opaque), internals.version_of(tensor)
-                slot.value.checksum = storage.checksum(tensor) if storages.checked else None
+                if storages.checked:
+                    storages.digests[slot.value].checksum = storage.checksum(tensor)
         self._replace_written(fresh)
         self.recording.last_unsettled = len(self.recording.saves)
         return None
 
     def finish(self, fresh: list[Fresh]) -> None:
         for tensor, slot, _ in fresh[len(fresh) - len(self.written) :] if self.superseded else ():
-            slot.value.placement = Placement.SAVE
-            if slot.value.residual is None:
+            self.storages.tape.temporary.discard(slot.value)
+            if self.storages.residual_of(slot) is None:
                 self.storages.hold(slot.value, tensor)
         self._replace_written(fresh)
         if self.how.occurrence and self.recording.intensive is not None and not self.written:
@@ -269,10 +270,10 @@ class SlowCall:
             slot = self.slots[index]
             if index in info.shape_only:
                 continue
-            if value.blank and value.nbytes and not (info.fills and index in info.writes):
+            if value in self.storages.blank and not (info.fills and index in info.writes):
                 if index in info.writes:
                     opaque = RAW_FILL
-                elif slot.value is value:
+                elif slot.value == value:
                     self.storages.make_opaque(slot, self.tensors[index], RAW_FILL)
                 self.inputs[index] = slot.value
             opaque = slot.exposed or opaque
@@ -295,13 +296,16 @@ class SlowCall:
     def _list_for_rerun(self, listed: list[Intensive], new: set[Slot]) -> None:
         """A compute-intensive call whose results are all saved need not run again when the layer does."""
         items = [self.result] if isinstance(self.result, Tensor) else list(self.result)
+        tape = self.storages.tape
         for position, tensor in results_of(self.result).items():
             slot = self.storages.find(tensor)
-            if slot is None or slot not in new or not (slot.value.node and slot.value.node.compute_intensive):
+            site = tape.sites.get(tape.maker_of(slot.value) or 0) if slot is not None and slot in new else None
+            if slot is None or site is None or not site.compute_intensive:
                 return
-            if slot.value.placement is not Placement.SAVE or slot.value.layout != storage.layout_of(tensor):
+            is_saved = slot.value in tape.residuals and slot.value not in tape.temporary
+            if not is_saved or tape.layouts.get(slot.value) != storage.layout_of(tensor):
                 return
-            slot.value.read = True
+            self.storages.read_elsewhere.add(slot.value)
             items[position] = Result(slot.value, tensor.requires_grad and not self.how.is_operator)
         operator = self.how.is_operator
         arguments = [] if operator else [(slot.value, slot) for slot in self.slots]

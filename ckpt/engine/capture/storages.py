@@ -18,10 +18,12 @@ from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import custom_kernels_may_differ
 from ckpt.engine.graph.sketch import tolerance_for
 from ckpt.engine.graph.storage import SMALL_BUFFER
-from ckpt.engine.graph.values import Graph, Placement, Value
 from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.runtime.checks import Digests
+from ckpt.engine.runtime.handover import Output
 from ckpt.engine.runtime.pending_residuals import copy_for_earlier_forwards
 from ckpt.engine.runtime.residual import Residual
+from ckpt.engine.runtime.tape import Tape
 
 SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
 UNSEEN_WRITE = "a tensor changed with no operator to account for it"
@@ -34,14 +36,14 @@ NO_TENSOR: Callable[[], Tensor | None] = type(None)  # calling it gives None, as
 class Slot:
     """One storage."""
 
-    value: Value
+    value: int
     version: int  # the highest that the writes seen so far explain
     # The value's own tensor, unless reading it needs care. While that has this version, a read needs no other look.
     own: Callable[[], Tensor | None] = NO_TENSOR
     written = False
     exposed: str | None = None  # a raw pointer to it is about, so it may change at any time
     # For a storage that the layer did not allocate:
-    first: Value | None = None
+    first: int | None = None
     external = False  # it was there before the layer's group began
     argument = resident = parameter = False
     origin: Residual | None = None  # its content on entry, for a rerun
@@ -63,17 +65,17 @@ class Storages:
     met_unseen_maker = False
     met_unordered = False  # a kernel that adds in no fixed order
     needed_spare = False
-    has_lost = False  # some value has neither a residual nor a node
     has_dropped = False  # some saved tensors already, so what they are recomputed from must not be lost
 
-    def __init__(self, layer: str, checked: bool, rerunnable: bool) -> None:
-        self.layer, self.graph = layer, Graph()
+    def __init__(self, tape: Tape, checked: bool, rerunnable: bool) -> None:
+        self.layer, self.tape, self.digests = tape.layer, tape, Digests()
         self.checked = checked  # every value gets a checksum, which is compared at each read
         self.rerunnable = rerunnable  # all that the layer was given is still to be had as it was
         # A dead reference equals no other, so a storage at a reused address is not mistaken for an earlier one.
         self.slots: dict[ref[torch.UntypedStorage], Slot] = {}
         self.entered: list[Slot] = []  # those that the layer did not allocate
-        self.held: list[Value] = []  # those that were given a residual
+        self.blank: set[int] = set()  # the values that are fresh from `empty`
+        self.read_elsewhere: set[int] = set()  # values that something will read which is no node of the tape yet
         self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
         self.uncounted: list[Residual] = []  # made of a write that had yet to move the version counter
         self.set_to_themselves: list[Tensor] = []  # see NOTE [Set to itself]
@@ -93,20 +95,24 @@ class Storages:
             return self.add(tensor, self.opaque_value(tensor, UNSEEN_MAKER))
         return self.enter(tensor, argument=False)
 
-    def opaque_value(self, tensor: Tensor, why: str) -> Value:
-        value = Value(tensor.untyped_storage().nbytes())
-        value.opaque, self.opaque = why, self.opaque or why or None
+    def opaque_value(self, tensor: Tensor, why: str) -> int:
+        value = self.tape.add_source(tensor.untyped_storage().nbytes())
+        self.tape.opaque[value], self.opaque = why, self.opaque or why or None
         if self.checked and (self.met_unordered or custom_kernels_may_differ(tensor.is_cpu)):
-            value.tolerance = tolerance_for(tensor.dtype)  # nothing is known of the kernel that made it
-        self.graph.values.append(value)
+            self.digests[value].tolerance = tolerance_for(tensor.dtype)  # nothing is known of the kernel that made it
         self.hold(value, tensor)
         return value
 
-    def hold(self, value: Value, own: Tensor) -> None:
-        value.residual = Residual(own, self.layer)
-        self.held.append(value)
+    def hold(self, value: int, own: Tensor) -> None:
+        self.tape.residuals[value] = Residual(own, self.layer)
 
-    def add(self, tensor: Tensor, value: Value) -> Slot:
+    def residual_of(self, slot: Slot) -> Residual | None:
+        return self.tape.residuals.get(slot.value)
+
+    def is_read(self, value: int) -> bool:
+        return value in self.read_elsewhere or self.tape.is_read(value)
+
+    def add(self, tensor: Tensor, value: int) -> Slot:
         slot = self.slots[ref(tensor.untyped_storage())] = Slot()
         slot.value, slot.version = value, internals.version_of(tensor)
         if not (self.checked or tensor.is_inference()):
@@ -115,21 +121,20 @@ class Storages:
 
     def enter(self, tensor: Tensor, argument: bool) -> Slot:
         """Meet a tensor that was there before the layer's group began."""
-        residual = Residual(tensor, self.layer)
-        value = Value(residual.nbytes)
+        tape, residual = self.tape, Residual(tensor, self.layer)
         slot = self.slots[ref(residual.held)] = Slot()
-        slot.value = slot.first = value
-        slot.origin = value.residual = residual
+        slot.value = slot.first = value = tape.add_source(residual.nbytes)
+        slot.origin = tape.residuals[value] = residual
         slot.version, slot.external = residual.version, True
-        self.graph.values.append(value)
-        self.held.append(value)
         self.entered.append(slot)
         if type(tensor) is Parameter or storage.is_parameter(self.wrappers.get(id(residual.held), tensor)):
-            slot.parameter = slot.resident = value.weight = value.resident = True
+            slot.parameter = slot.resident = residual.resident = True
+            tape.weights.add(value)
         elif argument:
             slot.argument = True
         else:
-            slot.resident = value.weight = value.resident = True
+            slot.resident = residual.resident = True
+            tape.weights.add(value)
             if not residual.held.resizable():
                 self._expose_overlaps(slot, tensor)
         if self.checked:
@@ -138,10 +143,11 @@ class Storages:
             slot.own = ref(tensor)
         return slot
 
-    def enter_handed_over(self, tensor: Tensor, value: Value) -> None:
+    def enter_handed_over(self, tensor: Tensor, output: Output) -> None:
         """Meet an input that the layers before can recompute."""
-        value.placement = Placement.RECOMPUTE  # whatever its own layer thought of it
-        self.graph.values.append(value)
+        value = self.tape.add_source(tensor.untyped_storage().nbytes())
+        self.tape.earlier_outputs[value], self.tape.earlier_listing[value] = output.source, ref(output.source)
+        self.digests[value] = output.digest
         self.entered.append(slot := self.add(tensor, value))
         slot.first, slot.argument, slot.own = value, True, NO_TENSOR
 
@@ -150,7 +156,7 @@ class Storages:
             if type(tensor) is not Tensor and (local := local_of(tensor)) is not tensor and self.find(local) is None:
                 self.wrappers.setdefault(id(local.untyped_storage()), tensor)
 
-    def observe(self, slot: Slot, tensor: Tensor) -> Value:
+    def observe(self, slot: Slot, tensor: Tensor) -> int:
         """The value that `tensor` shows, after looking for writes that nothing announced."""
         if self.version_moved(slot, tensor):
             self.overwritten(slot, tensor, UNSEEN_WRITE)
@@ -158,39 +164,47 @@ class Storages:
             if self.content_changed(slot, tensor):
                 self.caught_write = True
                 self.overwritten(slot, tensor, UNSEEN_WRITE)
-            if slot.value.checksum is None and not slot.parameter and slot.exposed is None:
-                slot.value.checksum = storage.checksum(tensor)
+            if (digest := self.digests[slot.value]).checksum is None and not slot.parameter and slot.exposed is None:
+                digest.checksum = storage.checksum(tensor)
         return slot.value
 
     def watch(self, slot: Slot, tensor: Tensor) -> None:
         """A held value is read through a tensor that may count its versions apart."""
-        residual = slot.value.residual
+        residual = self.residual_of(slot)
         if residual is not None and ((own := slot.own()) is None or storage.owner_of(tensor) is not own):
             residual.watch(tensor)
 
     def version_moved(self, slot: Slot, tensor: Tensor) -> bool:
         if slot.resident:  # tensors in a flat buffer count their versions apart
-            return (residual := slot.value.residual) is not None and residual.was_written()
+            return (residual := self.residual_of(slot)) is not None and residual.was_written()
         return internals.version_of(tensor) > slot.version
 
     def content_changed(self, slot: Slot, tensor: Tensor) -> bool:
-        return slot.value.checksum is not None and not storage.matches(tensor, slot.value.checksum)
+        checksum = self.digests[slot.value].checksum if self.checked else None
+        return checksum is not None and not storage.matches(tensor, checksum)
 
     def before_write(self, slot: Slot, tensor: Tensor, needs_old: bool) -> bool:
         """Copy whatever still needs the content that is about to be overwritten.
 
         True if a value that was to be saved is given up instead, since saving what is written over it will do.
         """
-        value = slot.value
+        value, tape = slot.value, self.tape
         if slot.external:
             copy_for_earlier_forwards(tensor.untyped_storage())
-        if value.residual is None:
+        if (residual := tape.residuals.get(value)) is None:
             return False
-        if needs_old or value.read or (self.rerunnable and slot.external and value is slot.first):
-            value.residual.copy(slot.spare if value is slot.first else None)
+        if needs_old or (self.rerunnable and slot.external and value == slot.first) or self.is_read(value):
+            residual.copy(slot.spare if value == slot.first else None)
             return False
-        value.residual, self.has_lost = None, True
-        return value.placement is Placement.SAVE
+        was_to_be_saved = value not in tape.temporary
+        self.give_up(value)
+        return was_to_be_saved
+
+    def give_up(self, value: int) -> None:
+        """Its residual no longer has its content."""
+        self.tape.residuals.pop(value, None)
+        self.tape.temporary.discard(value)
+        self.tape.has_lost = True
 
     def before_reshape(self, slot: Slot, tensor: Tensor) -> None:
         """The content stays, but the version counter can no longer vouch for it."""
@@ -200,29 +214,28 @@ class Storages:
 
     def after_unseen_write(self, slot: Slot, certain: bool = True) -> None:
         """The content is gone, or may be. A value that was to be saved is lost, unless there is a spare."""
-        value, residual = slot.value, slot.value.residual
+        value, tape, residual = slot.value, self.tape, self.residual_of(slot)
         if residual is None or residual.copied:
             return
-        original = slot.external and value is slot.first
+        original = slot.external and value == slot.first
         self.needed_spare = self.needed_spare or (original and (slot.argument or slot.spare is not None))
-        depended_on = self.has_dropped and value.read
+        depended_on = self.has_dropped and self.is_read(value)
         if original and slot.spare is not None:
             residual.copy(slot.spare)
-        elif depended_on and value.node is None and not certain:
+        elif depended_on and tape.maker_of(value) is None and not certain:
             residual.copy()
         else:
-            value.residual, self.has_lost = None, True
-            if depended_on:
-                value.placement = Placement.RECOMPUTE
-            elif value.placement is Placement.SAVE:
-                value.node = None
+            if not (depended_on or value in tape.temporary):
+                tape.forget_maker(value)
+            self.give_up(value)
             self.rerunnable = self.rerunnable and not (original and certain)
 
-    def replace(self, slot: Slot, tensor: Tensor, value: Value, uncounted_writes: int = 0) -> None:
+    def replace(self, slot: Slot, tensor: Tensor, value: int, uncounted_writes: int = 0) -> None:
         """Below autograd a write is seen before it moves the version counter."""
-        slot.value, slot.written, slot.own, value.resident = value, True, NO_TENSOR, slot.resident
-        if uncounted_writes and value.residual is not None:
-            self.uncounted.append(value.residual)
+        slot.value, slot.written, slot.own = value, True, NO_TENSOR
+        if (residual := self.residual_of(slot)) is not None:
+            residual.resident = slot.resident
+            self.uncounted += [residual] if uncounted_writes else ()
         slot.version = max(slot.version, internals.version_of(tensor) + uncounted_writes)
         if slot.external and self.rerunnable and slot.pin is None:
             slot.pin = tensor.detach()
@@ -251,13 +264,15 @@ class Storages:
     def make_opaque(self, slot: Slot, tensor: Tensor, why: str) -> None:
         """From here on the storage's content can only be saved."""
         value = self.opaque_value(tensor, why)
-        value.weight = slot.value.weight and slot.external
+        if slot.external and slot.value in self.tape.weights:
+            self.tape.weights.add(value)
         self.replace(slot, tensor, value)
 
     def expose(self, tensor: Tensor, why: str, lasting: bool = True) -> None:
         """A raw kernel may be about to write to it. If `lasting`, a pointer was taken, and so it may at any time."""
         slot = self.slot_of(tensor)
-        if slot.exposed is None and not (slot.parameter and slot.value.nbytes > SMALL_BUFFER):  # weights are trusted
+        is_trusted = slot.parameter and self.tape.sizes[slot.value] > SMALL_BUFFER
+        if slot.exposed is None and not is_trusted:
             self.observe(slot, tensor)
             self.before_write(slot, tensor, needs_old=False)
             self.make_opaque(slot, tensor, why)

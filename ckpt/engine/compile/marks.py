@@ -28,9 +28,9 @@ _EFFECTS = ("higher_order::with_effects", "higher_order::print")
 class _Operator(Node):
     """Only the compiler runs it."""
 
-    def __init__(self, layer: str, inputs: list[Value], path: str, info: OpInfo) -> None:
-        super().__init__(layer, inputs, Traits(kind=info.kind, softmax=info.softmax, sums=info.sums))
-        self.path, self.info = path, info
+    def __init__(self, inputs: list[Value], path: str, info: OpInfo) -> None:
+        super().__init__(inputs, Traits(kind=info.kind, softmax=info.softmax, sums=info.sums), path)
+        self.info = info
         self.made: list[Value] = []
 
 
@@ -161,7 +161,7 @@ class TracedLayer:
         original = compiler.decomposed_from(node)
         if original is not None and OP_INFO[original].softmax:
             info = OP_INFO[original]
-        op = _Operator(self.name, self._values_of(node.all_input_nodes), path, info)
+        op = _Operator(self._values_of(node.all_input_nodes), path, info)
         self.graph.nodes.append(op)
         if info.kind is Kind.MATMUL:
             # A weight may come as a buffer, or from before a graph break. Attention's products are always batched.

@@ -7,28 +7,38 @@ reloads of the group before it.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ckpt.engine.capture.storages import Storages
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Value
 from ckpt.engine.layer import Layer
 from ckpt.engine.offload.host_copy import HostCopy
 from ckpt.engine.offload.link import Link
 from ckpt.engine.runtime.randomness import is_capturing
-from ckpt.engine.runtime.residual import SavedTensorHooks
+from ckpt.engine.runtime.residual import Residual, SavedTensorHooks
 from ckpt.engine.runtime.saved import Group, Saved
+from ckpt.engine.runtime.tape import Tape
+from ckpt.plans import ValueName
 from ckpt.sizes import format_bytes
 
 # A smaller tensor is not worth a copy of its own: in bytes, and as a share of the layer's input.
 _LEAST_BYTES, _LEAST_SHARE = 1024, 1 / 256
 
+
+class Movable(NamedTuple):
+    value: int
+    nbytes: int
+    name: ValueName | None
+    is_recomputable: bool
+
+
 # Given the values that could move, with the layer's input first, it returns those that should.
-Choose = Callable[[list[Value]], list[Value]]
+Choose = Callable[[list[Movable]], list[Movable]]
 
 
 def least_bytes(input_bytes: int) -> float:
@@ -44,36 +54,40 @@ class Offloader:
         self.layer, self.link, self.storages, self.group, self.choose = layer, link, storages, group, choose
         self.input, self.least = storages.find(main), least_bytes(main.nbytes)
         self.is_full = False
-        self.moved: set[Value] = set()
+        self.tape = storages.tape
+        self.moved: set[int] = set()
         self.started: list[weakref.ref[HostCopy]] = []  # at the layer's end
         self.early: HostCopy | None = None
         if not group.length:
-            group.reloads, link.latest = [link.latest], []
-            group.reloads.append(link.latest)
+            before, link.latest = link.latest, []
+            if link.overlaps:
+                group.before_backward = [functools.partial(_prefetch, link.latest, before)]
         first = self.input and self.input.first
         if choose and link.overlaps and first and self._can_move(first) and not layer.stack.split:
             self.early = self._start(storage.whole(main.detach(), main.dtype))
 
-    def chosen(self, kept: Iterable[Value]) -> list[Value]:
+    def chosen(self, kept: Iterable[int]) -> list[int]:
         """An argument that all layers share, such as a mask, stays: moving it would free nothing."""
         main, passed_on = self.input and self.input.first, self.layer.stack.last_outputs
         arguments = {slot.first for slot in self.storages.entered}
+        tape, recomputable = self.tape, self.tape.schedule.recomputable if self.tape.schedule else ()
         movable = [
-            value
+            Movable(value, tape.sizes[value], tape.names.get(value), value in recomputable)
             for value in kept
-            if self._can_move(value) and (value is main or value not in arguments or value.residual.held in passed_on)
+            if self._can_move(value)
+            and (value == main or value not in arguments or tape.residuals[value].held in passed_on)
         ]
-        movable.sort(key=lambda value: value is not main)
-        return self.choose(movable) if self.choose else []
+        movable.sort(key=lambda item: item.value != main)
+        return [item.value for item in self.choose(movable)] if self.choose else []
 
-    def move(self, value: Value, split: SavedTensorHooks | None = None) -> None:
+    def move(self, value: int, split: SavedTensorHooks | None = None) -> None:
         """If the host is full, it stays on the device. With `split`, what moves is this rank's share."""
-        residual, early = value.residual, None
-        if self.input and value is self.input.first and not (self.input.written or residual.copied):
+        residual, early = self.tape.residuals[value], None
+        if self.input and value == self.input.first and not (self.input.written or residual.copied):
             early, self.early = self.early, None
 
         if not (residual.copied or split):
-            self._take_over_saves(value)
+            self._take_over_saves(residual)
 
         def pack(row: Tensor) -> Any:
             row, *rest = split[0](row) if split else (row,)
@@ -89,14 +103,14 @@ class Offloader:
 
         residual.pack((pack, _Unpack(split)), checked=split is not None and self.storages.checked)
 
-    def _take_over_saves(self, value: Value) -> None:
+    def _take_over_saves(self, residual: Residual) -> None:
         """The layer before may have saved its output, which this one has left alone. That would keep it in place."""
-        group, saves = self.layer.stack.last_outputs.get(value.residual.held, (type(None), ()))
-        for handle in (handle for save in saves if (handle := save()) is not None and handle.value is None):
-            value.residual.watch(handle.tensor)
-            handle.drop(group() or self.group, value, storage.layout_of(handle.tensor))
+        group, saves = self.layer.stack.last_outputs.get(residual.held, (type(None), ()))
+        for handle in (handle for save in saves if (handle := save()) is not None and handle.group is None):
+            residual.watch(handle.tensor)
+            handle.drop(group() or self.group, Tape.holding(residual), 1, storage.layout_of(handle.tensor), residual)
 
-    def finish(self, outputs: Sequence[Tensor], handles: Sequence[Saved]) -> set[Value]:
+    def finish(self, outputs: Sequence[Tensor], handles: Sequence[Saved]) -> set[int]:
         """Returns the values that have moved."""
         link, layer, stack = self.link, self.layer, self.layer.stack
         ending, link.in_flight = link.in_flight, self.started
@@ -121,14 +135,14 @@ class Offloader:
             )
         return self.moved
 
-    def _can_move(self, value: Value) -> bool:
+    def _can_move(self, value: int) -> bool:
         """Indices and masks stay, as the program may read them on the host at any moment."""
-        residual = value.residual
-        if residual is None or value.resident or value.nbytes < self.least or residual.packed is not None:
+        residual, nbytes = self.tape.residuals.get(value), self.tape.sizes[value]
+        if residual is None or residual.resident or nbytes < self.least or residual.packed is not None:
             return False
         tensor = residual.tensor
         is_number = tensor.is_floating_point() or tensor.is_complex()
-        return bool(is_number and tensor.device == self.link.device and value.nbytes % tensor.itemsize == 0)
+        return bool(is_number and tensor.device == self.link.device and nbytes % tensor.itemsize == 0)
 
     def _start(self, row: Tensor) -> HostCopy | None:
         host = self.layer.stack.host
@@ -146,6 +160,12 @@ class Offloader:
             "with uniform:2+offload.",
         )
         return None
+
+
+def _prefetch(*groups: Sequence[weakref.ref[HostCopy]]) -> None:
+    for ref in (ref for copies in groups for ref in copies):
+        if (copy := ref()) is not None:
+            copy.prefetch()
 
 
 class _Unpack:
@@ -175,7 +195,7 @@ def offloader_for(
         return None
     if spec.offloads and not (stack.is_fixed and layer.is_next_in_backward()):
 
-        def choose(values: list[Value]) -> list[Value]:
+        def choose(values: list[Movable]) -> list[Movable]:
             return [value for value in values if value.name not in spec.stays]
 
     return Offloader(layer, link, storages, group, main, choose)

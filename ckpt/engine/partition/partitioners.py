@@ -11,7 +11,7 @@ import functools
 from collections.abc import Collection
 
 from ckpt.engine.graph.op_info import Kind
-from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Value
+from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Site, Value
 from ckpt.engine.partition import cut
 from ckpt.engine.partition.parts import covers, nodes_in
 from ckpt.engine.parts import Parts
@@ -35,16 +35,24 @@ class Partitioner:
     labels: frozenset[str] | None = None  # if set, it recomputes whatever a cheap operator that is not among them makes
     solving = False
     keeps_nodes = False  # a value that it saves can still be dropped later
-    places_saved = False  # `finish` may place a value that is not held yet
+    places_saved = False  # it is to be asked `keeps_saved`
 
-    def place(self, node: Node, name: ValueName | None) -> Placement:
+    def place(self, site: Site, name: ValueName | None) -> Placement:
         """Asked as each value is made, since one that is to be saved must be held before the layer lets go of it."""
         return RECOMPUTE
 
-    def finish(self, graph: Graph, saved: Collection[Value]) -> None:
-        """The layer has ended. The values that autograd `saved` are still there, and may be placed anew."""
+    def solve(self, graph: Graph, saved: Collection[Value]) -> Collection[Value] | None:
+        """Called when the layer ends, if `solving`. Returns what to save in place of what it has placed, if anything.
 
-    def never_recomputes(self, node: Node) -> bool:
+        It can choose among the values that are held and those that autograd `saved`.
+        """
+        return None
+
+    def keeps_saved(self, site: Site, name: ValueName | None) -> bool:
+        """Asked when the layer ends, of each value that autograd saved and that was to be recomputed."""
+        return False
+
+    def never_recomputes(self, site: Site) -> bool:
         return False
 
 
@@ -57,7 +65,7 @@ class ListedPartitioner(Partitioner):
         self.listed = listed
         self.labels = _labels_of(listed) or None  # the planner lists nothing, and reads all the names
 
-    def place(self, node: Node, name: ValueName | None) -> Placement:
+    def place(self, site: Site, name: ValueName | None) -> Placement:
         return SAVE if name in self.listed else RECOMPUTE
 
 
@@ -69,42 +77,37 @@ class SelectivePartitioner(Partitioner):
     def __init__(self, parts: Parts | None, placements: Placements, solving: bool) -> None:
         self.parts, self.placements, self.solving = parts, placements, solving
         self.labels = placements.labels if parts is None else None
-        self.places_saved = solving or parts is not None
+        self.places_saved = parts is not None and not solving
 
-    def place(self, node: Node, name: ValueName | None) -> Placement:
+    def place(self, site: Site, name: ValueName | None) -> Placement:
         if self.solving:  # the candidates, beside what autograd saves
-            return SAVE if node.compute_intensive or node.traits.sums else RECOMPUTE
+            return SAVE if site.compute_intensive or site.traits.sums else RECOMPUTE
         placement = self.placements.get(name)  # type: ignore[arg-type]
-        if placement is None or node.traits.kind is _ATTENTION:
-            return SAVE if self.never_recomputes(node) else RECOMPUTE
+        if placement is None or site.traits.kind is _ATTENTION:
+            return SAVE if self.never_recomputes(site) else RECOMPUTE
         return placement
 
-    def never_recomputes(self, node: Node) -> bool:
-        named = self.parts is not None and node.traits.kind is not Kind.ATTENTION and covers(self.parts, node.path)
-        return node.compute_intensive and not named
+    def never_recomputes(self, site: Site) -> bool:
+        named = self.parts is not None and site.traits.kind is not Kind.ATTENTION and covers(self.parts, site.path)
+        return site.compute_intensive and not named
 
-    def finish(self, graph: Graph, saved: Collection[Value]) -> None:
-        if self.solving:
-            self._solve(graph, saved)
-        elif self.parts is not None:
-            for value in saved:
-                if value.node and value.name not in self.placements and not covers(self.parts, value.node.path):
-                    value.placement = SAVE
+    def keeps_saved(self, site: Site, name: ValueName | None) -> bool:
+        return self.parts is not None and name not in self.placements and not covers(self.parts, site.path)
 
-    def _solve(self, graph: Graph, saved: Collection[Value]) -> None:
+    def solve(self, graph: Graph, saved: Collection[Value]) -> Collection[Value]:
         named = set() if self.parts is None else nodes_in(self.parts, graph)
         barred = {node for node in graph.nodes if node.compute_intensive and node not in named}
         fixed = set() if self.parts is None else {value for value in saved if value.node not in named}
-        held = {value for value in graph.values if value.residual is not None or value in saved}
+        held = {value for value in graph.values if value.held or value in saved}
         chosen = cheapest_to_save(graph, saved, held, barred, fixed)
         for value in graph.values:
             if value.node is not None:
-                value.placement = SAVE if value in chosen else RECOMPUTE
                 # Two kinds of call may need different matmuls. Holding one that is not needed costs only this layer.
                 settled = value.node in barred and self.placements.get(value.name) is SAVE  # type: ignore[arg-type]
                 if value.name is not None and not settled:
-                    self.placements[value.name] = value.placement
+                    self.placements[value.name] = SAVE if value in chosen else RECOMPUTE
         self.placements.labels = frozenset(name[1] for name, placement in self.placements.items() if placement is SAVE)
+        return chosen
 
 
 @functools.lru_cache(1024)
@@ -124,7 +127,7 @@ def cheapest_to_save(
     prices = {number[value]: value.nbytes * _BYTES_MOVED_PER_BYTE_SAVED for value in graph.values if value in held}
     # What came from outside the layer is there anyway.
     outside = (value for value in graph.values if value in held and value.node is None and value.name is None)
-    prices |= {number[value]: 0 for value in (*fixed, *outside) if value.opaque is None or value in fixed}
+    prices |= {number[value]: 0 for value in (*fixed, *outside) if not value.opaque or value in fixed}
     steps = [
         cut.Edge(
             [number[value] for value in node.inputs],

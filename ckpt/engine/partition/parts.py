@@ -50,7 +50,7 @@ def attention_cores(graph: Graph) -> set[Node]:
             if past_softmax:
                 first = nodes[max(past_softmax)]
                 cores.update(inner for inner in nodes[max(past_softmax) : index] if not inner.compute_intensive)
-                cores.update(part for part in nodes if part.whole is not None and part.whole() is first)
+                cores.update(part for part in nodes if part.whole is first)
                 _add_feeders(cores, [*first.inputs, *node.inputs])
             else:
                 scores.update(dict.fromkeys(made, index))

@@ -21,22 +21,28 @@ from ckpt.engine.capture.storages import Slot, Storages
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OpInfo
 from ckpt.engine.graph.sketch import Sketch, tolerance_for
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits, Value
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Traits
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.parallel.evicted import WeightView
 from ckpt.engine.rerun.saved_outputs import Server, Skipped
 from ckpt.engine.runtime.call_node import StopRecompute
 from ckpt.engine.runtime.function_node import recomputing
 from ckpt.engine.runtime.generators import Generators
+from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.saved import Saved
 from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
 from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.engine.runtime.stand_in import StandIn, weights_as_they_were
+from ckpt.engine.runtime.tape import EarlierOutput, Tape
+from ckpt.engine.schedule.requests import RERUN
+from ckpt.engine.schedule.schedule import Schedule
 from ckpt.errors import RecomputeError
 from ckpt.integrations import transformer_engine
 
+Drops = dict[Saved, tuple[int, storage.Layout | None]]  # each with the value that it is a view of, and that view
 
-class LayerNode(Node):
+
+class LayerNode(TapeNode):
     """Made before the layer runs. Its products are the layer's outputs and what autograd saved in it."""
 
     inner_units: Sequence[distributed.FsdpUnit] = ()
@@ -48,16 +54,16 @@ class LayerNode(Node):
     def __init__(
         self, layer: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
-        super().__init__(layer, [], Traits(settings=call_settings()))
-        self.forward = forward
+        self.forward, self.traits = forward, Traits(settings=call_settings())
+        self.inputs: list[int] = []
         self.snapshot = Snapshot(module, (args, kwargs), StandIn, StandIn)
         self.generators = Generators({stand_in.device for stand_in in self.snapshot.tokens}, self.snapshot.stateful)
         self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
         self.function_modes = internals.function_modes()
         self.kernel_settings = Settings(EVERY_SWITCH)
         self.expected: dict[int, storage.Checksum | Sketch] = {}  # of a checked call's outputs
-        self.rewinds: list[tuple[Tensor, Value]] = []  # overwritten buffers, each with its content on entry
-        self.outputs: list[weakref.ref[Value]] = []  # they last only if a later layer is recomputed from them
+        self.rewinds: list[tuple[Tensor, int]] = []  # overwritten buffers, each with its content on entry
+        self.outputs: list[weakref.ref[EarlierOutput]] = []  # they last only if a later layer is recomputed from them
         self.skipped: dict[tuple[Any, int], Skipped] = {}
 
     def small_buffers(self) -> list[Tensor]:
@@ -66,9 +72,16 @@ class LayerNode(Node):
         return [tensor for tensor in buffers if tensor.untyped_storage().nbytes() <= storage.SMALL_BUFFER]
 
     def adopt(
-        self, recording: Recording, handles: Collection[Saved], keeps_some: bool, returned: Collection[Slot]
-    ) -> None:
-        """Take the graph's place: every saved tensor that is not held anyway will come from the rerun."""
+        self,
+        recording: Recording,
+        schedule: Schedule,
+        handles: Collection[Saved],
+        keeps_some: bool,
+        returned: Collection[Slot],
+    ) -> Drops:
+        """Take the replay's place: every saved tensor that is not held anyway will come from the rerun."""
+        tape, makers = recording.tape, list(schedule.makers)
+        drops: Drops = {}
         self.kernel_settings.follow_torch()
         self.saves, self.assigns_data = len(recording.saves), recording.assigns_data
         self.has_wrappers = any(handle.wrapping for handle in handles)
@@ -78,7 +91,8 @@ class LayerNode(Node):
             if id(stand_in.tensor) in recording.evicted:
                 stand_in.leave_to_hooks()
         self._bind_inputs(recording.storages)
-        inside_skipped = self._skip_intensive_calls(recording)
+        inside_skipped = self._skip_intensive_calls(recording, makers)
+        tape.nodes[RERUN], tape.entries[RERUN] = self, tuple(self.inputs)
         last, is_final = 0, True
         for position, ref in enumerate(recording.saves):
             if (handle := ref()) is None or handle not in handles:
@@ -88,75 +102,73 @@ class LayerNode(Node):
                 continue
             if type(handle.wrapping) is WeightView:  # the rerun's own hooks may empty it again
                 handle.wrapping = None
-                self._make_from_rerun(recording, handle, position)
+                drops[handle] = self._product(recording, handle, position), None
                 continue
             if slot is None and isinstance(handle.tensor, nn.Parameter):  # see `Recording.assign_data`
                 continue
-            if slot is not None and self._has_without_rerun(slot, keeps_some):
-                if slot.value.node is not None:
-                    handle.drop(recording.group, slot.value, slot.layout_of(handle.tensor))
+            if slot is not None and _has_without_rerun(slot, tape, makers, keeps_some):
+                if slot.value in tape.earlier_outputs:
+                    drops[handle] = slot.value, slot.layout_of(handle.tensor)
                 continue
             last, is_final = position + 1, is_final and slot is not None and not (slot.written or slot.exposed)
             if position not in inside_skipped:
-                self._make_from_rerun(recording, handle, position)
-            elif slot is not None and self._can_make(slot.value):
-                handle.drop(recording.group, slot.value, slot.layout_of(handle.tensor))
+                drops[handle] = self._product(recording, handle, position), None
+            elif slot is not None and self._can_make(slot.value, tape, makers):
+                drops[handle] = slot.value, slot.layout_of(handle.tensor)
         # It can stop at the last save that it needs, unless something may write to one of them after that.
         is_final = is_final and not self.assigns_data
         if recording.evicted:  # on every call and rank at the same save, as the hooks may communicate
             self.stop_after = self.saves if is_final else None
         elif is_final and last > recording.last_unsettled:
             self.stop_after = None if recording.checked or recording.peers or self.inner_units else last or None
+        return drops
 
-    def output(self, position: int, nbytes: int) -> Value:
+    def output(self, tape: Tape, position: int, nbytes: int) -> int:
         """For the next layer of a group."""
-        value = Value(nbytes, self)
-        self.outputs.append(weakref.ref(value))
-        value.position, value.saved = position, True  # autograd may hold it too, so nothing may write over it
-        return value
+        return tape.add_product(RERUN, position, nbytes)
 
     def expect(self, storages: Storages, outputs: Sequence[Tensor]) -> None:
         """Note what a checked call returned, for the rerun to be compared with."""
         for position, tensor in enumerate(outputs):
             slot = storages.find(tensor) if storage.is_plain(tensor) else None
-            if slot is not None and tensor.nbytes == slot.value.nbytes:
-                tolerance = slot.value.tolerance and max(slot.value.tolerance, tolerance_for(tensor.dtype))
+            if slot is not None and tensor.nbytes == storages.tape.sizes[slot.value]:
+                tolerance = storages.digests[slot.value].tolerance
+                tolerance = tolerance and max(tolerance, tolerance_for(tensor.dtype))
                 expected = storage.sketch(tensor, tolerance) if tolerance else storage.checksum(tensor)
                 if expected is not None:
                     self.expected[position] = expected
 
-    def _has_without_rerun(self, slot: Slot, keeps_some: bool) -> bool:
-        if slot.external or slot.argument:
-            return not (slot.argument and slot.written)
-        return keeps_some and slot.value.node is None and slot.value.opaque is None
+    def _product(self, recording: Recording, handle: Saved, position: int) -> int:
+        tape, slot = recording.tape, handle.slot
+        value = tape.add_product(RERUN, SAVES + position, 0 if slot is None else tape.sizes[slot.value])
+        if slot is not None:
+            tape.layouts[value] = storage.layout_of(handle.tensor)
+            if recording.checked and (slot.value in tape.names or not handle.tensor.is_floating_point()):
+                recording.storages.digests[value] = recording.storages.digests[slot.value]
+        return value
 
-    def _make_from_rerun(self, recording: Recording, handle: Saved, position: int) -> None:
-        slot = handle.slot
-        value = Value(0 if slot is None else slot.value.nbytes, self)
-        value.position, value.layout = SAVES + position, slot and storage.layout_of(handle.tensor)
-        if slot is not None and (slot.value.name is not None or not handle.tensor.is_floating_point()):
-            value.expected = slot.value.expected
-        handle.drop(recording.group, value, None)
-
-    def _can_make(self, value: Value) -> bool:
+    def _can_make(self, value: int, tape: Tape, makers: Sequence[int | None]) -> bool:
         """Of what a skipped call saved: it is an argument of that call, or a cast or copy of its arguments."""
-        node = value.node
-        sources = [value] if node is self or node is None else node.inputs
-        return all(v.node is self or v in self.inputs or (v.node is None and v.available) for v in sources)
+        node = makers[value]
+        sources = [value] if node in (RERUN, None) else tape.inputs_of(node)
+        return all(
+            makers[source] == RERUN or source in self.inputs or (makers[source] is None and source in tape.residuals)
+            for source in sources
+        )
 
     def _bind_inputs(self, storages: Storages) -> None:
-        overwrites = []
+        tape, overwrites = storages.tape, []
         for slot in storages.entered:
             value = slot.first
             assert value is not None
-            if slot.spare is not None and not (slot.argument or slot.written or value.read):
+            if slot.spare is not None and not (slot.argument or slot.written or storages.is_read(value)):
                 continue  # a buffer that was only set aside
-            if not value.available:  # a raw kernel was handed it, but nothing shows that it wrote
-                value = slot.first = Value(value.nbytes)
-                value.residual, value.resident = slot.origin, not slot.argument
-                storages.held.append(value)
+            if not tape.has_source(value):  # a raw kernel was handed it, but nothing shows that it wrote
+                assert slot.origin is not None
+                value = slot.first = tape.add_source(tape.sizes[value])
+                tape.residuals[value] = slot.origin
             self.inputs.append(value)
-            if slot.written and (value.residual is None or value.residual.copied):
+            if slot.written and (value not in tape.residuals or tape.residuals[value].copied):
                 if slot.argument:
                     overwrites.append(value)
                 elif slot.pin is not None:
@@ -172,27 +184,29 @@ class LayerNode(Node):
             elif found is None and not stand_in.leaf:  # never read, as the other layers' entries in a cache
                 stand_in.tensor = None
 
-    def _skip_intensive_calls(self, recording: Recording) -> set[int]:
+    def _skip_intensive_calls(self, recording: Recording, makers: list[int | None]) -> set[int]:
         """Returns the places of the tensors that they saved."""
-        inside: set[int] = set()
-        wanted: list[tuple[Skipped, int, Value]] = []
+        tape, inside = recording.tape, set[int]()
+        wanted: list[tuple[Skipped, int, int]] = []
         for call in recording.intensive or ():
             skipped = Skipped(call.result, len(call.saves), call.draw)
-            if all(value.node is None and value.residual is not None for value in skipped.values()):
+            if all(makers[value] is None and value in tape.residuals for value in skipped.values()):
                 self.skipped[call.function, call.occurrence] = skipped
                 self.inputs += skipped.values()
-                self.overwrites = [*self.overwrites, *(value for value in skipped.values() if value.residual.copied)]
+                self.overwrites = [*self.overwrites, *(v for v in skipped.values() if tape.residuals[v].copied)]
                 inside.update(call.saves)
                 for index, (value, slot) in enumerate(call.arguments):
-                    if value is slot.value and value.node and value.layout and not slot.argument:
+                    if value == slot.value and makers[value] and value in tape.layouts and not slot.argument:
                         wanted.append((skipped, index, value))
         for position, (skipped, index, value) in enumerate(wanted, ARGUMENTS):
-            if value.node is not self:
-                skipped.arguments.append((index, position, value.layout))
-                value.node, value.position, value.residual, value.saved = self, position, None, True
+            if makers[value] != RERUN:
+                skipped.arguments.append((index, position, tape.layouts[value]))
+                makers[value] = tape.other_makers[value] = RERUN
+                tape.positions[value] = position
+                recording.storages.give_up(value)
         return inside
 
-    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+    def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
         contents = dict(zip(self.inputs, tensors, strict=True))
         saves: list[Tensor | None] = []
         stop_after = None if any(output() is not None for output in self.outputs) else self.stop_after
@@ -214,13 +228,13 @@ class LayerNode(Node):
 
         server = Server(self.skipped, contents, set(self.overwrites), skip_saves) if self.skipped else None
         try:
-            with self._as_it_was(contents, pack, server) as (args, kwargs):
+            with self._as_it_was(layer, contents, pack, server) as (args, kwargs):
                 try:
                     outputs = wrappers.locals_in(frames.call_layer(self.forward, args, kwargs))
                 except StopRecompute:
                     outputs = []
             if len(saves) < (stop_after or self.saves) or len(saves) > self.saves:
-                raise self.mismatch(f"{len(saves)} saved tensors for {self.saves}, so it took another path")
+                raise self.mismatch(layer, "", f"{len(saves)} saved tensors for {self.saves}, so it took another path")
             products = {at: tensor for at, tensor in enumerate(saves, SAVES) if tensor is not None}
             if self.has_wrappers or self.assigns_data:
                 products = {at: wrappers.local_of(tensor.detach(), wait=True) for at, tensor in products.items()}
@@ -228,19 +242,19 @@ class LayerNode(Node):
             saves.clear()  # the rerun's own autograd graph holds `pack`, and these hold that graph
         for position, expected in self.expected.items() if stop_after is None else ():
             if not (position < len(outputs) and storage.matches(outputs[position], expected)):
-                raise self.mismatch("another output")
+                raise self.mismatch(layer, "", "another output")
         products.update((position, tensor.detach()) for position, tensor in enumerate(outputs))
         return products if server is None else products | server.products
 
     @contextlib.contextmanager
-    def _as_it_was(self, contents: Mapping[Value, Tensor], pack: Any, server: Server | None) -> Iterator[Any]:
+    def _as_it_was(self, layer: str, contents: Mapping[int, Tensor], pack: Any, server: Server | None) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(recomputing())
             stack.enter_context(torch.enable_grad())
             stack.enter_context(weights_as_they_were(self.snapshot.tokens))
             for tensor, then in self.rewinds:
                 stack.enter_context(_rewound(tensor, contents[then]))
-            arguments = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, self.layer)))
+            arguments = stack.enter_context(self.snapshot.restored(lambda item: item.thaw(contents, layer)))
             for unit in self.inner_units:  # the snapshot has their shards, and their hooks see nothing to gather
                 if unit.is_gathered:
                     unit.put_on_modules()
@@ -261,12 +275,18 @@ class LayerNode(Node):
                     stack.callback(internals.pop_mode)
             yield arguments
 
-    def mismatch(self, difference: str) -> RecomputeError:
+    def mismatch(self, layer: str, path: str, difference: str) -> RecomputeError:
         return RecomputeError(
-            f"{self.layer}: running the layer again gave {difference}. It depends on something that a rerun cannot "
+            f"{layer}: running the layer again gave {difference}. It depends on something that a rerun cannot "
             "restore, such as a global variable, a generator's state that is kept outside the layer, or a kernel that "
             "is not deterministic. Use engine='replay', which runs the layer's Python once."
         )
+
+
+def _has_without_rerun(slot: Slot, tape: Tape, makers: Sequence[int | None], keeps_some: bool) -> bool:
+    if slot.external or slot.argument:
+        return not (slot.argument and slot.written)
+    return keeps_some and makers[slot.value] is None and slot.value not in tape.opaque
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from ckpt.engine.capture.routes import Route
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import scan
 from ckpt.engine.graph.op_info import OpInfo
-from ckpt.engine.graph.values import Value
 from ckpt.engine.runtime.call_node import requiring_grad
 from ckpt.engine.runtime.randomness import Draw
 
@@ -26,7 +25,7 @@ class Skipped:
         self.result, self.saves, self.draw = result, saves, draw
         self.arguments: list[tuple[int, int, Any]] = []  # each that is wanted, with its value's position and layout
 
-    def values(self) -> list[Value]:
+    def values(self) -> list[int]:
         items = [self.result] if type(self.result) is Result else self.result
         return [item.value for item in items if type(item) is Result]
 
@@ -35,8 +34,8 @@ class Server:
     def __init__(
         self,
         skipped: Mapping[tuple[Any, int], Skipped],
-        contents: Mapping[Value, Tensor],
-        overwritten: set[Value],
+        contents: Mapping[int, Tensor],
+        overwritten: set[int],
         skip_saves: Callable[[int], None],
     ) -> None:
         self.skipped, self.contents, self.overwritten, self.skip_saves = skipped, contents, overwritten, skip_saves

@@ -13,7 +13,8 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import fill
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Node, Traits
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Traits
+from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.settings import Settings
 
@@ -35,7 +36,6 @@ class Recipe(Traits):
     grad_mode: bool = False  # for such a call, and for one that has to hand over what it saves
     stop_after: int | None = None  # this many saves
     is_matrix: Sequence[bool] = ()  # for each of the tensors
-    is_simple: bool = False  # it makes one tensor from its inputs, with no write, blank, draw or grad mode
     labels: frozenset[str] = frozenset()  # of the operators that make its products
     always_named: bool = False  # its products may be saved even if the partitioner has never met them
 
@@ -43,7 +43,7 @@ class Recipe(Traits):
         return self.tensors_first and not (self.written or self.blank or self.grad_mode or self.verdict)
 
 
-class CallNode(Node):
+class CallNode(TapeNode):
     """`capture/calls.py` sets its attributes directly, as a constructor would add a tenth to the cost of a call."""
 
     traits: Recipe
@@ -55,25 +55,44 @@ class CallNode(Node):
     draw: Draw | None = None
     kernel_settings: Settings | None = None
 
-    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
-        recipe = self.traits
+    def result(self, tensors: Sequence[Tensor]) -> Tensor:
+        """`run`, for a recipe that `is_simple`."""
         if self.views:
-            for index, layout in self.views.items():
-                tensors[index] = storage.view_of(tensors[index], layout)
-        if recipe.is_simple and self.kernel_settings is None and self.kwargs is None:
-            return {0: recipe.function(*tensors, *self.args)}
+            tensors = self._viewed([*tensors])
+        if self.kernel_settings is None:
+            if self.kwargs is None:
+                return self.traits.function(*tensors, *self.args)  # type: ignore[no-any-return]
+            return self.traits.function(*tensors, *self.args, **self.kwargs)  # type: ignore[no-any-return]
+        tensors = [*tensors]
+        for index in self.traits.requiring_grad:
+            tensors[index] = tensors[index].detach().requires_grad_()
+        moved = self.kernel_settings.apply()
+        try:
+            return self.traits.function(*tensors, *self.args, **self.kwargs or {})  # type: ignore[no-any-return]
+        finally:
+            if moved:
+                Settings.revert(moved)
+
+    def _viewed(self, tensors: list[Tensor]) -> list[Tensor]:
+        for index, layout in (self.views or {}).items():
+            tensors[index] = storage.view_of(tensors[index], layout)
+        return tensors
+
+    def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
+        recipe = self.traits
+        if recipe.is_simple:
+            return {0: self.result(tensors)}
+        tensors = self._viewed(tensors)
         for index, layout, device in self.blanks:
             tensors.insert(index, storage.empty_with(layout, device))
         for index in recipe.requiring_grad:
             tensors[index] = requiring_grad(tensors[index], index in recipe.written)
         moved = self.kernel_settings and self.kernel_settings.apply()
         try:
-            if recipe.is_simple:
-                return {0: recipe.function(*tensors, *self.args, **self.kwargs or {})}
             if recipe.grad_mode:
-                products = run_with_autograd(functools.partial(self._call, tensors), recipe.stop_after)
+                products = run_with_autograd(functools.partial(self._call, tensors, layer), recipe.stop_after)
             else:
-                products = results_of(self._call(tensors))
+                products = results_of(self._call(tensors, layer))
         finally:
             if moved:
                 Settings.revert(moved)
@@ -81,7 +100,7 @@ class CallNode(Node):
             products[ARGUMENTS + index] = tensors[index]
         return {position: tensor.detach() if tensor.requires_grad else tensor for position, tensor in products.items()}
 
-    def _call(self, tensors: list[Tensor]) -> Any:
+    def _call(self, tensors: list[Tensor], layer: str) -> Any:
         recipe = self.traits
         if recipe.tensors_first:
             args, kwargs = [*tensors, *self.args], self.kwargs or {}
@@ -90,7 +109,7 @@ class CallNode(Node):
             kwargs = {name: args.pop() for name in reversed(recipe.names)}
         if self.draw is None:
             return recipe.function(*args, **kwargs)
-        return self.draw.again(recipe.function, args, kwargs, f"{self.layer}: {recipe.label}")
+        return self.draw.again(recipe.function, args, kwargs, f"{layer}: {recipe.label}")
 
 
 def run_with_autograd(

@@ -1,15 +1,11 @@
-"""Recomputing dropped values during a backward.
-
-A value is recomputed when autograd first asks for it or for something made from it, and freed after its last use. Uses
-are counted before anything runs, so no node runs twice in one backward. Recomputing a whole layer at the first request
-would be simpler, but `selective` would then peak as high as `full`.
-"""
+"""Running schedules during a backward, each on its own call's arguments."""
 
 from __future__ import annotations
 
+import bisect
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -18,14 +14,20 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Node, Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.runtime import outer_modes
 from ckpt.engine.runtime.pending_residuals import publish
-from ckpt.engine.runtime.residual import Residual
+from ckpt.engine.runtime.residual import Listing, Residual
 from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.tape import EarlierOutput, Tape
+from ckpt.engine.schedule.requests import RERUN, Instruction, Request, RequestPlanner, Requests
+from ckpt.engine.schedule.schedule import Schedule
+from ckpt.errors import RecomputeError
 
-_BY_ORDER, _WHOLE = operator.attrgetter("order"), operator.attrgetter("whole")
+# For each tape, the value that each of its readers will ask for. A reader is known by its `id`.
+Readers = dict[Tape, dict[int, int]]
+_BY_ORDER = operator.attrgetter("order")
+_count_modes, _count_function_modes = internals.count_modes, internals.count_function_modes
 
 
 class Executor:
@@ -34,196 +36,234 @@ class Executor:
     def __init__(self, device: torch.device | None = None) -> None:
         """Threads and streams do not share one, since nothing orders their work. A CPU is given as None."""
         self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
-        self.stream = device and internals.current_stream(device)
-        self.borrowed: list[Unit] = []  # gathered for the nodes that are running
+        self.stream = device and torch.cuda.current_stream(device)
         self.clear()
 
     def clear(self) -> None:
         self.group: object = None
-        self.unread: dict[int, Value] = {}  # by the `id` of the saved tensor that will ask for it
-        self.uses: dict[Value, int] = {}
-        self.pending: dict[Node, list[Value]] = {}  # each with those of its products that are needed
-        self.batch: dict[Node, list[Value]] = {}  # those of them that are to run for the value that is asked for now
-        self.recomputed: dict[Value, Tensor] = {}
+        self.replays: dict[Tape, Replay] = {}
 
-    def is_current(self) -> bool:
-        if self.backward != internals.current_backward() or self.thread != get_ident():
-            return False
-        return self.device is None or self.stream == internals.current_stream(self.device)
-
-    def begin(self, group: object, readers: dict[int, Value]) -> None:
+    def begin(self, group: object, readers: Readers) -> None:
         """Autograd has moved on to another group, so whatever is left of the last belongs to branches it skipped."""
         self.clear()
         if self.device is not None:  # or to branches that ran on another stream, where no later group may come
             for other in list(_EXECUTORS.values()):
                 if other.group is not group and (other.backward, other.thread) == (self.backward, self.thread):
                     other.clear()
-        self.group, self.unread = group, readers
-        self._expect(list(readers.values()))
-        for part in sorted(filter(_WHOLE, self.pending), key=_BY_ORDER):
-            self._merge(part)
+        self.group, tapes = group, sorted(readers, key=_BY_ORDER)
+        while tapes:  # the last layer first, since it is a reader of the layer before
+            tape = tapes.pop()
+            replay = self.replays[tape] = Replay(self, tape, readers[tape])
+            for output in map(replay.earlier_output, replay.last.from_earlier_layers):
+                if output.residual is None:
+                    if output.tape not in readers:
+                        bisect.insort(tapes, output.tape, key=_BY_ORDER)
+                    readers.setdefault(output.tape, {})[id(output)] = output.value
 
-    def take(self, reader: int, value: Value, may_write: bool = False) -> Tensor:
+    def replay_of(self, tape: Tape) -> Replay:
+        return self.replays.get(tape) or self.replays.setdefault(tape, Replay(self, tape, {}))
+
+
+class Replay:
+    """One backward's way through one tape. Its executor owns it."""
+
+    context: Any = None  # see `Saved.unpack`
+    planner: RequestPlanner | None = None  # once it has left the requests that the schedule knows
+
+    def __init__(
+        self, executor: Executor, tape: Tape, readers: dict[int, int], requests: Requests | None = None
+    ) -> None:
+        self.executor, self.tape, self.unread = weakref.ref(executor), tape, readers
+        self.device, self.stream, self.residuals = executor.device, executor.stream, tape.listing
+        if tape.schedule is None:  # its layer is still running, or has raised
+            self.residuals = Listing({value: weakref.ref(residual) for value, residual in tape.residuals.items()})
+            every_value = range(len(tape.entries))
+            requests = Schedule(tape.structure(every_value)._replace(held=tuple(self.residuals), holdable=())).requests
+        self.requests = requests or tape.schedule.requests  # type: ignore[union-attr]
+        self.began_with = tuple(readers.values()), tuple(self.residuals)
+        self.last = self.requests.start(*self.began_with)
+        self.history: list[int] = []
+        self.frame: list[Any] = [None] * len(tape.entries)
+        self.gathered: list[Unit] = []  # for the request that is running
+
+    def take(self, reader: int, value: int, may_write: bool = False) -> Tensor:
         """The value's own tensor. A reader that `may_write` gets a copy if some node has yet to read it."""
-        if self.unread.pop(reader, None) is None:  # read again, as a custom Function may
-            self._expect([value])
-        recomputed = self.recomputed
-        if value not in recomputed and value.residual is None:
-            self._recompute([value])
-        if left := self.uses.pop(value) - 1:
-            self.uses[value] = left
-        tensor = recomputed.get(value) if left else recomputed.pop(value, None)
-        if tensor is None:
-            tensor = self._fetch(value)
-        if may_write and left and any(value in node.inputs for node in self.pending):
+        try:
+            request = self._advance(value if self.unread.pop(reader, None) else ~value)
+            if request.from_earlier_layers:
+                self._recompute_inputs(request)
+            return self._serve(request, value, may_write)
+        except BaseException:
+            self._give_up()
+            raise
+
+    def rerun_now(self) -> None:
+        """And not when autograd first asks for one of its products."""
+        try:
+            self._recompute_inputs(request := self._advance(RERUN))
+            self._serve(request, RERUN, False)
+        except BaseException:
+            self._give_up()
+            raise
+
+    def earlier_output(self, value: int) -> EarlierOutput:
+        return self.tape.earlier_listing[value]()  # type: ignore[return-value]
+
+    def _give_up(self) -> None:
+        self.context = None
+        if (executor := self.executor()) is not None:
+            executor.clear()
+
+    def _advance(self, asked: int) -> Request:
+        self.history.append(asked)
+        self.last = request = (self.planner is None and self.last.following.get(asked)) or self._plan(asked)
+        return request
+
+    def _plan(self, asked: int) -> Request:
+        if self.planner is None:
+            self.planner = RequestPlanner(self.requests.flow, *self.began_with)
+            for earlier in self.history[:-1]:
+                self.planner.answer(earlier)
+        self.requests.count_one()
+        return self.last.following.setdefault(asked, self.planner.answer(asked))
+
+    def _serve(self, request: Request, value: int, may_write: bool) -> Tensor:
+        frame = self.frame
+        if request.instructions:
+            try:
+                if _count_modes() or _count_function_modes():
+                    with outer_modes.only_watching():
+                        self.run(request.instructions)
+                else:
+                    self.run(request.instructions)
+            finally:
+                while self.gathered:
+                    self.gathered.pop().release()
+        elif request.is_held:
+            self._fetch(value, self.residuals[value]())  # type: ignore[arg-type]
+        tensor: Tensor = frame[value]
+        if request.is_last_use:
+            frame[value] = None
+        elif may_write and request.is_read_later:
             return storage.copy_storage(tensor)
         return tensor
 
-    def run_ahead(self, node: Node) -> None:
-        """Now, and not when autograd first asks for one of its products."""
-        self._recompute(list(self.pending.get(node, ())))
-
-    def run_alone(self, node: Node) -> Mapping[int, Tensor]:
-        """All the products of one node, outside any backward."""
-        self._expect(list(node.inputs))
-        self._recompute(list(node.inputs))
-        moved = node.traits.settings.apply()
-        try:
-            return node.run(self._protected(node, self._read(node.inputs)))
-        finally:
-            Settings.revert(moved)
-
-    def _expect(self, values: list[Value]) -> None:
-        uses, pending = self.uses, self.pending
-        for value in values:  # the list grows on the way
-            if value in uses:
-                uses[value] += 1
-                continue
-            uses[value] = 1
-            if (node := value.node) is not None and value.residual is None:
-                if node in pending:
-                    pending[node].append(value)
-                else:
-                    pending[node] = [value]
-                    values += node.inputs
-
-    def _merge(self, part: Node) -> None:
-        """A dropout's mask has a node of its own, which is not needed where the dropout's result is recomputed too."""
-        whole = part.whole() if part.whole else None
-        if whole is not None and whole in self.pending:
-            for value in self.pending.pop(part):
-                value.node = whole
-                self.pending[whole].append(value)
-            for value in part.inputs:
-                self.uses[value] -= 1
-                if not self.uses[value]:
-                    del self.uses[value]
-
-    def _recompute(self, values: list[Value]) -> None:
-        pending, batch = self.pending, {}
-        for value in values:  # the list grows on the way
-            if (node := value.node) in pending and value not in self.recomputed:
-                batch[node] = pending.pop(node)
-                values += node.inputs
-        self.batch, nodes = batch, sorted(batch, key=_BY_ORDER) if len(batch) > 1 else [*batch]
-        try:
-            if internals.count_modes() or internals.count_function_modes():
-                with outer_modes.only_watching():
-                    self._run_all(nodes)
+    def _recompute_inputs(self, request: Request) -> None:
+        """From the layers before. It is a loop, since a group may have more layers than Python's stack has room for."""
+        waiting: list[tuple[Replay, Request, int]] = [(self, request, 0)]  # with the input that the one before needs
+        while True:
+            replay, request, value = waiting[-1]
+            missing = next((v for v in request.from_earlier_layers if replay.frame[v] is None), None)
+            if missing is None:
+                waiting.pop()
+                if not waiting:
+                    return
+                later = waiting[-1][0]
+                output = later.earlier_output(value)
+                later.frame[value] = replay._serve(request, output.value, may_write=True)
+                later._count_rebuild(output, value)
+            elif (output := replay.earlier_output(missing)).residual is not None:
+                replay._fetch(missing, output.residual)
             else:
-                self._run_all(nodes)
-        except BaseException:
-            self.clear()
-            raise
-        finally:
-            while self.borrowed:
-                self.borrowed.pop().release()
+                earlier = self.executor().replay_of(output.tape)  # type: ignore[union-attr]
+                asked = output.value if earlier.unread.pop(id(output), None) else ~output.value
+                waiting.append((earlier, earlier._advance(asked), missing))
 
-    def _run_all(self, nodes: Sequence[Node]) -> None:
-        recomputed, batch = self.recomputed, self.batch
+    def _count_rebuild(self, output: EarlierOutput, value: int) -> None:
+        """Under nested groups, an input that is recomputed on the way to a later one is saved in time."""
+        if output.rebuilds:
+            output.rebuilds -= 1
+            if not output.rebuilds:
+                output.residual = Residual(self.frame[value], output.tape.layer)
+                output.residual.made_on = self.stream
+                publish(Listing(), {value: output.residual})
+
+    def run(self, instructions: Sequence[Instruction]) -> None:
+        frame, residuals, nodes, layouts = self.frame, self.residuals, self.tape.nodes, self.tape.layouts
         applied = covered = None
         moved: Any = ()
         try:
-            for node in nodes:
-                if (settings := node.traits.settings) is not covered and settings is not applied:
+            for index, fetched, read, made, freed, spent in instructions:
+                for value in fetched:
+                    residual: Any = residuals[value]()
+                    if residual.unit is not None and not residual.unit.is_gathered:
+                        self._gather(residual.unit, [step.node for step in instructions if step.node >= index])
+                    self._fetch(value, residual)
+                traits = (node := nodes[index]).traits
+                if (settings := traits.settings) is not covered and settings is not applied:
                     if moved:
                         Settings.revert(moved)
                     applied, covered, moved = settings, settings.without_autocast, settings.apply()
-                if node.overwrites:
-                    products = node.run(self._protected(node, self._read(node.inputs)))
+                if traits.is_simple and index not in layouts:
+                    frame[index] = node.result(read(frame))
                 else:
-                    products = node.run(self._read(node.inputs))
-                for value in batch.pop(node):
-                    recomputed[value] = products.get(value.position)  # type: ignore[assignment]
-                    if value.layout is not None or value.rebuilds or value.position:
-                        self._look_at(node, value)
-                del products
+                    self._store(index, made, run_node(self.tape, index, [*read(frame)], spent.__contains__))
+                for value in freed:
+                    frame[value] = None
         finally:
             if moved:
                 Settings.revert(moved)
 
-    def _read(self, values: list[Value]) -> list[Tensor]:
-        """It counts as one use of each. The last use of a recomputed value frees it."""
-        uses, recomputed, tensors = self.uses, self.recomputed, []
-        for value in values:
-            if left := uses.pop(value) - 1:
-                uses[value] = left
-            if value in recomputed:
-                tensors.append(recomputed[value] if left else recomputed.pop(value))
-            else:
-                if (unit := value.residual.unit) is not None and not unit.is_gathered:
-                    self._gather(unit)
-                tensors.append(self._fetch(value))
-        return tensors
-
-    def _fetch(self, value: Value) -> Tensor:
+    def _fetch(self, value: int, residual: Residual) -> None:
         """A node may run on another stream than the one that allocated its input. Autograd orders the two, but the
         allocator would hand the memory on as soon as the residual is freed, while the node's kernel still waits.
         """
-        residual = value.residual
-        tensor: Tensor = residual.fetch()
-        if self.device is not None and (residual.copied or not value.resident) and tensor.device == self.device:
-            stream = torch.cuda.current_stream(self.device)
-            if residual.made_on is not None and residual.made_on != stream:
-                stream.wait_stream(residual.made_on)
-            with internals.outside_modes():
-                tensor.record_stream(stream)
-        if residual.packed is not None and value in self.uses:  # unpacking is a copy, so it is done once
-            self.recomputed[value] = tensor
-        return tensor
+        if residual.packed is not None and self.frame[value] is not None:  # unpacking is a copy, so it is done once
+            return
+        self.frame[value] = tensor = residual.fetch()
+        if (residual.copied or not residual.resident) and self.stream and tensor.device == self.device:
+            if residual.made_on is not None and residual.made_on != self.stream:
+                self.stream.wait_stream(residual.made_on)
+            with internals.no_torch_function(), internals.no_dispatch():
+                tensor.record_stream(self.stream)
 
-    def _protected(self, node: Node, tensors: list[Tensor]) -> list[Tensor]:
-        """With a copy in place of each input that the node overwrites and something else needs."""
-        for value in node.overwrites:
-            if value.residual is not None or value.saved or value in self.uses:
-                copy = storage.copy_storage(tensors[node.inputs.index(value)])
-                tensors = [copy if source is value else t for source, t in zip(node.inputs, tensors, strict=True)]
-        return tensors
-
-    def _gather(self, unit: Unit) -> None:
+    def _gather(self, unit: Unit, remaining: list[int]) -> None:
         """A unit that was prefetched for its own backward stays. That costs no more memory, and spares a gather."""
-        needed = {value.residual.unit for node in self.batch for value in node.inputs if value.residual is not None}
-        for finished in [borrowed for borrowed in self.borrowed if borrowed not in needed]:
-            self.borrowed.remove(finished)
+        values = {value for node in remaining for value in self.tape.inputs_of(node)}
+        needed = {self.residuals[value]().unit for value in values & self.residuals.keys()}  # type: ignore[union-attr]
+        for finished in [other for other in self.gathered if other not in needed]:
+            self.gathered.remove(finished)
             finished.release()
         if not unit.is_prefetched:
-            self.borrowed.append(unit)
+            self.gathered.append(unit)
         unit.gather()
 
-    def _look_at(self, node: Node, value: Value) -> None:
-        tensor: Tensor | None = self.recomputed[value]
-        if tensor is None:
-            raise node.mismatch("fewer tensors")
-        if (expected := value.layout) is not None and not storage.is_equivalent(storage.layout_of(tensor), expected):
-            raise node.mismatch(f"another shape or layout ({list(tensor.shape)} for {list(expected[1])})")
-        if value.expected is not None and not storage.matches(tensor, value.expected):
-            raise node.mismatch("other values")
-        if value.rebuilds:  # nested groups: an input that is recomputed on the way to a later one is saved in time
-            value.rebuilds -= 1
-            if not value.rebuilds:
-                value.residual = Residual(tensor, node.layer)
-                value.residual.made_on = self.device and torch.cuda.current_stream(self.device)
-                publish([value.residual])
+    def _store(self, node: int, made: Sequence[int], products: Mapping[int, Tensor]) -> None:
+        tape = self.tape
+        for value in made:
+            self.frame[value] = tensor = products.get(tape.positions.get(value, 0))
+            if tensor is None:
+                raise self._mismatch(node, "fewer tensors")
+            if (layout := tape.layouts.get(value)) and not storage.is_equivalent(storage.layout_of(tensor), layout):
+                raise self._mismatch(node, f"another shape or layout ({list(tensor.shape)} for {list(layout[1])})")
+            if (expected := tape.expected.get(value)) is not None and not storage.matches(tensor, expected):
+                raise self._mismatch(node, "other values")
+
+    def _mismatch(self, node: int, difference: str) -> RecomputeError:
+        site = self.tape.sites.get(node)
+        return self.tape.nodes[node].mismatch(self.tape.layer, site.path if site else "", difference)  # type: ignore[no-any-return]
+
+
+def run_node(tape: Tape, index: int, tensors: list[Tensor], is_spent: Callable[[int], bool]) -> Mapping[int, Tensor]:
+    """It gets a copy of each input that it overwrites, unless nothing else needs that one."""
+    node, inputs = tape.nodes[index], tape.inputs_of(index)
+    for value in node.overwrites:
+        if not is_spent(value):
+            copy = storage.copy_storage(tensors[inputs.index(value)])
+            tensors = [copy if source == value else tensor for source, tensor in zip(inputs, tensors, strict=True)]
+    return node.run(tensors, tape.layer)  # type: ignore[no-any-return]
+
+
+def run_alone(tape: Tape, index: int) -> Mapping[int, Tensor]:
+    """All the products of one node, while its layer is still running."""
+    executor, inputs = Executor(), dict(enumerate(tape.inputs_of(index)))
+    executor.begin(None, {tape: inputs.copy()})
+    tensors = [executor.replay_of(tape).take(reader, value) for reader, value in inputs.items()]
+    moved = tape.nodes[index].traits.settings.apply()
+    try:
+        return run_node(tape, index, tensors, lambda value: value not in tape.all_sources())
+    finally:
+        Settings.revert(moved)
 
 
 # Each backward owns its executors, so they go when it ends or fails.
@@ -234,7 +274,7 @@ def executor_for(device: torch.device | None) -> Executor:
     """By backward, thread and stream. Outside a backward, each request gets one of its own."""
     if (backward := internals.current_backward()) < 0:
         return Executor(device)
-    key = backward, get_ident(), device, device and internals.current_stream(device)
+    key = backward, get_ident(), device, internals.stream_reader(device)()
     executor = _EXECUTORS.get(key)
     if executor is None:
         executor = _EXECUTORS[key] = Executor(device)

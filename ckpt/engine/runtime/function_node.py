@@ -14,8 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph.values import ARGUMENTS, Node, Traits
+from ckpt.engine.graph.values import ARGUMENTS, Traits
 from ckpt.engine.runtime.call_node import run_with_autograd
+from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
 from ckpt.engine.runtime.snapshot import Snapshot
@@ -48,26 +49,27 @@ def recomputing() -> Iterator[None]:
         _THREAD.recomputing = before
 
 
-class FunctionNode(Node):
+class FunctionNode(TapeNode):
     """Made when the Function starts. Whoever records it binds the stand-ins, and lists their values as inputs."""
 
     draw: Draw | None = None
     fp8: Fp8State | None = None
 
-    def __init__(self, layer: str, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        super().__init__(layer, [], Traits(label=function.__name__, settings=call_settings()))
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.traits = Traits(label=function.__name__, settings=call_settings())
+        self.inputs: list[int] = []
         self.function = function
         self.snapshot = Snapshot(None, (args, kwargs), StandIn, StandIn)
         self.kernel_settings = Settings(EVERY_SWITCH)
         self.function_modes = internals.function_modes()
 
-    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+    def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
         contents = dict(zip(self.inputs, tensors, strict=True))
         written: dict[int, Tensor] = {}
 
         def thaw(stand_in: StandIn) -> Tensor:
             with internals.no_torch_function():
-                tensor = stand_in.thaw(contents, self.layer)
+                tensor = stand_in.thaw(contents, layer)
             if stand_in.overwritten and stand_in.value is not None:
                 written.setdefault(ARGUMENTS + self.overwrites.index(stand_in.value), tensor)  # of views, the first
             return tensor
@@ -79,7 +81,7 @@ class FunctionNode(Node):
                 self.snapshot.restored(thaw) as (args, kwargs),
                 self.fp8.restored() if self.fp8 else contextlib.nullcontext(),
             ):
-                products = run_with_autograd(lambda: self._apply(args, kwargs))
+                products = run_with_autograd(lambda: self._apply(args, kwargs, layer))
         finally:
             Settings.revert(moved)
         with internals.no_torch_function():
@@ -88,15 +90,15 @@ class FunctionNode(Node):
             products[ONLY_RESULT] = products[0]
         return products
 
-    def _apply(self, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _apply(self, args: Any, kwargs: dict[str, Any], layer: str) -> Any:
         apply = internals.under_function_modes(self.function_modes, self.function.apply)
         if self.draw is None:
             return apply(*args, **kwargs)
-        return self.draw.again(apply, args, kwargs, f"{self.layer}: {self.traits.label}")
+        return self.draw.again(apply, args, kwargs, f"{layer}: {self.traits.label}")
 
-    def mismatch(self, difference: str) -> RecomputeError:
+    def mismatch(self, layer: str, path: str, difference: str) -> RecomputeError:
         return RecomputeError(
-            f"{self.layer}: applying {self.traits.label} again gave {difference} than in the forward. It depends on "
+            f"{layer}: applying {self.traits.label} again gave {difference} than in the forward. It depends on "
             "something that has changed since, such as a global variable, or a weight written through .data. Make that "
             "change after the backward, or pass the value to the Function as an argument."
         )

@@ -9,22 +9,25 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.parallel.wrappers import counter_of, local_of
-from ckpt.engine.runtime.residual import Residual
+from ckpt.engine.runtime.checks import Digest
+from ckpt.engine.runtime.residual import Listing, Residual
 from ckpt.engine.runtime.saved import Group, Saved
+from ckpt.engine.runtime.tape import EarlierOutput
 
 
 class Output:
     """One that the group can recompute. What autograd `saved` of it is dropped once the next layer leaves it alone."""
 
-    def __init__(self, output: Tensor, value: Value, group: Group, saved: Sequence[Saved], compare: bool) -> None:
+    def __init__(
+        self, output: Tensor, source: EarlierOutput, digest: Digest, group: Group, saved: Sequence[Saved], compare: bool
+    ) -> None:
         tensor = local_of(output)
         self.ref = weakref.ref(tensor.untyped_storage())
         counters = [storage.hollow(tensor.detach()), *([] if tensor is output else [counter_of(output)])]
         self.guards = [(counter, internals.version_of(counter)) for counter in counters]
-        self.value, self.ref_to_group = value, weakref.ref(group)
+        self.source, self.digest, self.ref_to_group = source, digest, weakref.ref(group)
         self.saved = [weakref.ref(item) for item in saved]
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
         self.checksum = _checksum(tensor) if compare or tensor.is_cpu else None
@@ -39,15 +42,14 @@ def _checksum(tensor: Tensor) -> int | None:
 class Handover:
     """`outputs` has the layer's main one first. A recompute reads `residuals`, and has to gather `units`."""
 
-    def __init__(self, outputs: Sequence[Output], residuals: Sequence[Residual], units: Sequence[Unit]) -> None:
-        self.outputs, self.units = outputs, units
-        self.residuals = [weakref.ref(residual) for residual in residuals]
+    def __init__(self, outputs: Sequence[Output], residuals: Listing, units: Sequence[Unit]) -> None:
+        self.outputs, self.residuals, self.units = outputs, residuals, units
         self.unseen_write = False
         self.weights_freed = False
 
     def match(self, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Output]]:
         """The inputs that are the last layer's outputs, untouched. Empty if the group must end here."""
-        residuals = [residual for ref in self.residuals if (residual := ref()) is not None]
+        residuals = [residual for ref in self.residuals.values() if (residual := ref()) is not None]
         if not all(residual.is_intact() for residual in residuals):
             self.weights_freed = any(map(Residual.is_freed, residuals))  # they are back only for its own backward
             return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,22 +13,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ckpt.engine.graph import storage
 from ckpt.engine.parallel.wrappers import local_of
-from ckpt.engine.runtime.residual import Residual
+from ckpt.engine.runtime.residual import Listing, Residual
 
-
-class _Listing(list[weakref.ref[Residual]]):
-    """The residuals of one layer call. Each of them holds it, so it goes with the last."""
-
-
-_LISTINGS: dict[int, weakref.ref[_Listing]] = {}
+_LISTINGS: dict[int, weakref.ref[Listing]] = {}
 _STEP_HOOK: list[Any] = []  # its handle. It is there only while some residual is, so a usual step never meets it.
 
 
-def publish(residuals: Sequence[Residual]) -> None:
-    """Let later forwards and optimizers find these."""
-    listing = _Listing(map(weakref.ref, residuals))
-    for residual in residuals:
-        residual.listed_in = listing
+def publish(listing: Listing, residuals: Mapping[int, Residual]) -> None:
+    """List these, and let later forwards and optimizers find them."""
+    for value, residual in residuals.items():
+        listing[value], residual.listed_in = weakref.ref(residual), listing
     _LISTINGS[id(listing)] = weakref.ref(listing, functools.partial(_forget, id(listing)))
     if not _STEP_HOOK:
         _STEP_HOOK.append(register_optimizer_step_post_hook(_note_step))
@@ -53,7 +47,7 @@ def steps_undone() -> Iterator[None]:
 
 def _residuals() -> Iterator[Residual]:
     for listing in list(_LISTINGS.values()):
-        for ref in listing() or ():
+        for ref in list((listing() or {}).values()):
             if (residual := ref()) is not None:
                 yield residual
 

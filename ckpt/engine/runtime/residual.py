@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 
@@ -19,9 +20,14 @@ from ckpt.errors import RecomputeError
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
+class Listing(dict[int, "ref[Residual]"]):
+    """The residuals of one tape, by value. Each of them holds it, so it lasts as long as any does."""
+
+
 class Residual:
     """It is on the device, or behind saved-tensor hooks, or on the host, or sharded. It has no autograd history."""
 
+    resident = False  # it is a weight or a buffer, and so is there anyway
     copied = False
     stepped = False  # by an optimizer, whose fused kernels move no version counter
     unit: Unit | None = None  # refills the storage, if sharding empties it
@@ -30,7 +36,7 @@ class Residual:
     packed: tuple[Any, Callable[[Any], Tensor], storage.Layout, storage.Checksum | None] | None = None
     # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
     other_guards: Sequence[tuple[Tensor, int]] = ()
-    listed_in: list[Any] | None = None
+    listed_in: Listing
 
     def __init__(self, tensor: Tensor, layer: str) -> None:
         self.tensor = alias = tensor.detach()
@@ -60,6 +66,13 @@ class Residual:
             self.other_guards = [(storage.hollow(tensor), version) for tensor, version in self.other_guards]
             self.tensor = storage.hollow(self.tensor.detach())
             self.held, self.nbytes, self.checksum = self.tensor.untyped_storage(), 0, None
+
+    def release(self) -> None:
+        """Let go of the tensor ahead of the backward, which will recompute it. Its tape must be `droppable`."""
+        listing = self.listed_in
+        del listing[next(value for value, listed in listing.items() if listed() is self)]
+        vars(self).clear()
+        self.nbytes = 0
 
     def was_written(self) -> bool:
         if internals.version_of(self.tensor) != self.version:

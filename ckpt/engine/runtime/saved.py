@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import call
+from threading import get_ident
 from typing import Any
 from weakref import ref
 
@@ -12,90 +13,83 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Value
-from ckpt.engine.runtime.executor import Executor, executor_for
+from ckpt.engine.runtime.executor import Executor, Readers, executor_for
+from ckpt.engine.runtime.tape import Tape
 from ckpt.errors import RecomputeError
 
-_version = internals.counter_of
+_version, _current_backward = internals.counter_of, internals.current_backward
 
 
 class Group:
-    """Consecutive layer calls that are recomputed from one input. Only its saved tensors keep it alive."""
+    """Consecutive layer calls that are recomputed from one input. Only its dropped tensors keep it alive."""
 
-    __slots__ = ("__weakref__", "device", "executor", "handover", "length", "reloads", "saved")
+    length = 0
+    device: torch.device | None = None  # if it has streams
+    stream: Callable[[], int | None] = type(None)  # reads the current one
+    handover: Any = None  # the last layer's outputs, while another layer may join
+    before_backward: Sequence[Callable[[], None]] = ()
 
     def __init__(self) -> None:
-        self.saved: list[ref[Saved]] = []  # those that were dropped
-        self.length = 0
-        self.device: torch.device | None = None  # if it has streams
-        self.handover: Any = None  # the last layer's outputs, while another layer may join
-        self.executor: Callable[[], Executor | None] = type(None)  # a weak reference to the last that worked on it
-        self.reloads: Sequence[Sequence[ref[Any]]] = ()  # the host copies of the group before, and its own
+        self.saved: list[ref[Saved]] = []  # among them, all that were dropped
 
-    def dropped(self) -> dict[int, Any]:
-        """The value of each that autograd still holds, by its `id`."""
-        return {id(saved): saved.value for saved in filter(None, map(call, self.saved))}
+    def run_on(self, device: torch.device) -> None:
+        self.device, self.stream = device, internals.stream_reader(device)
+
+    def readers(self) -> Readers:
+        """The dropped tensors that autograd still holds."""
+        readers: Readers = {}
+        for saved in filter(None, map(call, self.saved)):
+            if saved.group is self:
+                readers.setdefault(saved.tape, {})[id(saved)] = saved.value
+        return readers
 
     def begin(self) -> Executor:
         executor = executor_for(self.device)
-        self.executor = ref(executor)
         if executor.group is not self:
             self.handover = None
-            executor.begin(self, self.dropped())
-            for copies in reversed(self.reloads):
-                for copy in filter(None, map(call, copies)):
-                    if copy.link.overlaps:
-                        copy.prefetch()
+            executor.begin(self, self.readers())
+            for callback in self.before_backward:
+                callback()
         return executor
 
 
 class Saved:
-    """It holds the tensor at first. Then it is dropped, and names a value and a layout instead, or it stays."""
-
-    __slots__ = (
-        "__weakref__",
-        "by_function",
-        "group",
-        "layer",
-        "layout",
-        "slot",
-        "tensor",
-        "value",
-        "version",
-        "wrapping",
-    )
+    """It holds the tensor at first. Once it is dropped, it names a value of a tape and a layout instead."""
 
     # `Recorder.pack` sets these, since a constructor would cost as much as all the rest of it.
     tensor: Any
     version: int
     layer: str
-    value: Value | None  # None until it is dropped
-    wrapping: Any  # a `Wrapping` where `tensor` is the local one of a DTensor, or a `WeightView` where it was evicted
-    by_function: bool  # a custom Function's backward may write over what it is given
-    slot: Any  # while its layer runs, if the tensor is plain
-    # And `drop` sets these.
-    group: Group
-    layout: storage.Layout | None  # unless it is the value's own tensor
+    slot: Any = None  # while its layer runs, if the tensor is plain
+    wrapping: Any = None  # a `Wrapping` where `tensor` is a DTensor's local one, or a `WeightView` where it was evicted
+    by_function = False  # a custom Function's backward may write over what it is given
+    # These are set when it is dropped.
+    group: Group | None = None
+    tape: Tape
+    value: int
+    layout: storage.Layout | None = None  # unless it is the value's own tensor
+    sources: object  # it keeps alive the residuals that the value is recomputed from
 
-    def drop(self, group: Group, value: Value, layout: storage.Layout | None) -> None:
+    def drop(self, group: Group, tape: Tape, value: int, layout: storage.Layout | None, sources: object = None) -> None:
         """One that was modified stays, so that the backward fails as it does with no checkpointing."""
         if _version(self.tensor) == self.version:
-            self.tensor, self.group, self.value, self.layout = None, group, value, layout
-            value.saved = True
+            self.tensor, self.layout, self.sources = None, layout, sources
+            self.tape, self.value, self.group = tape, value, group
             group.saved.append(ref(self))
 
     @internals.never_compiled
     def unpack(self) -> Tensor:
-        tensor: Tensor = self.tensor
-        if self.value is not None:
-            group = self.group
-            executor = group.executor()
-            if executor is None or executor.group is not group or not executor.is_current():
-                executor = group.begin()
-            tensor = executor.take(id(self), self.value, self.by_function)
+        if (group := self.group) is not None:
+            # A replay serves one group, in one backward, on one thread and stream.
+            context = group, _current_backward(), get_ident(), group.stream()
+            if (replay := self.tape.replay()) is None or replay.context != context:
+                executor = group.begin()  # outside a backward, only this variable holds it
+                replay = executor.replay_of(self.tape)
+                replay.context, self.tape.replay = context, ref(replay)
+            tensor: Tensor = replay.take(id(self), self.value, self.by_function)
             if self.layout is not None:
                 tensor = storage.view_of(tensor, self.layout)
-        elif _version(tensor) != self.version:
+        elif _version(tensor := self.tensor) != self.version:
             raise self._modified(tensor)
         if self.wrapping is None:
             return tensor

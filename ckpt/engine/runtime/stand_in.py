@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.values import Value
 from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.call_node import requiring_grad
 from ckpt.errors import RecomputeError
@@ -19,9 +18,9 @@ from ckpt.integrations import deepspeed
 
 
 class StandIn:
-    """Holds no autograd history. Once bound to a value of the graph, it holds no activation either."""
+    """Holds no autograd history. Once bound to a value of the tape, it holds no activation either."""
 
-    value: Value | None = None
+    value: int | None = None
     wrapping: Wrapping | None = None
     data: Tensor | None = None  # of a weight
     overwritten = False
@@ -40,7 +39,7 @@ class StandIn:
         elif self.layout is not None and isinstance(tensor, nn.Parameter):
             self.data = tensor.data
 
-    def bind(self, value: Value) -> None:
+    def bind(self, value: int) -> None:
         self.value = value
         if not isinstance(self.tensor, nn.Parameter):
             self.tensor = None
@@ -50,7 +49,7 @@ class StandIn:
         assert self.tensor is not None
         self.layout, self.data = None, None if deepspeed.is_sharded(self.tensor) else self.tensor.data.new_empty(0)
 
-    def thaw(self, contents: Mapping[Value, Tensor], layer: str) -> Tensor:
+    def thaw(self, contents: Mapping[int, Tensor], layer: str) -> Tensor:
         """The original itself wherever it still shows the right content, since it may carry attributes."""
         tensor = self.original() if self.tensor is None else self.tensor
         if self.value is not None and self.layout is not None:

@@ -1,9 +1,10 @@
-"""A tiled program as one node of a layer's graph. The recorder sees nothing of what runs inside it."""
+"""A tiled program as one node of a layer's tape. The recorder sees nothing of what runs inside it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
@@ -15,7 +16,8 @@ from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind, custom_kernels_may_differ
-from ckpt.engine.graph.values import Node, Traits, Value
+from ckpt.engine.graph.values import Site, Traits
+from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.saved import Saved
 from ckpt.engine.runtime.settings import call_settings
 from ckpt.engine.tiling.program import Program
@@ -23,13 +25,20 @@ from ckpt.engine.tiling.program import Program
 LABEL = "tiles"
 
 
-class TiledNode(Node):
-    def __init__(self, layer: str, inputs: list[Value], views: Mapping[int, storage.Layout], program: Program) -> None:
-        kind = Kind.INTENSIVE if program.has_matmul else Kind.CHEAP
-        super().__init__(layer, inputs, Traits(label=LABEL, kind=kind, settings=call_settings().without_autocast))
-        self.views, self.program, self.compute_intensive = views, program, program.has_matmul
+@dataclass(kw_only=True, eq=False)
+class TiledTraits(Traits):
+    matmul_sizes: Sequence[Sequence[int]]  # for each matmul in the program, the bytes of its result and its operands
 
-    def run(self, tensors: list[Tensor]) -> Mapping[int, Tensor]:
+
+class TiledNode(TapeNode):
+    def __init__(self, views: Mapping[int, storage.Layout], program: Program) -> None:
+        kind, settings = Kind.INTENSIVE if program.has_matmul else Kind.CHEAP, call_settings().without_autocast
+        steps = ((term, term.step) for term in program.made if term.step and term.step.is_matmul)
+        sizes = [[term.form.nbytes, *sorted(o.form.nbytes for o in step.operands)[-2:]] for term, step in steps]
+        self.traits = TiledTraits(label=LABEL, kind=kind, settings=settings, matmul_sizes=sizes)
+        self.views, self.program = views, program
+
+    def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
         for index, layout in self.views.items():
             tensors[index] = storage.view_of(tensors[index], layout)
         return dict(enumerate(self.program.forward(tensors)))
@@ -85,39 +94,36 @@ class Recorded(Unrecorded):
         slot = handle.slot
         value = self.storages.observe(slot, handle.tensor)
         self.storages.watch(slot, handle.tensor)
-        handle.drop(self.recording.group, value, slot.layout_of(handle.tensor))
-        if handle.value is not None:
-            handle.slot, value.read = None, True
+        self.recording.drop_now(handle, slot.layout_of(handle.tensor))
+        if handle.group is not None:
+            self.storages.read_elsewhere.add(value)
             self.recording.read_by_tiles.append(value)
 
     def add_node(self, program: Program, sources: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        recording, storages = self.recording, self.storages
+        recording, storages, tape = self.recording, self.storages, self.recording.tape
         inputs, views, can_repeat = self.recorder.calls.inputs_of(list(sources))
-        node = TiledNode(recording.layer, inputs, views or {}, program)
+        node = tape.add_node(tiled := TiledNode(views or {}, program), inputs)
+        site = tape.sites[node] = Site(tiled.traits, "", program.has_matmul)
         occurrence = recording.occurrence("", LABEL)
-        for source in inputs:
-            source.read = True
         for position, tensor in enumerate(results):
             if not can_repeat:
                 storages.add(tensor, storages.opaque_value(tensor, "a tiled call reads memory that a raw kernel has"))
                 continue
-            value = Value(tensor.untyped_storage().nbytes(), node)
-            value.position, value.name = position, ("", LABEL, occurrence, position)
-            value.layout, value.weight = storage.layout_of(tensor), all(source.weight for source in inputs)
+            value = tape.add_product(node, position, tensor.untyped_storage().nbytes())
+            tape.names[value], tape.layouts[value] = ("", LABEL, occurrence, position), storage.layout_of(tensor)
+            if tape.weights.issuperset(inputs):
+                tape.weights.add(value)
             storages.add(tensor, value)
-            recording.graph.values.append(value)
-            recording.place(value, node, tensor)
+            recording.place(value, site, tensor)
             if recording.checked:
                 unordered = program.is_custom and custom_kernels_may_differ(tensor.is_cpu)
-                value.prepare_check(tensor, inputs, comparable=True, unordered=unordered)
-        if can_repeat:
-            recording.graph.nodes.append(node)
+                storages.digests.take(value, tensor, inputs, comparable=True, unordered=unordered)
 
     def before_write(self, written: Collection[torch.UntypedStorage]) -> None:
         """A program saves its sources even where its calls would not, so the write must not spoil them."""
         for handle in (handle for save in self.saves if (handle := save()) is not None):
             slot = handle.slot
-            if slot is not None and handle.tensor.untyped_storage() in written and slot.value.available:
+            if slot and handle.tensor.untyped_storage() in written and self.recording.tape.has_source(slot.value):
                 self._hold_as_read(handle)
                 self.storages.has_dropped = True
 

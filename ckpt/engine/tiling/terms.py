@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ckpt.engine.graph.arguments import TENSOR, fill
-from ckpt.engine.graph.values import next_in_order
 from ckpt.engine.runtime.settings import Settings
 
 
@@ -135,7 +135,7 @@ class Step:
     takes_span: bool = False  # it is told which tokens the tile has
     draws: bool = False  # its result depends on where the tiles end, so every pass must cut the same ones
     check: Callable[[Sequence[Tensor]], None] | None = None  # is shown each run's results, and may raise
-    order: int = field(default_factory=next_in_order)
+    order: int = field(default_factory=itertools.count().__next__)
 
     def run(self, tensors: list[Tensor], span: range = range(0)) -> Sequence[Tensor]:
         if self.in_place:
