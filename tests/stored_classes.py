@@ -60,3 +60,10 @@ class CausalLM(nn.Module):
             x = self._gradient_checkpointing_func(block, x) if self.gradient_checkpointing else block(x)
         logits = self.head(self.norm(x))
         return {"loss": self.loss_function(logits, labels, VOCABULARY), "logits": logits}
+
+
+class TimmNet(nn.Sequential):
+    """It has timm's switch, which sets only a flag."""
+
+    def set_grad_checkpointing(self, enable=True):
+        self.grad_checkpointing = enable

@@ -44,7 +44,7 @@ def chunk_loss(model: _Module) -> _Module:
             "has none. Pass the model with its head, as AutoModelForCausalLM gives it."
         )
     if not is_chunked(lm):
-        forward.put_in_front(lm, _ChunkedForward(lm, None, vars(lm).get("forward")))
+        forward.put_in_front(lm, ChunkedForward(lm, None, vars(lm).get("forward")))
     return model
 
 
@@ -69,12 +69,12 @@ def _has_usual_loss(model: Any) -> bool:
     return getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
 
 
-class _ChunkedForward(forward.Attachment):
+class ChunkedForward(forward.Attachment):
     attribute = _CHUNKED
     removed = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._owner()
+        model: Any = self.owner()
         call = self.previous or functools.partial(type(model).forward, model)
         if self.removed or kwargs.get("labels") is None or not torch.is_grad_enabled():
             return call(*args, **kwargs)

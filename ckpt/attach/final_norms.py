@@ -31,7 +31,7 @@ def tile_norms_beside(model: nn.Module, layers: Sequence[nn.Module], stack: Stac
             is_norm = weights and not any(module.children()) and all(_is_vector(weight) for weight in weights)
             if is_norm and module not in layers and _TILED not in vars(module):
                 forward.put_in_front(
-                    module, _TiledNorm(module, Layer(name, stack, None, BESIDE), vars(module).get("forward"))
+                    module, TiledNorm(module, Layer(name, stack, None, BESIDE), vars(module).get("forward"))
                 )
 
 
@@ -43,12 +43,12 @@ def _is_vector(weight: Tensor) -> bool:
     return not nn.parameter.is_lazy(weight) and weight.dim() == 1
 
 
-class _TiledNorm(forward.Attachment):
+class TiledNorm(forward.Attachment):
     attribute = _TILED
 
     @compiler.only_inlined
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._owner()
+        module = self.owner()
         call = self.previous or functools.partial(type(module).forward, module)
         if self.layer is None or torch.compiler.is_compiling() or compiler.frame_compiler() is not None:
             return call(*args, **kwargs)

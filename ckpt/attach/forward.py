@@ -49,7 +49,7 @@ class Attachment:
         self.module = weakref.ref(module)
         self.use(layer)
         self.previous = previous  # an attribute `forward` that was there first, such as Accelerate's
-        vars(module)[_REDUCE] = self.reduce_module  # here, so that a model from an older pickle gets it too
+        vars(module)[_REDUCE] = self.reduce_module  # also where it is unpickled, not put in front
         _EVERY_ATTACHMENT.add(self)
 
     def use(self, layer: Layer | None) -> None:
@@ -58,7 +58,7 @@ class Attachment:
 
     @compiler.only_inlined
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._owner()
+        module = self.owner()
         forward = self.previous or functools.partial(type(module).forward, module)  # Dynamo cannot trace __get__
         if self.layer is None:
             return forward(*args, **kwargs)
@@ -76,14 +76,14 @@ class Attachment:
 
     @compiler.only_inlined
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._owner()
+        module = self.owner()
         call = functools.partial(getattr(type(module), nn_modules.CALL), module)
         if self.layer is None or torch.compiler.is_dynamo_compiling() or compiler.frame_compiler() is not None:
             return call(*args, **kwargs)
         return entry.run(self.layer, self.recipe, module, call, args, kwargs)
 
     @compiler.only_inlined
-    def _owner(self) -> nn.Module:
+    def owner(self) -> nn.Module:
         module = self.module()
         if module is None:
             raise ReferenceError(
@@ -94,7 +94,7 @@ class Attachment:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        module = self._owner()
+        module = self.owner()
         return self.previous or getattr(type(module), self.method).__get__(module)
 
     @property
@@ -106,12 +106,9 @@ class Attachment:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._owner(), self.layer, self.previous)
-
     def replicate(self) -> nn.Module:
         """`nn.DataParallel` copies attributes as they are, which would send each replica's calls to the original."""
-        module = self._owner()
+        module = self.owner()
         replica: nn.Module = getattr(type(module), _REPLICATE)(module)
         _take_over(replica, lambda layer: layer)  # replicas are made for each step, and should not learn anew
         return replica
@@ -120,12 +117,14 @@ class Attachment:
         """`copy.copy` copies attributes as they are too. A `__copy__` would have to be on the class, but this is asked
         of the module itself.
         """
-        module = self._owner()
+        module = self.owner()
         usual: Any = type(module).__reduce_ex__(module, max(protocol, 2))
         make, arguments, *rest = usual
         if getattr(make, "__name__", "") != "__newobj__":  # the class has its own way
             return make, arguments, *rest
-        return _blank_module, arguments, *rest
+        if isinstance(state := rest[0], dict):  # `_route_copies` sets these again
+            rest[0] = {name: item for name, item in state.items() if not _is_method_of_attachment(item)}
+        return ModuleMaker(), arguments, *rest
 
 
 _EVERY_ATTACHMENT: weakref.WeakSet[Attachment] = weakref.WeakSet()
@@ -142,17 +141,22 @@ def _record_with_hooks(stack: Stack) -> None:
             attachment.layer.state.evicts = attachment.layer.state.needs_snapshot = True
 
 
-def _blank_module(kind: Any, *arguments: Any) -> nn.Module:
-    """A module that takes over the attachments in the state that it is about to be given. Pickles refer to this."""
-    module: nn.Module = kind.__new__(kind, *arguments)
+class ModuleMaker:
+    """Makes a blank module that takes over the attachments in the state that it is about to be given.
 
-    def set_state(state: Any) -> None:
-        del vars(module)["__setstate__"]
-        module.__setstate__(state)
-        _take_over(module, copy.copy)
+    It is an object, since a pickle would name a function by its place. See `pickles.py`.
+    """
 
-    vars(module)["__setstate__"] = set_state
-    return module
+    def __call__(self, kind: Any, *arguments: Any) -> nn.Module:
+        module: nn.Module = kind.__new__(kind, *arguments)
+
+        def set_state(state: Any) -> None:
+            del vars(module)["__setstate__"]
+            module.__setstate__(state)
+            _take_over(module, copy.copy)
+
+        vars(module)["__setstate__"] = set_state
+        return module
 
 
 def _take_over(module: nn.Module, layer_for: Callable[[Any], Any]) -> None:
@@ -170,12 +174,16 @@ def _attachments_of(module: nn.Module) -> list[str]:
     return [name for name, item in vars(module).items() if isinstance(item, Attachment) and name == item.attribute]
 
 
+def _is_method_of_attachment(item: object) -> bool:
+    return inspect.ismethod(item) and isinstance(item.__self__, Attachment)
+
+
 def _route_copies(module: nn.Module) -> None:
     """Copying goes through one of the module's attachments, for as long as it has any."""
     attributes = vars(module)
     attributes.pop(_REPLICATE, None)
     attributes.pop(_REDUCE, None)
-    if isinstance(getattr(attributes.get(nn_modules.CALL), "__self__", None), Attachment):
+    if _is_method_of_attachment(attributes.get(nn_modules.CALL)):
         del attributes[nn_modules.CALL]  # it comes back with the next eviction
     for name in _attachments_of(module):
         attributes.update({_REPLICATE: attributes[name].replicate, _REDUCE: attributes[name].reduce_module})
@@ -295,20 +303,17 @@ def note_plan(model: nn.Module, plan: Plan | None) -> None:
         vars(model)[_PLAN] = plan
 
 
-class _Root:
+class ControllerLink:
     """Shows a model to its controller, and the model's copy to the controller's. A layer's copy is left without."""
 
     def __init__(self, model: nn.Module, controller: Controller) -> None:
         self.model, self.controller = weakref.ref(model), controller
         controller.memory.modules.add(model)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (_Root, (model, self.controller)) if (model := self.model()) is not None else (tuple, ())
-
 
 def note_controller(model: nn.Module, controller: Controller | None) -> None:
     if controller is not None:
-        vars(model)[_ROOT] = _Root(model, controller)
+        vars(model)[_ROOT] = ControllerLink(model, controller)
 
 
 def mark_wrapped(module: nn.Module) -> None:

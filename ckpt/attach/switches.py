@@ -13,12 +13,12 @@ from ckpt.integrations import own_checkpointing
 from ckpt.policy import Policy
 
 
-class _Switch(forward.Attachment):
+class Switch(forward.Attachment):
     method = own_checkpointing.SWITCHES[0]
     attribute = f"_ckpt{method}"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        model = self._owner()
+        model = self.owner()
         for module in model.modules():
             own_checkpointing.restore(module)
         try:
@@ -31,7 +31,7 @@ class _Switch(forward.Attachment):
         return result
 
 
-class _TimmSwitch(_Switch):
+class TimmSwitch(Switch):
     method = own_checkpointing.SWITCHES[1]
     attribute = f"_ckpt_{method}"
 
@@ -51,12 +51,12 @@ def take_over(model: nn.Module, layers: Iterable[nn.Module]) -> None:
         own_checkpointing.claim(layer)
     own_checkpointing.bypass(model)
     for module in model.modules():
-        for kind in (_Switch, _TimmSwitch):
+        for kind in (Switch, TimmSwitch):
             if hasattr(type(module), kind.method) and own_checkpointing.has_claimed(module):
                 forward.put_in_front(module, kind(module, None, vars(module).get(kind.method)))
 
 
 def give_back(module: nn.Module) -> None:
     own_checkpointing.release(module)
-    for kind in (_Switch, _TimmSwitch):
+    for kind in (Switch, TimmSwitch):
         forward.take_away(module, kind.attribute)

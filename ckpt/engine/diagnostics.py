@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckpt.errors import RecomputeWarning
 
@@ -45,9 +45,6 @@ class Notices:
 
     def __init__(self, given: dict[str, str] | None = None) -> None:
         self.given = dict(given or {})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Notices, (self.given,)
 
     def warn(self, code: str, message: str) -> None:
         if code not in self.given:

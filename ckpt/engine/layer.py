@@ -1,11 +1,7 @@
-"""What lasts from call to call: what the policy asks of each layer, and what the layer has shown of itself.
-
-Pickled models refer to `Layer`, `Stack` and `Notices` in this module.
-"""
+"""What lasts from call to call: what the policy asks of each layer, and what the layer has shown of itself."""
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -37,7 +33,7 @@ BESIDE = -1  # in place of an index, for a module that runs in tiles beside a st
 
 @dataclass(eq=False)
 class Stack:
-    """Like layers under one policy. The fields are what a copy or a pickle of it has."""
+    """Like layers under one policy."""
 
     policy: Policy
     engine: str
@@ -68,13 +64,6 @@ class Stack:
         self.surplus = 0, 0  # the last layer that ran, and the bytes that this forward has kept beyond its plan
         self.open_group: weakref.ref[Group] | None = None
         self.agreed: frozenset[tuple[str, str]] = frozenset()  # process groups, each with what all its ranks will add
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({item.name: state.get(item.name) for item in dataclasses.fields(self)})
-        self.__post_init__()
 
     def check_torch(self, layer: str) -> None:
         """Without the names of submodules training is still exact. Without anything else it might not be."""
@@ -190,10 +179,6 @@ class Layer:
         self.state = LayerState()
         if index != BESIDE:
             stack.states[index] = self.state
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has other submodules, and learns anew."""
-        return Layer, (self.name, self.stack, self.spec.parts, self.index)
 
     def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Output]]]:
         """The group for a call with these inputs, and those of them that earlier layers can recompute."""

@@ -1,4 +1,4 @@
-"""The parts that `selective:NAME` names in one layer. Pickled models refer to this module."""
+"""The parts that `selective:NAME` names in one layer."""
 
 from __future__ import annotations
 

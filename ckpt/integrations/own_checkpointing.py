@@ -12,8 +12,9 @@ turns its cache off and a trainer finds what it has set. A flag with no function
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -26,8 +27,8 @@ _FLAGS = FLAG, "grad_checkpointing"
 _CLAIMED, _SWITCHED_OFF = "_ckpt_claimed", "_ckpt_switched_off"
 
 
-class _Bypass:
-    """Stands in for torch's checkpoint. Pickled models refer to it."""
+class Bypass:
+    """Stands in for torch's checkpoint."""
 
     is_shared = False  # its module may also hand it blocks that no policy has
 
@@ -58,7 +59,7 @@ def has_claimed(module: nn.Module) -> bool:
 def is_enabled(module: nn.Module) -> bool:
     attributes = vars(module)
     function = attributes.get(FUNCTION)
-    return function is not None and bool(attributes.get(FLAG)) and type(function) is not _Bypass
+    return function is not None and bool(attributes.get(FLAG)) and type(function) is not Bypass
 
 
 def is_switched_on(model: nn.Module) -> bool:
@@ -69,7 +70,7 @@ def is_switched_on(model: nn.Module) -> bool:
 def offloads(module: nn.Module) -> bool:
     """Whether its switch is on with Transformers' `offload=True`, which shows only in the function that it sets."""
     function = vars(module).get(FUNCTION) if vars(module).get(FLAG) else None
-    function = function.original if type(function) is _Bypass else function
+    function = function.original if type(function) is Bypass else function
     code = getattr(getattr(function, "func", function), "__code__", None)
     return code is not None and "save_on_cpu" in code.co_names
 
@@ -82,14 +83,14 @@ def bypass(model: nn.Module) -> bool:
         if (function := attributes.get(name)) is None:
             for flag in (flag for flag in _FLAGS if attributes.get(flag)):
                 attributes[_SWITCHED_OFF], attributes[flag], found = (flag, attributes[flag]), False, True
-        elif type(function) is not _Bypass:
-            attributes[name], found = _Bypass(function, is_around), True
+        elif type(function) is not Bypass:
+            attributes[name], found = Bypass(function, is_around), True
     return found
 
 
 def restore(module: nn.Module) -> None:
     attributes, name = vars(module), _function_name(module)
-    if type(function := attributes.get(name)) is _Bypass:
+    if type(function := attributes.get(name)) is Bypass:
         attributes[name] = function.original
     if _SWITCHED_OFF in attributes:
         attributes.update([attributes.pop(_SWITCHED_OFF)])
@@ -111,3 +112,12 @@ def _near_claims(module: nn.Module, is_inside: bool) -> Iterator[tuple[nn.Module
     if is_inside or below:
         yield module, not is_inside
     yield from below
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """An old pickle may ask for this name before anything has imported the migration."""
+        if name != "_Bypass":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("ckpt.attach.old_pickles").OLD_NAMES[__name__][name]

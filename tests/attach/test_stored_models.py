@@ -27,19 +27,27 @@ holds a `stored_classes.CausalLM`, under the policy that `STORED_LMS` lists for 
     rerun           engine="rerun", check="always"
     chunk-loss      ckpt.chunk_loss(model), after the policy
     switched        model._set_gradient_checkpointing(), before the policy
+
+The files tests/stored/format-1/*.pt are those same models, loaded and saved again in version 1 of the format of
+ckpt/attach/pickles.py. There is one more, `timm`: a `stored_classes.TimmNet` of four layers under `full`.
 """
 
 import copy
 import pickle
+import subprocess
+import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 import ckpt
+from ckpt.attach import old_pickles
 from tests import stored_classes, tiles, toys
 from tests.tiles import no_dropout  # noqa: F401
 
+FOLDER = Path(__file__).parents[1] / "stored"
 ROWS = 256
 # The bytes of a layer's input, and of a tensor inside its MLP.
 NARROW, WIDE = ROWS * 4 * 4, ROWS * 16 * 4
@@ -55,7 +63,7 @@ STORED = {
 
 
 def load(name):
-    return torch.load(Path(__file__).parents[1] / "stored" / f"model-{name}.pt", weights_only=False)
+    return torch.load(FOLDER / f"model-{name}.pt", weights_only=False)
 
 
 def step(model):
@@ -146,8 +154,9 @@ STORED_LMS = {
 EQUAL_TO_ROUNDING = ("tile", "chunk-loss")
 
 
-def load_lm(name):
-    return torch.load(Path(__file__).parents[1] / "stored" / "0abadc5" / f"{name}.pt", weights_only=False)
+@pytest.fixture(params=["0abadc5", "format-1"])
+def load_lm(request):
+    return lambda name: torch.load(FOLDER / request.param / f"{name}.pt", weights_only=False)
 
 
 def plain_copy(model):
@@ -168,7 +177,7 @@ def plain_lm():
 
 
 @pytest.mark.parametrize("name", STORED_LMS)
-def test_a_stored_lm_has_its_policy_and_saves_memory(name, plain_lm):
+def test_a_stored_lm_has_its_policy_and_saves_memory(name, load_lm, plain_lm):
     policy, layers, saved = STORED_LMS[name]
     model = load_lm(name)
     assert [index for index, layer in enumerate(model.layers) if isinstance(layer, ckpt.Checkpointed)] == layers
@@ -181,7 +190,7 @@ def test_a_stored_lm_has_its_policy_and_saves_memory(name, plain_lm):
 
 
 @pytest.mark.parametrize("name", [*STORED_LMS, "auto-budget"])
-def test_a_stored_lm_trains_as_it_does_with_no_policy_and_can_be_stored_again(name, request):
+def test_a_stored_lm_trains_as_it_does_with_no_policy_and_can_be_stored_again(name, load_lm, request):
     if name == "tile":
         request.getfixturevalue("no_dropout")
     tolerance = dict.fromkeys(("rtol", "atol"), 1e-3 if name in EQUAL_TO_ROUNDING else 0)
@@ -192,7 +201,7 @@ def test_a_stored_lm_trains_as_it_does_with_no_policy_and_can_be_stored_again(na
         torch.testing.assert_close(train(model, lm_step), expected, **tolerance)
 
 
-def test_a_stored_auto_holds_its_budget(plain_lm):
+def test_a_stored_auto_holds_its_budget(load_lm, plain_lm):
     model, budget = load_lm("auto-budget"), 400 * 1024
     assert ckpt.status(model).policy == "auto:400KiB"
     peaks = [toys.first_step(model, lm_step, torch.device("cpu"))[1] for _ in range(3)]
@@ -201,7 +210,7 @@ def test_a_stored_auto_holds_its_budget(plain_lm):
 
 
 @pytest.mark.gpu
-def test_a_stored_auto_with_no_budget_takes_the_cards(deterministic):
+def test_a_stored_auto_with_no_budget_takes_the_cards(load_lm, deterministic):
     model = load_lm("auto").cuda()
     expected = train(plain_copy(model).cuda(), lm_step)
     torch.testing.assert_close(train(model, lm_step), expected, rtol=0, atol=0)
@@ -211,7 +220,7 @@ def test_a_stored_auto_with_no_budget_takes_the_cards(deterministic):
 
 
 @pytest.mark.parametrize("name", ["switched", "selective"])
-def test_a_stored_policy_stays_in_place_of_the_models_own_checkpointing(name):
+def test_a_stored_policy_stays_in_place_of_the_models_own_checkpointing(name, load_lm):
     """torch's checkpoint would run a matmul of each layer again, and `selective` runs none."""
 
     def matmuls(model):
@@ -223,3 +232,43 @@ def test_a_stored_policy_stays_in_place_of_the_models_own_checkpointing(name):
     model._set_gradient_checkpointing()
     assert matmuls(model) == plain
     assert matmuls(ckpt.remove(model)) > plain
+
+
+def test_a_stored_policy_stays_in_place_of_timms_checkpointing():
+    model = torch.load(FOLDER / "format-1" / "timm.pt", weights_only=False)
+    model.set_grad_checkpointing()
+    assert not model.grad_checkpointing
+    assert ckpt.remove(model).grad_checkpointing
+
+
+def test_the_migration_has_every_name_that_old_files_hold():
+    """So they would load even if no class were where it was."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            is_ours = module.startswith("ckpt")
+            return old_pickles.OLD_NAMES[module][name] if is_ours else super().find_class(module, name)
+
+    only_migrated = types.SimpleNamespace(__name__="only_migrated", Unpickler=Unpickler)
+    for file in [*FOLDER.glob("*.pt"), *FOLDER.glob("0abadc5/*.pt")]:
+        model = torch.load(file, weights_only=False, pickle_module=only_migrated)
+        assert (ckpt.status(model).policy == "none") == (file.stem == "none")
+
+
+def test_an_old_name_is_found_when_its_module_is_gone(monkeypatch):
+    monkeypatch.setitem(old_pickles.OLD_NAMES, "ckpt.folder.that_is_gone", {"Old": ckpt.Policy})
+    old_pickles.answer_old_names()
+    try:
+        assert pickle.loads(b"cckpt.folder.that_is_gone\nOld\n.") is ckpt.Policy
+    finally:
+        del sys.modules["ckpt.folder.that_is_gone"]
+
+
+@pytest.mark.parametrize(
+    "first", ["", "pickle.loads(b'cckpt.integrations.own_checkpointing\\n_Bypass\\n.')"], ids=["model", "bypass"]
+)
+def test_an_old_file_loads_in_a_process_that_has_not_imported_ckpt(first):
+    """Where torch's checkpoint wrapper holds the layers, `_Bypass` is the first of our names in a file."""
+    file = FOLDER / "0abadc5" / "switched.pt"
+    code = f"import pickle, torch\n{first}\ntorch.load({str(file)!r}, weights_only=False)"
+    subprocess.run([sys.executable, "-c", code], cwd=FOLDER.parents[1], check=True)

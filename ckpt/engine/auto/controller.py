@@ -62,9 +62,6 @@ class Controller:
         self._left_over = 0  # the last step's logits, which the program may hold until this forward returns
         self._measured = -1  # the last backward whose peak was asked for
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Controller, (self.memory.limit,)
-
     def leave(self) -> None:
         """The policy is taken off, so other models need leave no room for this one."""
         if self._last is not None:

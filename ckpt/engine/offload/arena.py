@@ -97,9 +97,6 @@ class Host:
         self._arenas: dict[links.Link, Arena] = {}
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Host, (self.budget,)
-
     @property
     def limit(self) -> int:
         if self.budget is None:
