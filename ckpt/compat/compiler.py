@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ckpt.compat import internals
+from ckpt.compat.autograd_graph import nodes_behind
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -228,14 +229,8 @@ def was_written(item: Any) -> bool:
 
 def saved_since(count: int, outputs: list[Tensor]) -> Iterator[Tensor]:
     """What the autograd nodes behind the outputs hold, of those made since `internals.nodes_created()` was `count`."""
-    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and node._sequence_nr() >= count:
-            seen.add(node)
-            yield from (saved for saved in internals.saved_by(node) if isinstance(saved, Tensor))
-            pending.extend(earlier for earlier, _ in node.next_functions)
+    for node in nodes_behind(outputs, since=count):
+        yield from (saved for saved in internals.saved_by(node) if isinstance(saved, Tensor))
 
 
 def result_of(node: fx.Node) -> Any:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.compat import distributed, internals
+from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import is_plain, layout_of
 from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.pending_residuals import steps_undone
 from ckpt.engine.runtime.snapshot import Snapshot
-from ckpt.memory.survey import nodes_behind
 
 StepFunction = Callable[[Any], Tensor]
 

@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import is_plain
 from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.engine.runtime.tape import Tape
-
-
-def nodes_behind(losses: Sequence[Tensor]) -> Iterator[Any]:
-    pending, visited = [loss.grad_fn for loss in losses], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            pending.extend(source for source, _ in node.next_functions)
-            yield node
 
 
 class Survey:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ckpt.attach import api, forward
 from ckpt.attach.forward import policy_of
 from ckpt.compat import dataless, internals
+from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.split import Split
 from ckpt.engine.tiling.deferred import Tiled
@@ -28,7 +29,7 @@ from ckpt.memory.layer_hooks import LayerHooks, stacks_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, state_of
 from ckpt.memory.policy_state import PolicyState
 from ckpt.memory.splice import Gap, LayersDiffer, splice
-from ckpt.memory.survey import Survey, nodes_behind
+from ckpt.memory.survey import Survey
 from ckpt.memory.timeline import Mark
 from ckpt.memory.trace import States, Trace
 from ckpt.memory.zero import ZeroSharding

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.compat.autograd_graph import nodes_behind
 
 _Size = tuple[int, Sequence[int]]  # the bytes of all of a node's results, and the shape of the first
 _DECLARED = "ckpt: bytes"
@@ -53,7 +54,7 @@ def survey(
     """
     spans = sorted((span.start, span.stop, index) for index, run in enumerate(runs) for span in run)
     reached, others = set(), []
-    for number, node in _nodes_behind(roots):
+    for number, node in _numbered_nodes(roots):
         _, stop, index = spans[max(bisect.bisect_left(spans, (number + 1,)) - 1, 0)]
         if spans[0][0] <= number < stop:
             reached.add(index)
@@ -78,26 +79,21 @@ def survey(
 
 def largest_after(roots: Iterable[Any], first: int) -> int:
     """A survey's `largest`, told quickly: only nodes from the number `first` on are looked at."""
-    results = _results(_nodes_behind(roots, first))
+    results = _results(_numbered_nodes(roots, first))
     return max((nbytes for _, (nbytes, _), _, is_weight in results if not is_weight), default=0)
 
 
 def activations_and_weights(roots: Iterable[Any]) -> Iterable[tuple[int, list[Tensor]]]:
     """For each node, in the forward's order: the bytes of the activations that it makes, and the leaves it reads."""
-    nodes = _nodes_behind(roots)
+    nodes = _numbered_nodes(roots)
     made = {number: size[0] for number, size, is_view, is_weight in _results(nodes) if not (is_view or is_weight)}
     for number, node in nodes:
         yield made.get(number, 0), [source.variable for source, _ in node.next_functions if hasattr(source, "variable")]
 
 
-def _nodes_behind(roots: Iterable[Any], first: int = 0) -> list[tuple[int, Any]]:
+def _numbered_nodes(roots: Iterable[Any], first: int = 0) -> list[tuple[int, Any]]:
     """Without the leaves, and with sources first."""
-    pending, seen = [*roots], {None}
-    while pending:
-        if (node := pending.pop()) not in seen and (not first or internals.number_of(node) >= first):
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-    numbered = ((internals.number_of(node), node) for node in seen if node is not None and node.next_functions)
+    numbered = ((internals.number_of(node), node) for node in nodes_behind(roots, first) if node.next_functions)
     return sorted(numbered, key=lambda pair: pair[0])
 
 

@@ -1,0 +1,23 @@
+"""Walking autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ckpt.compat import internals
+
+
+def nodes_behind(roots: Iterable[Any], since: int = 0) -> Iterator[Any]:
+    """Each node that a backward from these tensors or nodes would reach, once.
+
+    With `since`, it stops at the nodes that were made before `internals.nodes_created()` gave that count.
+    """
+    pending, seen = [root.grad_fn if isinstance(root, Tensor) else root for root in roots], {None}
+    while pending:
+        if (node := pending.pop()) not in seen and (not since or internals.number_of(node) >= since):
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            yield node
