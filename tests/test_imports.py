@@ -7,9 +7,6 @@ import networkx as nx
 
 import ckpt
 
-# The circles that are still to be removed.
-KNOWN = [["ckpt.engine.auto.memory", "ckpt.engine.auto.pool", "ckpt.engine.auto.run", "ckpt.engine.auto.shortfall"]]
-
 
 def import_graph(package):
     """An import counts wherever it stands: in a function, or under `if TYPE_CHECKING`, too."""
@@ -37,8 +34,7 @@ def circles(graph):
 
 
 def test_no_modules_import_each_other():
-    found = circles(import_graph(Path(ckpt.__file__).parent))
-    assert [group for group in found if group not in KNOWN] == []
+    assert circles(import_graph(Path(ckpt.__file__).parent)) == []
 
 
 def test_a_circle_is_found_through_every_kind_of_import(tmp_path):

@@ -7,18 +7,26 @@ import heapq
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.runtime.residual import Residual
 
-if TYPE_CHECKING:
-    from ckpt.engine.auto.run import ForwardPass
+
+class _ForwardPass(Protocol):
+    """What the pool reads and sets of a `run.ForwardPass`."""
+
+    forecast: Forecast
+    is_done: bool
+    is_left: bool
 
 
-class Pool:
+_Run = TypeVar("_Run", bound=_ForwardPass)
+
+
+class Pool(Generic[_Run]):
     """The value that spares least work for its bytes goes first, and among equals the oldest.
 
     That suits the backward, which frees the last layers' values first and then needs room for gradients.
@@ -29,13 +37,13 @@ class Pool:
         self.order = itertools.count()
         self.forecasts: weakref.WeakSet[Forecast] = weakref.WeakSet()
         self.surveyed = -1  # the last backward whose graph was looked at
-        self._runs: list[weakref.ref[ForwardPass]] = []
+        self._runs: list[weakref.ref[_Run]] = []
 
-    def waiting(self) -> list[ForwardPass]:
+    def waiting(self) -> list[_Run]:
         """The runs whose backward is yet to come, oldest first."""
         return [run for ref in self._runs if (run := ref()) is not None and not run.is_done]
 
-    def enter(self, run: ForwardPass) -> None:
+    def enter(self, run: _Run) -> None:
         for other in (waiting := self.waiting()):
             other.is_left = True
         self._runs = [*map(weakref.ref, (*waiting, run))]
@@ -61,5 +69,5 @@ class Pool:
 
 
 @functools.cache
-def pool_for(device: torch.device) -> Pool:
+def pool_for(device: torch.device) -> Pool[Any]:
     return Pool()

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 
 from ckpt.engine.auto.forecast import Batch, Forecast
 from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.head_memory import Outside
-from ckpt.engine.auto.pool import pool_for
+from ckpt.engine.auto.over_budget import Shortfall
+from ckpt.engine.auto.pool import Pool, pool_for
 from ckpt.engine.layer import Stack
-
-if TYPE_CHECKING:
-    from ckpt.engine.auto.shortfall import Shortfall
 
 
 class ForwardPass:
@@ -37,7 +34,8 @@ class ForwardPass:
         self.stack, self.forecast, self.batch = stack, forecast, batch
         self.itemsize = main.element_size()
         self.input_bytes = math.prod(batch.shape) * self.itemsize
-        self.gauge, self.pool = gauge_for(main.device), pool_for(main.device)
+        self.gauge = gauge_for(main.device)
+        self.pool: Pool[ForwardPass] = pool_for(main.device)
         self.watermark = self.gauge.watermark()
         self.index = -1  # of the last layer that ran
         self.spans: list[range] = []  # the numbers of each layer's autograd nodes

@@ -1,34 +1,14 @@
-"""The warning for a step that passes the budget of `auto` even at its leanest."""
+"""The least that a step needs once each layer keeps only its input, and which part of that is the largest."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ckpt.engine.auto.memory import Memory
+from ckpt.engine.auto.over_budget import Shortfall
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.finalize import Finalizer
-from ckpt.engine.layer import Layer
 from ckpt.engine.runtime.tape_graph import graph_of
-from ckpt.sizes import format_bytes
 
 _SMALLER_BATCH = "Take fewer tokens in a micro-batch"
-
-
-class Shortfall(NamedTuple):
-    layer: Layer
-    budget: int
-    least: int  # the step cannot peak lower. Only what is certain counts, so a budget that is merely tight is no cause.
-    largest_part: tuple[int, str, str]  # its bytes, what it is, and the remedy
-
-    def warn_if_over(self, needed: int) -> None:
-        if needed > self.budget:
-            nbytes, cause, remedy = self.largest_part
-            self.layer.stack.notices.warn(
-                "over-budget",
-                f"{self.layer.name}: this step needs at least {format_bytes(needed)}, over the budget of "
-                f"{format_bytes(self.budget)}, though each layer keeps only its input. The largest part, "
-                f"{format_bytes(nbytes)}, is {cause}. {remedy}, or raise the budget.",
-            )
 
 
 def at_leanest(memory: Memory, run: ForwardPass, ending: Finalizer) -> Shortfall:
