@@ -15,11 +15,11 @@ from ckpt.attach.deferred_logits import DeferredLogits, Formula, Rows, computed,
 from ckpt.compat import internals
 from ckpt.engine import entry
 from ckpt.engine.auto import head_memory
+from ckpt.engine.tiling.loops import current_loops
 from ckpt.errors import RecomputeWarning
 
 _CHUNKS = 8  # at least
 _CHUNK_ELEMENTS = 2**26  # at most; in float32, 256 MiB
-_MOST_SIMULATED = 32  # chunks, one by one
 NEEDED_WHOLE = (
     "the head or the model does more to its logits than scale, shift or cap them, or a hook reads them, and so needs "
     "them whole. Remove that, or use a smaller micro-batch."
@@ -112,11 +112,7 @@ def _by_chunks(head: nn.Module, formula: Formula, targets: Tensor, ignore_index:
         def chunk_loss(wanted: Tensor, *parts: Tensor) -> Any:
             return entry.run(layer, recipe, head, loss_of, parts, {"wanted": wanted})
 
-        is_long = not torch.compiler.is_compiling() and len(targets) > _MOST_SIMULATED * size
-        if is_long and (simulation := internals.simulation_among(internals.function_modes())):
-            return simulation.repeats.sum_over_chunks(chunk_loss, rows, size)  # type: ignore[no-any-return]
-        chunks = zip(*(tensor.split(size) for tensor in rows), strict=True)
-        return torch.stack([chunk_loss(*chunk) for chunk in chunks]).sum()
+        return current_loops().sum_over_chunks(chunk_loss, rows, size)
 
     return heads.while_gathered(head, total_of, [rows.tensor for rows in operands])
 

@@ -9,15 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckpt.engine.tiling.loops import Loops
 from ckpt.simulation.allocation_log import AllocationLog
 
+_MOST_SIMULATED = 32  # chunks, one by one
 
-class Repeats:
-    def __init__(self, log: AllocationLog) -> None:
-        self.log = log
+
+class Repeats(Loops):
+    def __init__(self, log: AllocationLog, is_cuda: bool) -> None:
+        self.log, self.is_cuda = log, is_cuda
+
+    def device_type(self, tensor: Tensor) -> str:
+        return "cuda" if self.is_cuda else "cpu"
+
+    def tiles(self, count: int) -> Iterator[int]:
+        """The first, and the last, which is as large as any and stands for the rest."""
+        yield 0
+        if count > 1:
+            with self._repeating(count - 1):
+                yield count - 1
 
     @contextlib.contextmanager
-    def repeating(self, times: int) -> Iterator[None]:
+    def _repeating(self, times: int) -> Iterator[None]:
         """What runs in here takes the time and the FLOPs of this many like runs."""
         before, self.log.repeats = self.log.repeats, self.log.repeats * times
         try:
@@ -26,12 +39,13 @@ class Repeats:
             self.log.repeats = before
 
     def sum_over_chunks(self, loss_of: Callable[..., Tensor], tensors: Sequence[Tensor], size: int) -> Tensor:
-        """Of `loss_of` on each `size` rows of the tensors."""
+        if len(tensors[0]) <= _MOST_SIMULATED * size:
+            return super().sum_over_chunks(loss_of, tensors, size)
         others, last = divmod(len(tensors[0]) - 2 * size - 1, size)
         parts = (tensor.split([size, size, others * size, last + 1]) for tensor in tensors)
         first, second, skipped, final = zip(*parts, strict=True)
         losses = [loss_of(*first)]
-        with self.repeating(1 + others):
+        with self._repeating(1 + others):
             losses.append(loss_of(*second))
         for loss, times in zip(losses, (1, 1 + others), strict=True):  # the backward takes the chunks last first
             if loss.requires_grad:

@@ -20,6 +20,7 @@ from ckpt.compat import internals
 from ckpt.engine.graph.op_info import OP_INFO, Kind
 from ckpt.engine.runtime.outer_modes import QuietMode
 from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.tiling.loops import Loops
 from ckpt.engine.tiling.terms import Form, Step, Term, terms_behind
 from ckpt.integrations import functions
 
@@ -34,7 +35,8 @@ class Context(NamedTuple):
 
     layer: str
     input_bytes: int
-    modes: Sequence[Any]  # the function modes around it, such as a simulation's
+    modes: Sequence[Any]  # the function modes around it, such as `torch.device`
+    loops: Loops
     passed_over: list[ref[Tensor]]  # computed only after tiles had gone through them, so they miss that gradient
 
 
@@ -50,7 +52,7 @@ class Program:
     """The steps from some real tensors, its *sources*, to its outputs."""
 
     def __init__(self, outputs: Sequence[Term], sources: Sequence[Term], context: Context) -> None:
-        self.outputs, self.sources, self.modes = outputs, sources, context.modes
+        self.outputs, self.sources, self.modes, self.loops = outputs, sources, context.modes, context.loops
         real = set(sources)
         self.made = [term for term in terms_behind(outputs, real) if term not in real]
         self.steps = sorted({term.step for term in self.made if term.step}, key=lambda step: step.order)
@@ -219,7 +221,7 @@ class Program:
             term.form.empty().zero_().requires_grad_(wants) if tensor is None else tensor.view_as(tensor)
             for term, tensor, wants in zip(self.sources, tensors, wanted, strict=True)
         ]
-        spans = self._spans(self.tiles, every=True)
+        spans = [self.axis.span(tile, self.tiles) for tile in range(self.tiles)]
         with internals.outside_vmap():
             tiles = [self._run(self._cut(given, span), span, with_autograd=True) for span in spans]
         results = [term.axis.join(parts) for term, *parts in zip(self.outputs, *tiles, strict=True) if term.axis]
@@ -229,15 +231,8 @@ class Program:
         found = iter(torch.autograd.grad(outputs, inputs, incoming, create_graph=create_graph, allow_unused=True))
         return [next(found) if wants else None for wants in wanted]
 
-    def _spans(self, tiles: int, every: bool = False) -> Iterator[range]:
-        """A simulation runs the first tile, and the last, which is as large as any and stands for the rest."""
-        simulation = internals.simulation_among(self.modes)
-        if simulation is None or every or tiles <= 2:
-            yield from (self.axis.span(tile, tiles) for tile in range(tiles))
-            return
-        for tile, times in ((0, 1), (tiles - 1, tiles - 1)):
-            with simulation.repeats.repeating(times):
-                yield self.axis.span(tile, tiles)
+    def _spans(self, tiles: int) -> Iterator[range]:
+        return (self.axis.span(tile, tiles) for tile in self.loops.tiles(tiles))
 
     def _cut(self, tensors: Sequence[Tensor | None], span: range) -> list[Tensor]:
         given = []

@@ -31,6 +31,7 @@ from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.tiling import attention, functions
 from ckpt.engine.tiling.calls import WHOLE, Calls
 from ckpt.engine.tiling.deferred import Deferred, asked_too_late
+from ckpt.engine.tiling.loops import current_loops
 from ckpt.engine.tiling.pending import Pending
 from ckpt.engine.tiling.program import Context
 from ckpt.engine.tiling.recording import recording_under
@@ -59,11 +60,11 @@ class Tiling(NamedTuple):
 
 def tokens_in(main: Tensor | None) -> Tokens | None:
     """None for a batch that is too small to cut."""
-    simulation = internals.simulation_among(internals.function_modes())
+    loops = current_loops()
     with internals.no_torch_function():
-        if main is None or main.dim() < 2 or not storage.is_plain(main) or not (simulation or internals.has_data(main)):
+        if main is None or main.dim() < 2 or not storage.is_plain(main) or not (device := loops.device_type(main)):
             return None
-        tokens = Tokens(main, on_cpu=not simulation.target.is_cuda if simulation else main.is_cpu)
+        tokens = Tokens(main, on_cpu=device == "cpu")
     return tokens if tokens.tiles > 1 else None
 
 
@@ -79,7 +80,7 @@ class TiledForward:
         modes = [mode for mode in around if type(mode) is not CallMode]
         if not all(map(internals.is_repeatable, modes)):  # it must see each call when the layer makes it
             return self.forward(*args, **kwargs)
-        context = Context(self.name, self.tokens.nbytes, modes, [])
+        context = Context(self.name, self.tokens.nbytes, modes, current_loops(), [])
         pending = Pending(context, self.tokens.numel, recording_under(around))
         tiler = Tiler(Calls(pending, self.tokens, self.rules))
         internals.push_function_mode(tiler)

@@ -11,6 +11,7 @@ import transformers as hf
 import ckpt
 from ckpt.attach import cross_entropy
 from ckpt.memory.cost import count_flops
+from ckpt.simulation import repeats
 from tests import budgets, commands, tiles, toys
 
 # The proportions of a Llama with hidden size 256 on 2 x 1024 tokens, which is the long case.
@@ -100,7 +101,7 @@ def test_a_loss_with_many_chunks_is_estimated_as_if_each_had_run(monkeypatch):
     model, step = ckpt.chunk_loss(run.build()), unpadded(run)
     monkeypatch.setattr(cross_entropy, "_CHUNK_ELEMENTS", 24 * budgets.VOCABULARY)
     short_cut = ckpt.estimate(model, step, policy="full")
-    monkeypatch.setattr(cross_entropy, "_MOST_SIMULATED", 1000)
+    monkeypatch.setattr(repeats, "_MOST_SIMULATED", 1000)
     each = ckpt.estimate(model, step, policy="full")
     assert (short_cut.peak, short_cut.extra_flops) == pytest.approx((each.peak, each.extra_flops), rel=1e-3)
 
