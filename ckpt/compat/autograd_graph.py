@@ -15,7 +15,8 @@ def nodes_behind(roots: Iterable[Any], since: int = 0) -> Iterator[Any]:
 
     With `since`, it stops at the nodes that were made before `internals.nodes_created()` gave that count.
     """
-    pending, seen = [root.grad_fn if isinstance(root, Tensor) else root for root in roots], {None}
+    pending: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root for root in roots]
+    seen = {None}
     while pending:
         if (node := pending.pop()) not in seen and (not since or internals.number_of(node) >= since):
             seen.add(node)
