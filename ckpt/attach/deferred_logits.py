@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ckpt.compat import internals
+from ckpt.engine.tiling import metadata
 from ckpt.errors import RecomputeError
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "tanh", "clamp")
@@ -39,10 +40,8 @@ _ELEMENTWISE = (
     *(Tensor.to, Tensor.float, Tensor.contiguous, Tensor.clone),
 )
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-# What can be told of a tensor without its content.
-_METHODS = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__)
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "layout", "requires_grad")
-_GETTERS = {getattr(Tensor, name).__get__: name for name in _PROPERTIES}
+_METHODS = tuple(getattr(Tensor, name) for name in metadata.METHODS)
+_GETTERS = {getattr(Tensor, name).__get__: name for name in metadata.PROPERTIES}
 
 
 class Rows:
@@ -228,7 +227,7 @@ def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.de
 
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    """A stand-in is no part of the step, so a simulation or a profiler's mode should not meet it."""
+    """A stand-in is no part of the step, so no mode that counts operators or memory should meet it."""
     with internals.no_torch_function(), internals.no_dispatch():
         yield
 

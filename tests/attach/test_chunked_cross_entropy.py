@@ -155,3 +155,16 @@ def test_bad_input_is_refused(changes, error, message):
     }
     with pytest.raises(error, match=message):
         ckpt.chunked_cross_entropy(**arguments | changes)
+
+
+def test_a_hook_may_ask_for_the_size_and_kind_of_the_logits_without_having_them_computed():
+    """Whole logits would give a RecomputeWarning, which the suite turns into an error."""
+
+    def ask(module, args, logits):
+        answers.append((logits.nbytes, logits.nelement(), logits.element_size(), logits.is_meta, logits.get_device()))
+
+    head, hidden, answers = nn.Linear(WIDTH, VOCABULARY), torch.randn(*SHAPE, WIDTH), []
+    head.register_forward_hook(ask)
+    head(hidden)
+    ckpt.chunked_cross_entropy(hidden, head, torch.zeros(SHAPE, dtype=torch.long))
+    assert answers[1:] == answers[:1]

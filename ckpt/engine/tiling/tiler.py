@@ -28,7 +28,7 @@ from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.routes import GET_DATA, ROUTES, Route, name_of
 from ckpt.engine.graph import storage
 from ckpt.engine.runtime.outer_modes import Unwatched
-from ckpt.engine.tiling import attention, functions
+from ckpt.engine.tiling import attention, functions, metadata
 from ckpt.engine.tiling.calls import WHOLE, Calls
 from ckpt.engine.tiling.deferred import Deferred, asked_too_late
 from ckpt.engine.tiling.loops import current_loops
@@ -39,12 +39,8 @@ from ckpt.engine.tiling.sizes import Tokens
 from ckpt.errors import RecomputeError
 from ckpt.integrations.functions import QUANTIZED_MATMUL, leaves_arguments_alone
 
-# What a deferred tensor can tell of itself.
-_KNOWN = frozenset({
-    "size", "dim", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex", "element_size",
-    "get_device", "__len__", "__hash__", "shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu",
-    "is_cuda", "is_meta", "is_mps", "is_xpu", "is_nested", "is_sparse", "is_quantized", "itemsize", "nbytes",
-})  # fmt: skip
+# A deferred tensor has the strides of the real one too.
+_KNOWN = frozenset({*metadata.METHODS, *metadata.PROPERTIES, "stride", "is_contiguous", "__hash__"})
 _CALLS = Route.CALL, Route.VIEW, Route.VIEW_OR_CALL
 _ASK_FOR_GRADIENTS = "register_hook", "retain_grad", "grad"
 _WRITE_UNASKED = "batch_norm", "instance_norm", "embedding", "__setitem__", "__set__"
