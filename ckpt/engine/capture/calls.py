@@ -36,6 +36,7 @@ Views = dict[int, storage.Layout] | None
 Ran = tuple[Any, list[Saved]]  # a call's result, and what autograd saved in it
 
 _NEVER, _LINEAR = 1 << 60, torch.nn.functional.linear
+_SPECIAL = frozenset({_LINEAR, *learning.TAKE_A_LIST})  # more than the types of their arguments tells them apart
 _grad_mode, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _any_autocast, _autocast_state, _version = backends.any_autocast, backends.autocast_state, internals.counter_of
 
@@ -47,26 +48,31 @@ class CallRecorder:
         self.recording, self.storages, self.kinds, self.identify = recording, recording.storages, kinds, identify
         self.slots, self.tape = recording.storages.slots, recording.tape
         self.saves, self.namer = recording.saves, Namer(recording)
+        self.names_values = recording.names_values
         self.packed: list[Saved] | None = None  # by the call that is running
-        self.drop_at, self.drop_bytes = (
-            _NEVER,
-            0,
-        )  # the count of saved tensors at which to drop some, and how many bytes
+        self.drop_at = _NEVER  # the count of saved tensors at which to drop some,
+        self.drop_bytes = 0  # and how many bytes
 
-    def record_direct(self, function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
-        """The shortcut. Most calls are one operator, as `x * y` is, and their arguments' types tell all."""
+    def record_direct(self, function: Any, args: Any, kwargs: dict[str, Any] | None, result: Any = None) -> Any:
+        """The shortcut. Most calls are one operator, as `x * y` is, and their arguments' types tell all.
+
+        `result` is given for a copy, which has been made already.
+        """
         autocast = function not in IGNORE_AUTOCAST and _any_autocast() and _autocast_state()
         key = function, autocast, _default_dtype(), *map(type, args)
         if kwargs:
             key += (*kwargs, *map(type, kwargs.values()), kwargs.get("inplace"))
-        elif function is _LINEAR:
-            key += args[0].ndim, args[1].ndim, args[1].requires_grad
+        if function in _SPECIAL:
+            if function is _LINEAR:
+                key += () if kwargs else (args[0].ndim, args[1].ndim, args[1].requires_grad)
+            elif args and type(args[0]) in (tuple, list):
+                key += (*map(type, args[0]),)
         if (shortcut := self.kinds.get(key)) is None:
-            return self.record(function, args, kwargs, None, None, key)
+            return self.record(function, args, kwargs, None, None if result is None else (result, []), key)
         recipe, count, outcome, switches = shortcut
         node, slots, tape = CallNode(), self.slots, self.tape
         inputs: tuple[int, ...] = ()
-        for tensor in args[:count]:
+        for tensor in args[:count] if count else args[0]:
             try:
                 slot = slots.get(ref(tensor.untyped_storage()))
             except RuntimeError:
@@ -75,49 +81,54 @@ class CallRecorder:
                 slot, layout = self._read(slot, tensor)
                 if layout is not None:
                     if slot.exposed or slot.value in self.storages.blank:
-                        return self.record(function, args, kwargs)
+                        return self.record(function, args, kwargs, None, None if result is None else (result, []))
                     node.views = {**node.views, len(inputs): layout} if node.views else {len(inputs): layout}
             inputs += (slot.value,)
-        packed: list[Saved] = []
-        self.packed = packed
+        self.packed = packed = []
         try:
-            result = function(*args, **kwargs) if kwargs else function(*args)
+            if result is None:
+                result = function(*args, **kwargs) if kwargs else function(*args)
         finally:
             self.packed = None
         if slots.setdefault(known := ref(held := result.untyped_storage()), slot := Slot()) is not slot:
             return self.record(function, args, kwargs, None, (result, packed))
-        if packed:
-            try:
-                for handle in packed:
-                    handle.slot = slots[ref(handle.tensor.untyped_storage())]
-            except KeyError:  # it saved something of its own making after all
-                del slots[known]
-                return self.record(function, args, kwargs, None, (result, packed))
+        try:
+            for handle in packed:
+                handle.slot = slots[ref(handle.tensor.untyped_storage())]
+        except KeyError:  # it saved something of its own making after all
+            del slots[known]
+            return self.record(function, args, kwargs, None, (result, packed))
         slot.value, slot.own, slot.version = len(tape.sizes), ref(result), _version(result)
-        node.traits, node.args, node.kwargs = recipe, args[count:], kwargs
+        node.traits, node.args = recipe, args[count or 1 :]
+        if kwargs:
+            node.kwargs = kwargs
         if switches:
             node.kernel_settings = Settings(switches[result.is_cpu])
         tape.entries.append(inputs)
         tape.nodes.append(node)
         tape.sizes.append(held.nbytes())
-        if (namer := self.namer).is_on and (
-            inputs[0] in tape.weights or recipe.always_named or namer.names(recipe.labels)
-        ):
-            namer.describe(outcome, [(result, slot, held)])
+        if self.names_values:
+            self.namer.describe_simple(outcome, inputs, slot, result)
         if packed and len(self.saves) >= self.drop_at:
             self._drop_early()
         return result
 
     def record_copy(self, function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         """For a method such as `to` or `reshape`, which most often makes nothing. So it runs first."""
-        result, packed = ran = self._run(function, args, kwargs, None, [])
+        self.packed = packed = []
+        try:
+            result = function(*args, **kwargs) if kwargs else function(*args)
+        finally:
+            self.packed = None
         try:
             if not packed and (result is args[0] or result.untyped_storage() is args[0].untyped_storage()):
                 return result
         except RuntimeError:  # it has no storage
             pass
         try:
-            return self.record(function, args, kwargs, None, ran)
+            if not packed and type(result) is Tensor and result.device == args[0].device:
+                return self.record_direct(function, args, kwargs, result)
+            return self.record(function, args, kwargs, None, (result, packed))
         except Unsupported:
             self.recording.forget_saves(len(packed))
             raise
@@ -192,9 +203,10 @@ class CallRecorder:
             and shortcut_key
             and tensors
             and not slow
-            and learning.has_shortcut(function, args, kwargs, outcome)
+            and learning.has_shortcut(function, args, kwargs, outcome, is_copy=ran is not None)
         ):
-            self.kinds[shortcut_key] = outcome.alone, len(tensors), outcome, info.switches
+            count = 0 if outcome.alone.takes_a_list else len(tensors)
+            self.kinds[shortcut_key] = outcome.alone, count, outcome, info.switches
 
         self._add_nodes(info, outcome, items, tensors, inputs, views, fresh, draw)
         if self.namer.is_on or outcome.marks_values:
@@ -247,7 +259,7 @@ class CallRecorder:
         storages = self.storages
         if slot is None:
             if type(tensor) is Parameter:
-                return storages.enter(tensor, argument=False), None
+                return storages.enter_weight(tensor), None
         elif type(tensor) is Tensor and (own := slot.own()) is not None and internals.base_of(tensor) is own:
             is_untouched = _version(tensor) == slot.version  # a view shares the version counter
             if is_untouched and not tensor.is_nested:
@@ -306,7 +318,7 @@ class CallRecorder:
             node, read = CallNode(), inputs
             node.traits, node.views, node.args, node.draw = recipe, views, items, draw
             if recipe.tensors_first:
-                node.args = items[len(tensors) :]
+                node.args = items[1 if recipe.takes_a_list else len(tensors) :]
                 if recipe.names:
                     node.kwargs = {name: node.args.pop() for name in reversed(recipe.names)}
             if info.switches:

@@ -26,7 +26,7 @@ from ckpt.compat import backends, internals
 from ckpt.engine.capture.operator_log import Entry, OperatorLog
 from ckpt.engine.capture.recording import COMMUNICATES
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.arguments import TENSOR
+from ckpt.engine.graph.arguments import TENSOR, Nested
 from ckpt.engine.graph.op_info import Kind, OpInfo
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Verdict
 from ckpt.engine.runtime.call_node import Recipe
@@ -37,6 +37,9 @@ _BY_IMPORTANCE = Kind.CHEAP, Kind.MATMUL, Kind.FOREIGN, Kind.COLLECTIVE, Kind.IN
 # Functions that are one operator and no more: those that are cheap, and those that autocast leaves alone.
 CHEAP_OPERATORS: set[Any] = set()
 IGNORE_AUTOCAST: set[Any] = set()
+TAKE_A_LIST = torch.cat, torch.stack  # of tensors, as their first argument
+_IMMUTABLE = frozenset({int, float, bool, type(None)})
+_OF_A_COPY = _IMMUTABLE | {str, torch.dtype, torch.device, torch.memory_format, torch.Size}
 
 
 class Part(enum.IntEnum):
@@ -99,7 +102,7 @@ class Outcome:
         plain = (
             operator
             and operator.returns_one
-            and not (operator.writes or operator.random or operator.copies or self.marks_values)
+            and not (operator.writes or operator.random or self.marks_values)
         )
         self.alone = (
             step.recipe if step and plain and step.recipe.needs_only_inputs() and not self.unexplained else None
@@ -220,6 +223,9 @@ class CallInfo:
         )
         positional = call.items[: len(call.items) - len(call.kwargs)]
         recipe.tensors_first = sum(item is TENSOR for item in positional[: len(call.tensors)]) == len(call.tensors)
+        if call.function in TAKE_A_LIST and positional and _holds_only(positional[0], len(call.tensors)):
+            recipe.function = _with_a_list(recipe.function, len(call.tensors))
+            recipe.tensors_first = recipe.takes_a_list = True
         recipe.written, recipe.label = self.writes, main.name if main else str(call.function)
         recipe.is_matrix = [tensor.ndim > 1 for tensor in call.tensors]
         recipe.blank = range(len(call.tensors)) if part is Part.NOISE else self.shape_only
@@ -261,13 +267,28 @@ def _is_its_operator(function: Any, operators: Sequence[OpInfo]) -> bool:
     return is_plain and name == operators[0].name and internals.namespace_of(function) is None
 
 
-def has_shortcut(function: Any, args: Any, kwargs: dict[str, Any] | None, outcome: Outcome) -> bool:
-    """Only a function that is its operator and no more, given tensors and numbers, does the same for any of those."""
-    if kwargs and outcome.operators[0].kind is not Kind.CHEAP:  # with `beta=0` a matmul does not read its addend
+def _holds_only(item: Any, tensors: int) -> bool:
+    return type(item) is Nested and item.items == [TENSOR] * tensors
+
+
+def _with_a_list(function: Callable[..., Any], tensors: int) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(args[:tensors], *args[tensors:], **kwargs)
+
+
+def has_shortcut(function: Any, args: Any, kwargs: dict[str, Any] | None, outcome: Outcome, is_copy: bool) -> bool:
+    """Only a function that is its operator and no more, given tensors and numbers, does the same for any of those.
+
+    So does a method such as `to` or `reshape`, once it is known to have made a copy on the same device.
+    """
+    operator, takes_a_list = outcome.operators[0], outcome.steps[0].recipe.takes_a_list
+    if kwargs and operator.kind is not Kind.CHEAP:  # with `beta=0` a matmul does not read its addend
         return False
-    others = [item for item in (*args, *(kwargs or {}).values()) if not isinstance(item, Tensor)]
+    if is_copy:
+        return _OF_A_COPY.issuperset(map(type, (*args[1:], *(kwargs or {}).values())))
+    others = [item for item in (*args[takes_a_list:], *(kwargs or {}).values()) if not isinstance(item, Tensor)]
     is_operator = function is torch.nn.functional.linear or _is_its_operator(function, outcome.operators)
-    return is_operator and {int, float, bool, type(None)}.issuperset(map(type, others))
+    is_told_apart = not takes_a_list or type(args[0]) in (tuple, list)
+    return is_operator and is_told_apart and not operator.copies and _IMMUTABLE.issuperset(map(type, others))
 
 
 def _is_save(product: Product) -> bool:

@@ -32,6 +32,22 @@ class Namer:
         labels = None if self.looks_closely else recording.partitioner.labels
         self.names: Callable[[frozenset[str]], object] = bool if labels is None else labels.intersection
 
+    def describe_simple(self, outcome: Outcome, inputs: Sequence[int], slot: Slot, tensor: Tensor) -> None:
+        """`describe`, quicker, for a call that is one operator with one result."""
+        tape, value = self.tape, slot.value
+        recipe: Any = outcome.alone
+        if self.looks_closely:
+            return self.describe(outcome, [(tensor, slot, tensor.untyped_storage())])
+        if tape.weights.issuperset(inputs):
+            tape.weights.add(value)
+        if recipe.always_named or self.names(recipe.labels):
+            recording, ((label, _),) = self.recording, outcome.counts
+            place = path, _ = frames.module_path(recording.paths, _OWN_FRAMES), label
+            recording.counts[place] = 1 + (occurrence := recording.counts.get(place, 0))
+            intensive = recipe.kind is not _CHEAP and _is_intensive(recipe, outcome, inputs, tape.weights)
+            tape.names[value], tape.sites[value] = (path, label, occurrence, 0), (site := Site(recipe, path, intensive))
+            recording.place(value, site, tensor)
+
     def describe(self, outcome: Outcome, fresh: list[Fresh]) -> None:
         recording, tape, path = self.recording, self.tape, None
         for recipe, products, _, _ in outcome.steps:

@@ -55,6 +55,10 @@ class Slot:
         return None if self.own() is tensor else storage.layout_of(tensor)
 
 
+class _WeightSlot(Slot):
+    external = resident = parameter = True
+
+
 # A tensor that a call made or wrote to, with its slot and its storage.
 Fresh = tuple[Tensor, Slot, torch.UntypedStorage]
 
@@ -141,6 +145,19 @@ class Storages:
             self.observe(slot, tensor)
         elif not (slot.exposed or tensor.is_inference()):
             slot.own = ref(tensor)
+        return slot
+
+    def enter_weight(self, weight: Parameter) -> Slot:
+        """`enter`, quicker."""
+        if self.checked or weight.is_inference():
+            return self.enter(weight, argument=False)
+        tape, residual = self.tape, Residual(weight, self.layer)
+        slot = self.slots[ref(residual.held)] = _WeightSlot()
+        slot.value = slot.first = value = tape.add_source(residual.nbytes)
+        slot.origin = tape.residuals[value] = residual
+        slot.version, slot.own, residual.resident = residual.version, ref(weight), True
+        tape.weights.add(value)
+        self.entered.append(slot)
         return slot
 
     def enter_handed_over(self, tensor: Tensor, output: Output) -> None:

@@ -30,6 +30,7 @@ class Recipe(Traits):
     function: Callable[..., Any]
     names: Sequence[str] = ()  # of the keyword arguments
     tensors_first: bool = True  # of the arguments; otherwise some lie among the others, or inside lists
+    takes_a_list: bool = False  # its tensors came in one, and `function` puts them in one again
     written: Sequence[int] = ()  # these and the next two are among the tensors
     blank: Sequence[int] = ()  # their content is not read, so they are no inputs of the node
     requiring_grad: Sequence[int] = ()  # for a call that chooses its kernels by that, as `matmul` and attention do

@@ -82,26 +82,34 @@ class Replay:
         self.requests = requests or tape.schedule.requests  # type: ignore[union-attr]
         self.began_with = tuple(readers.values()), tuple(self.residuals)
         self.last = self.requests.start(*self.began_with)
-        self.history: list[int] = []
+        self.history: list[int] = []  # the requests that the planner has not been told of
         self.frame: list[Any] = [None] * len(tape.entries)
         self.gathered: list[Unit] = []  # for the request that is running
 
     def take(self, reader: int, value: int, may_write: bool = False) -> Tensor:
         """The value's own tensor. A reader that `may_write` gets a copy if some node has yet to read it."""
         try:
-            request = self._advance(value if self.unread.pop(reader, None) else ~value)
-            if request.from_earlier_layers:
-                self._recompute_inputs(request)
-            return self._serve(request, value, may_write)
+            self.history.append(asked := value if self.unread.pop(reader, None) else ~value)
+            self.last = request = self.last.following.get(asked) or self._plan()
+            if request.takes_work:
+                if request.from_earlier_layers:
+                    self._recompute_inputs(request)
+                self._work(request, value)
         except BaseException:
             self._give_up()
             raise
+        tensor: Tensor = self.frame[value]
+        if request.is_last_use:
+            self.frame[value] = None
+        elif may_write and request.is_read_later:
+            return storage.copy_storage(tensor)
+        return tensor
 
     def rerun_now(self) -> None:
         """And not when autograd first asks for one of its products."""
         try:
             self._recompute_inputs(request := self._advance(RERUN))
-            self._serve(request, RERUN, False)
+            self._work(request, RERUN)
         except BaseException:
             self._give_up()
             raise
@@ -116,19 +124,19 @@ class Replay:
 
     def _advance(self, asked: int) -> Request:
         self.history.append(asked)
-        self.last = request = (self.planner is None and self.last.following.get(asked)) or self._plan(asked)
+        self.last = self.last.following.get(asked) or self._plan()
+        return self.last
+
+    def _plan(self) -> Request:
+        """No backward has made these requests in this order before."""
+        self.planner = planner = self.planner or RequestPlanner(self.requests.flow, *self.began_with)
+        answers = [*map(planner.answer, self.history)]
+        self.requests.count_one()
+        request = self.last.following.setdefault(self.history[-1], answers[-1])
+        self.history.clear()
         return request
 
-    def _plan(self, asked: int) -> Request:
-        if self.planner is None:
-            self.planner = RequestPlanner(self.requests.flow, *self.began_with)
-            for earlier in self.history[:-1]:
-                self.planner.answer(earlier)
-        self.requests.count_one()
-        return self.last.following.setdefault(asked, self.planner.answer(asked))
-
-    def _serve(self, request: Request, value: int, may_write: bool) -> Tensor:
-        frame = self.frame
+    def _work(self, request: Request, value: int) -> None:
         if request.instructions:
             try:
                 if _count_modes() or _count_function_modes():
@@ -141,12 +149,6 @@ class Replay:
                     self.gathered.pop().release()
         elif request.is_held:
             self._fetch(value, self.residuals[value]())  # type: ignore[arg-type]
-        tensor: Tensor = frame[value]
-        if request.is_last_use:
-            frame[value] = None
-        elif may_write and request.is_read_later:
-            return storage.copy_storage(tensor)
-        return tensor
 
     def _recompute_inputs(self, request: Request) -> None:
         """From the layers before. It is a loop, since a group may have more layers than Python's stack has room for."""
@@ -160,7 +162,10 @@ class Replay:
                     return
                 later = waiting[-1][0]
                 output = later.earlier_output(value)
-                later.frame[value] = replay._serve(request, output.value, may_write=True)
+                replay._work(request, output.value)
+                tensor = replay.frame[output.value]
+                later.frame[value] = storage.copy_storage(tensor) if request.is_read_later else tensor
+                replay.frame[output.value] = tensor = None if request.is_last_use else tensor
                 later._count_rebuild(output, value)
             elif (output := replay.earlier_output(missing)).residual is not None:
                 replay._fetch(missing, output.residual)

@@ -81,25 +81,24 @@ class Tape:
         tape.schedule = Schedule(tape.structure([1])._replace(held=(1,)))
         return tape
 
-    def _append(self, entry: Entry, node: TapeNode | None, nbytes: int) -> int:
+    def add_source(self, nbytes: int, entry: int | None = None) -> int:
+        """A value that no node makes, or else a further product of the node `entry`."""
         self.entries.append(entry)
-        self.nodes.append(node)
+        self.nodes.append(None)
         self.sizes.append(nbytes)
         return len(self.sizes) - 1
 
-    def add_source(self, nbytes: int) -> int:
-        """A value that no node makes."""
-        return self._append(None, None, nbytes)
-
     def add_node(self, node: TapeNode, inputs: Iterable[int]) -> int:
-        return self._append(tuple(inputs), node, NO_RESULT)
+        self.entries.append(tuple(inputs))
+        self.nodes.append(node)
+        self.sizes.append(NO_RESULT)
+        return len(self.sizes) - 1
 
     def add_product(self, node: int, position: int, nbytes: int) -> int:
         if not position and node == len(self.sizes) - 1 and self.sizes[node] == NO_RESULT:
             self.sizes[node] = nbytes
             return node
-        value = self._append(node, None, nbytes)
-        self.positions[value] = position
+        self.positions[value := self.add_source(nbytes, node)] = position
         return value
 
     def inputs_of(self, node: int) -> tuple[int, ...]:

@@ -41,6 +41,7 @@ class Request:
     instructions: Sequence[Instruction] = ()
     from_earlier_layers: Sequence[int] = ()  # must be in the frame first; at the start, all that will be asked for
     is_held = False  # the value that is asked for has a residual
+    takes_work = False  # one of the three above
     is_last_use = False
     is_read_later = False  # by a node that has yet to run
 
@@ -98,6 +99,7 @@ class RequestPlanner:
             request.is_held, request.is_last_use = value in self.held, self._use(value)
             readers = () if request.is_last_use else self.pending
             request.is_read_later = any(value in self.flow.inputs[node] for node in readers)
+        request.takes_work = bool(request.instructions or request.from_earlier_layers or request.is_held)
         return request
 
     def _maker_of(self, value: int) -> int | None:
