@@ -129,6 +129,8 @@ class FunctionCall(NamedTuple):
 
 # For each code that has been met: the Functions that it is a method of, or None.
 _OWNERS: weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[type] | None] = weakref.WeakKeyDictionary()
+_NO_METHODS: dict[int, CodeType] = {}  # those with None, by their `id`, which is far quicker to look up
+_MOST_CODES = 4096
 
 
 def running_functions() -> list[FunctionCall]:
@@ -139,7 +141,7 @@ def running_functions() -> list[FunctionCall]:
         if code is FUNCTION_APPLY:
             variables = frame.f_locals
             calls.append(FunctionCall(variables["cls"], variables["args"], variables["kwargs"], frame))
-        elif FUNCTION_APPLY is None:
+        elif FUNCTION_APPLY is None and id(code) not in _NO_METHODS:
             calls += _calls_by_method(frame)
         frame = frame.f_back
     return calls[::-1]
@@ -150,6 +152,9 @@ def _calls_by_method(frame: FrameType) -> list[FunctionCall]:
     if code not in _OWNERS:
         _list_methods()
     if (owners := _OWNERS.setdefault(code, None)) is None:
+        if len(_NO_METHODS) >= _MOST_CODES:
+            _NO_METHODS.clear()
+        _NO_METHODS[id(code)] = code
         return []  # without reading the frame's locals, which would hold on to them
     args, kwargs = _arguments(frame)
     rebound = _first_rebinding(code) < frame.f_lasti
@@ -172,6 +177,7 @@ def _first_rebinding(code: CodeType) -> float:
 
 
 def _list_methods() -> None:
+    _NO_METHODS.clear()
     for function in _descendants(torch.autograd.Function):
         for method in (function.forward, function.setup_context):
             for form in filter(inspect.isfunction, (method, inspect.unwrap(method))):
@@ -191,6 +197,9 @@ def _has_no_context(function: Any) -> bool:
 
 
 def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    names, rest, keywords, values = inspect.getargvalues(frame)
+    code, values = frame.f_code, frame.f_locals
+    if not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        return (*map(values.get, code.co_varnames[: code.co_argcount]),), {}
+    names, rest, keywords = inspect.getargs(code)
     positional = names[: frame.f_code.co_argcount]
     return (*map(values.get, positional), *(values.get(rest or "") or ())), dict(values.get(keywords or "") or {})

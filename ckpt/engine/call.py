@@ -63,6 +63,7 @@ class LayerCall:
             self.rerun = LayerNode(layer.name, module, forward, args, kwargs) if self._may_rerun(checked) else None
             partitioner = partitioner or self._partitioner()
             storages = Storages(Tape(layer.name, partitioner.keeps_nodes), checked, rerunnable=self.rerun is not None)
+            storages.compares_at_once = state.always_check
             given = inputs_of(args, kwargs)
             storages.meet_wrappers(given)
             self.inputs = [tensor for tensor in wrappers.locals_in(given) if storage.is_plain(tensor)]

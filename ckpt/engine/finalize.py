@@ -20,7 +20,7 @@ from ckpt.compat import distributed, internals
 from ckpt.engine.capture import determinism_check
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.storages import SUBCLASS, Slot
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.values import Graph
 from ckpt.engine.layer import Layer
 from ckpt.engine.offload.offloader import Offloader
@@ -323,7 +323,7 @@ class Finalizer:
             if vector or (slot.written and nbytes <= max(input_bytes, storage.SMALL_BUFFER)):
                 residual.copy()
         if not residual.held.resizable() and residual.tensor.is_cpu:  # NumPy can refill it with no version moving
-            residual.checksum = storage.checksum(residual.tensor)
+            residual.checksum = checksums.checksum(residual.tensor)
 
     def _pack(self, hooks: Any, offloader: Offloader | None, staying: Collection[int]) -> None:
         """Offload kept activations, split the input across ranks, and hand the rest to the hooks around the layer."""

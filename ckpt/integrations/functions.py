@@ -16,12 +16,9 @@ _TRANSPARENT = (*internals.BOOKKEEPING_MODULES, "ckpt.", deepspeed.PACKAGE)
 _GENERATED = "GeneratedBackwardFor_"  # `torch.library` makes one around each custom operator
 # The raw kernels of these write only to what their Function allocates, and to their package's own state. Liger's rotary
 # embedding and losses work in place, so they are not here.
-_READ_ONLY = (
-    "bitsandbytes.",
-    "transformer_engine.",
-    "flash_attn.cute.",
-    *(f"liger_kernel.ops.{name}." for name in ("rms_norm", "layer_norm", "swiglu", "geglu")),
-)
+_LIGER = tuple(f"liger_kernel.ops.{name}." for name in ("rms_norm", "layer_norm", "swiglu", "geglu"))
+_READ_ONLY = "bitsandbytes.", "transformer_engine.", "flash_attn.cute.", *_LIGER
+_NEVER_DRAW = "bitsandbytes.", "liger_kernel.ops.rope.", *_LIGER
 QUANTIZED_MATMUL = "bitsandbytes::gemm_4bit"  # the operator; with no gradient to find, it runs outside any Function
 
 
@@ -33,9 +30,19 @@ def is_transparent(function: type) -> bool:
     return module.startswith(_TRANSPARENT) or function.__name__.startswith(_GENERATED) or _wraps_flash_operator(module)
 
 
+@functools.lru_cache(256)
 def leaves_arguments_alone(function: type) -> bool:
     """Or else moves their version counters, as compiled code does."""
     return f"{function.__module__}.".startswith(_READ_ONLY) or internals.is_compiled(function)
+
+
+def never_draws(function: type) -> bool:
+    return f"{function.__module__}.".startswith(_NEVER_DRAW)
+
+
+def is_constant(kind: type) -> bool:
+    """Whether no Function changes an object of this type. A 4-bit weight's scales are one."""
+    return kind.__name__ == "QuantState" and kind.__module__.startswith("bitsandbytes.")
 
 
 def is_quantized_matmul(function: type) -> bool:

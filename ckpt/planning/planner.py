@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums
 from ckpt.errors import BudgetError
 from ckpt.memory import findings
 from ckpt.memory.estimate import job_for, zero_for
@@ -181,7 +181,7 @@ class Planner:
     def _checking_bytes(self) -> int:
         """A bound on the checksums of a layer's first call, which simulated tensors do not have."""
         kept = ([block.nbytes for blocks in case.plain.kept.values() for block in blocks] for case in self.cases)
-        return max(storage.checksum_bytes(sizes, on_cuda=self.tracer.job.target.is_cuda) for sizes in kept)
+        return max(checksums.checksum_bytes(sizes, on_cuda=self.tracer.job.target.is_cuda) for sizes in kept)
 
     def _describe(self, plan: Plan, traces: Sequence[Trace], peaks: Sequence[int]) -> Traced:
         """From a trace and a peak for each case."""

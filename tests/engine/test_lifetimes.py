@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ckpt
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums
 from ckpt.engine.partition import cut
 from ckpt.memory.meter import Meter
 from tests import raw_kernels, situations, toys
@@ -200,7 +200,7 @@ def test_changing_shapes_cause_no_fresh_solve_or_check_and_no_growth(policy, mon
     for _ in range(3):
         toys.one_step(model)
     monkeypatch.setattr(cut, "minimum_cut", lambda *args: pytest.fail("solved again"))
-    monkeypatch.setattr(storage, "checksum", lambda *args: pytest.fail("checked again"))
+    monkeypatch.setattr(checksums, "checksum", lambda *args: pytest.fail("checked again"))
     sizes = []
     for tokens in range(3, 43):
         loss_of(model(batch(tokens))).backward()

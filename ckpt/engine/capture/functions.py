@@ -62,7 +62,7 @@ class _Operators:
         self.written: set[Any] = set()
 
 
-class _Running:
+class RunningFunction:
     node: FunctionNode | None = None  # made when Python in the Function is first seen
     site: Site
     index = 0  # of that node on the tape
@@ -93,11 +93,11 @@ class Functions:
     def __init__(self, recording: Recording, kinds: dict[Any, Any], main: Tensor | None) -> None:
         self.recording, self.storages, self.tape, self.kinds = recording, recording.storages, recording.tape, kinds
         self.main = None if main is None else self.storages.find(main)
-        self.running: _Running | None = None
+        self.running: RunningFunction | None = None
         self.number = -1  # autograd's count of nodes when the stack was last looked at; it moves with each Function
-        self.ended: dict[int, _Running] = {}  # by the number of their autograd node
+        self.ended: dict[int, RunningFunction] = {}  # by the number of their autograd node
 
-    def current(self, by_python: bool, saving: bool = False) -> _Running | None:
+    def current(self, by_python: bool, saving: bool = False) -> RunningFunction | None:
         """The Function that runs now. None if there is none, or if it is transparent and so just its torch calls."""
         if (number := internals.nodes_created()) != self.number:
             self.number = number
@@ -106,14 +106,14 @@ class Functions:
             if not (calls and self.running and calls[0].frame is self.running.frame):
                 self.finish()
                 if calls or not (found or saving):
-                    self.running = _Running(calls, number, self.recording.checked)
+                    self.running = RunningFunction(calls, number, self.recording.checked)
         running = self.running
         if running is not None and by_python and not running.seen:
             with internals.no_torch_function(), Unwatched():
                 self._start(running)
         return running
 
-    def on_call(self, running: _Running, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_call(self, running: RunningFunction, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if route is Route.POINTER or (route is Route.VIEW and function == GET_DATA):
             self._on_pointer(running, args[0])
         result = function(*args, **kwargs)
@@ -125,7 +125,7 @@ class Functions:
                 running.made += [ref(held) for t in _plain_in(result) if (held := t.untyped_storage()) not in given]
         return result
 
-    def _on_pointer(self, running: _Running, tensor: Tensor) -> None:
+    def _on_pointer(self, running: RunningFunction, tensor: Tensor) -> None:
         """Its pointer, or its `.data`, is taken: a write may follow that moves no version counter."""
         with internals.no_torch_function(), Unwatched():
             if not running.read_only and storage.is_plain(tensor):
@@ -133,7 +133,7 @@ class Functions:
                 if running.operators is not None:
                     running.operators.read.add(ref(tensor.untyped_storage()))
 
-    def on_operator(self, running: _Running, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def on_operator(self, running: RunningFunction, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         log = running.operators
         if log is None:
             return info.call(*args, **kwargs)
@@ -175,7 +175,7 @@ class Functions:
             with internals.no_torch_function(), Unwatched():
                 self._finish(running)
 
-    def _start(self, running: _Running) -> None:
+    def _start(self, running: RunningFunction) -> None:
         running.seen = True
         if running.calls and running.operators is not None:  # its variables may have been bound anew since
             running.calls = [call for call in frames.running_functions() if not functions.is_transparent(call.function)]
@@ -200,8 +200,10 @@ class Functions:
         self._bind(running, node, {id(item) for item in args})
         running.index = self.tape.add_node(node, node.inputs)
         self.tape.sites[running.index] = running.site
-        device = next((stand_in.device for stand_in in node.snapshot.tokens), torch.device("cpu"))
-        if (generator := randomness.generator_of((), device)) is not None:
+        device = node.snapshot.tokens[0].device if node.snapshot.tokens else torch.device("cpu")
+        if functions.never_draws(function):
+            pass
+        elif (generator := randomness.default_generator(device)) is not None:
             node.draw = randomness.Draw(generator)
             node.draw.start()
         else:
@@ -209,12 +211,13 @@ class Functions:
         for tensor in running.at_risk.values() if running.info and running.info.writes else ():
             self._secure(running, tensor)
 
-    def _note_arguments(self, running: _Running) -> None:
-        self.storages.meet_wrappers(storage.tensors_in([call[1:3] for call in running.calls]))
-        for tensor in _plain_in([call[1:3] for call in running.calls] if not running.read_only else ()):
+    def _note_arguments(self, running: RunningFunction) -> None:
+        tensors = storage.tensors_in([item for call in running.calls for item in (*call.args, *call.kwargs.values())])
+        self.storages.meet_wrappers(tensors)
+        for tensor in () if running.read_only else filter(storage.is_plain, map(local_of, tensors)):
             self._note_argument(running, tensor)
 
-    def _note_argument(self, running: _Running, tensor: Tensor) -> Slot:
+    def _note_argument(self, running: RunningFunction, tensor: Tensor) -> Slot:
         """Kernels are trusted not to write to weights, nor to masks, positions and other large tensors from outside."""
         self.identify(tensor)
         slot = self.storages.slot_of(tensor)
@@ -229,7 +232,7 @@ class Functions:
             running.at_risk.setdefault(slot, tensor)
         return slot
 
-    def _bind(self, running: _Running, node: FunctionNode, direct: set[int]) -> None:
+    def _bind(self, running: RunningFunction, node: FunctionNode, direct: set[int]) -> None:
         """Make the tensors among its arguments the node's inputs. A known package's own state is left to it."""
         for stand_in in node.snapshot.tokens:
             tensor = stand_in.original()
@@ -249,7 +252,7 @@ class Functions:
         if not any(stand_in.requires_grad for stand_in in node.snapshot.tokens):
             running.made = []
 
-    def _secure(self, running: _Running, tensor: Tensor) -> None:
+    def _secure(self, running: RunningFunction, tensor: Tensor) -> None:
         slot = self.storages.find(tensor)
         not_given = running.seen and not running.read_only and ref(tensor.untyped_storage()) not in running.given
         if slot is not None and not_given and not slot.parameter:
@@ -262,7 +265,7 @@ class Functions:
             else:
                 self.storages.after_unseen_write(slot, certain=False)
 
-    def _finish(self, running: _Running) -> None:
+    def _finish(self, running: RunningFunction) -> None:
         recording, storages = self.recording, self.storages
         if running.function is None and running.returned is not None:  # all it did was to return an argument
             running.function = internals.function_of(internals.grad_fn_of(running.returned))
@@ -275,7 +278,9 @@ class Functions:
             self._note_arguments(running)
         running.calls, running.frame, running.returned = [], None, None  # or its variables would live on
         changed = [
-            s for s, t in running.at_risk.items() if storages.version_moved(s, t) or storages.content_changed(s, t)
+            slot
+            for slot, tensor in running.at_risk.items()
+            if storages.version_moved(slot, tensor) or storages.content_changed(slot, tensor, running.info is None)
         ]
         info = running.info or self._learn(running)
         if info is not None:
@@ -304,7 +309,7 @@ class Functions:
         running.at_risk, running.saves, running.operators = {}, [], None
         self.ended[running.number - 1] = running
 
-    def _learn(self, running: _Running) -> FunctionInfo | None:
+    def _learn(self, running: RunningFunction) -> FunctionInfo | None:
         log = running.operators
         if log is None or running.node is None:
             self.recording.needs_check |= running.node is not None
@@ -322,7 +327,7 @@ class Functions:
         self.recording.learnt = True
         return info
 
-    def _reason_to_save(self, running: _Running, info: FunctionInfo | None) -> str | None:
+    def _reason_to_save(self, running: RunningFunction, info: FunctionInfo | None) -> str | None:
         name = f"the Function {running.function.__name__}" if running.function else "a custom autograd Function"
         if info is not None:
             self.recording.peers += [(group, False) for group in info.peers]
@@ -350,13 +355,13 @@ class Functions:
             node.traits.kind, site.compute_intensive = Kind.INTENSIVE, True
         node.kernel_settings.follow_torch()
 
-    def _note_attention(self, running: _Running) -> None:
+    def _note_attention(self, running: RunningFunction) -> None:
         kernel = running.function and functions.fused_attention(running.function)
         if kernel := kernel or (attention.FLEX if running.in_flex else None):
             self.recording.attention.add(kernel)
             self.recording.raw_attention = True
 
-    def _product(self, running: _Running, position: int, tensor: Tensor) -> int:
+    def _product(self, running: RunningFunction, position: int, tensor: Tensor) -> int:
         node, tape, nbytes = running.node, self.tape, tensor.untyped_storage().nbytes()
         if running.opaque is not None or node is None:
             value = self.storages.opaque_value(tensor, running.opaque or "")
@@ -374,7 +379,7 @@ class Functions:
             digests.take(value, tensor, node.inputs if node else (), whole, may_differ or digests[value].tolerance > 0)
         return value
 
-    def _find_only_result(self, running: _Running) -> None:
+    def _find_only_result(self, running: RunningFunction) -> None:
         """With no `grad_fn` to go by, its result is the one storage that it allocated and that has outlived it."""
         alive = {
             held: None for key in running.made or () if (held := key()) is not None and key not in self.storages.slots

@@ -99,11 +99,7 @@ class Outcome:
         step, operator = (
             (self.steps[0], self.operators[0]) if len(self.steps) == len(self.operators) == 1 else (None, None)
         )
-        plain = (
-            operator
-            and operator.returns_one
-            and not (operator.writes or operator.random or self.marks_values)
-        )
+        plain = operator and operator.returns_one and not (operator.writes or operator.random or self.marks_values)
         self.alone = (
             step.recipe if step and plain and step.recipe.needs_only_inputs() and not self.unexplained else None
         )

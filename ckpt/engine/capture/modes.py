@@ -12,7 +12,7 @@ import torch
 from ckpt.compat import distributed, internals
 from ckpt.engine.capture.calls import CallRecorder
 from ckpt.engine.capture.learning import CHEAP_OPERATORS
-from ckpt.engine.capture.routes import ROUTES, Route
+from ckpt.engine.capture.routes import GET_DATA, ROUTES, Route
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
 from ckpt.engine.graph.storage import tensors_in
@@ -22,7 +22,8 @@ from ckpt.engine.runtime.outer_modes import OwnMode
 _QUERY, _VIEW, _CALL, _VIEW_OR_CALL, _INSIDE = Route.QUERY, Route.VIEW, Route.CALL, Route.VIEW_OR_CALL, Route.INSIDE
 _is_compiling, _outside_function = torch.compiler.is_dynamo_compiling, internals.outside_function
 _count_modes, _count_function_modes = internals.count_modes, internals.count_function_modes
-_in_functorch = internals.in_functorch
+_in_functorch, _nodes_created = internals.in_functorch, internals.nodes_created
+_in_inference_mode, _PLAIN = torch.is_inference_mode_enabled, (torch.Tensor, torch.nn.Parameter)
 
 
 class Handler(Protocol):
@@ -44,6 +45,9 @@ class CallMode(torch.overrides.TorchFunctionMode):
         self.calls: CallRecorder | None = None  # while set, ordinary calls go straight to it
         self.only_cheap = False  # the others must be counted, since a rerun may skip them
         self.follows_views = self.looked_inside = False
+        # While a known custom Function runs: autograd's count of nodes, and the calls in it that tell nothing.
+        self.known_function = -1
+        self.ignored_inside: tuple[Route, ...] = ()
 
     @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,16 +58,25 @@ class CallMode(torch.overrides.TorchFunctionMode):
             if route is _QUERY or (route is _VIEW and not self.follows_views):
                 return func(*args, **kwargs) if kwargs else func(*args)
             if (calls := self.calls) and not (_count_modes() or _count_function_modes() or _in_functorch()):
-                why = None
                 try:
-                    if route is _CALL and (not self.only_cheap or func in CHEAP_OPERATORS):
-                        return calls.record_direct(func, args, kwargs)
-                    if route is _VIEW_OR_CALL and not self.follows_views:
-                        return calls.record_copy(func, args, kwargs)
+                    if route is _CALL:
+                        if not self.only_cheap or func in CHEAP_OPERATORS:
+                            return calls.record_direct(func, args, kwargs)
+                    elif (route is _VIEW or route is _VIEW_OR_CALL) and args and type(args[0]) in _PLAIN:
+                        if self.follows_views:
+                            calls.identify(args[0])
+                        if route is _VIEW_OR_CALL:
+                            return calls.record_copy(func, args, kwargs)
+                        return func(*args, **kwargs) if kwargs else func(*args)
                 except Unsupported as unsupported:
                     why = str(unsupported)
-                if why is not None:
+                else:
+                    why = None
+                if why is not None:  # outside the handler, whose traceback would hold the call's tensors
                     return self.handler.on_unsupported(why, func, args, kwargs or {})
+        elif _nodes_created() == self.known_function and route in self.ignored_inside:  # noqa: SIM102
+            if func != GET_DATA and not _in_inference_mode():
+                return func(*args, **kwargs) if kwargs else func(*args)
         if route is _INSIDE:
             return self.look_inside(func, args, kwargs or {})
         if route is _CALL:

@@ -6,7 +6,6 @@ look at the stack, so it is done only for operators that the partitioner might s
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +36,8 @@ class Namer:
         tape, value = self.tape, slot.value
         recipe: Any = outcome.alone
         if self.looks_closely:
-            return self.describe(outcome, [(tensor, slot, tensor.untyped_storage())])
+            self.describe(outcome, [(tensor, slot, tensor.untyped_storage())])
+            return
         if tape.weights.issuperset(inputs):
             tape.weights.add(value)
         if recipe.always_named or self.names(recipe.labels):
@@ -105,7 +105,7 @@ class Namer:
         digest = storages.digests.take(value, tensor, sources, product.comparable, unordered)
         if unordered and tensor.itemsize == 2 and any(info.unordered for info in outcome.operators):
             # A 16-bit scatter rounds at every addition, so no tolerance holds for all numbers of addends.
-            digest.tolerance, digest.expected = math.inf, None
+            digest.waive()
         if product.decides:  # it is saved, so what reads it gets the same bytes. A rerun must choose the same again.
             digest.comparable, digest.expected = True, digest.checksum
 

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from ckpt.compat import distributed, frames, internals
 from ckpt.engine.capture.calls import CallRecorder
-from ckpt.engine.capture.functions import Functions
+from ckpt.engine.capture.functions import Functions, RunningFunction
 from ckpt.engine.capture.learning import How
 from ckpt.engine.capture.modes import CallMode, OperatorMode
 from ckpt.engine.capture.recording import COMMUNICATES, Recording
@@ -29,6 +29,7 @@ from ckpt.integrations import deepspeed, transformer_engine
 
 _version = internals.counter_of
 _CALLS = Route.CALL, Route.VIEW_OR_CALL
+_HARMLESS = Route.QUERY, Route.VIEW, *_CALLS  # inside a custom Function
 DISTRIBUTED = "the layer has DTensors, or gathers weights inside itself"
 
 
@@ -106,7 +107,7 @@ class Recorder:
         elif torch.is_inference_mode_enabled():
             obstacle = "a part of the layer runs in inference mode"
         elif (running := functions.current(by_python=True)) is not None:
-            self._wait_for_function()
+            self._wait_for_function(running)
             if route is not Route.SET_DATA:
                 return functions.on_call(running, route, function, args, kwargs)
         if functions.ended and route is not Route.QUERY and route is not Route.CALL:
@@ -127,9 +128,13 @@ class Recorder:
             return self.on_unsupported(obstacle or f"the layer calls {name_of(function)}", function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _wait_for_function(self) -> None:
+    def _wait_for_function(self, running: RunningFunction) -> None:
         """Its end must be noticed, and its results identified before a view hides their `grad_fn`."""
-        self.call_mode.calls, self.call_mode.follows_views = None, True
+        mode = self.call_mode
+        mode.calls, mode.follows_views = None, True
+        if running.info is not None and running.made is None and not mode.only_cheap:
+            mode.known_function = self.functions.number
+            mode.ignored_inside = (*_HARMLESS, Route.POINTER) if running.read_only else _HARMLESS
 
     def _identify(self, arguments: Any) -> None:
         with internals.no_torch_function():
@@ -144,7 +149,7 @@ class Recorder:
             raise Unsupported("the layer runs under a torch function mode")
         answerable = route is Route.CALL and self.recording.intensive is not None
         if not (modes or self.depth or answerable):
-            return (self.calls.record if route is Route.CALL else self.calls.record_copy)(function, args, kwargs)
+            return (self.calls.record_direct if route is Route.CALL else self.calls.record_copy)(function, args, kwargs)
         invoke = internals.under_function_modes(modes, function)
         tag = tuple((type(mode), getattr(mode, "device", None)) for mode in modes) or None
         how = How(invoke, invoke, tag, False, self.watchers, None, self.call_mode.counts[function] if answerable else 0)
@@ -176,7 +181,7 @@ class Recorder:
         inference = torch.is_inference_mode_enabled()
         running = None if internals.outside_function() or inference else self.functions.current(by_python=False)
         if running is not None:
-            self._wait_for_function()
+            self._wait_for_function(running)
             return self.functions.on_operator(running, info, args, kwargs)
         if info.kind is Kind.VIEW:
             return info.call(*args, **kwargs)
@@ -274,7 +279,7 @@ class Recorder:
             handle.wrapping, tensor = Wrapping(tensor), local
         handle.tensor, handle.version = tensor, internals.version_of(tensor)
         if (running := self.functions.current(by_python=True, saving=True)) is not None:
-            self._wait_for_function()
+            self._wait_for_function(running)
             running.saves.append(handle)
             handle.by_function = True
         elif storage.is_plain(tensor):

@@ -155,7 +155,7 @@ class Recording:
         """
         storages, checked, version, residuals = self.storages, self.checked, internals.counter_of, self.tape.residuals
         looks_at_all = checked or storages.blank
-        activations, others = [], []
+        activations, others, weights = [], [], []
         for handle in self.handles():
             if (slot := handle.slot) is None:
                 if handle.group is None:
@@ -167,6 +167,8 @@ class Recording:
             elif slot.written:
                 others.append(handle)
                 self._look_at(slot, handle.tensor)
+            elif checked:
+                weights.append(handle)  # it may yet turn out that one was written to
             else:
                 handle.slot = None
         for tensor in outputs:
@@ -181,6 +183,11 @@ class Recording:
                     storages.overwritten(slot, residual.tensor, UNSEEN_WRITE)
                 elif slot is not None and slot.value == value:
                     storages.observe(slot, residual.tensor)
+        if checked:
+            storages.find_unseen_writes()
+            others += [handle for handle in weights if handle.slot.written]
+        for handle in weights:
+            handle.slot = handle.slot if handle.slot.written else None
         return activations, others
 
     def _look_at(self, slot: Slot, tensor: Tensor) -> None:

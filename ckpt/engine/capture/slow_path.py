@@ -14,7 +14,7 @@ from ckpt.engine.capture.learning import CallInfo, Outcome, TorchCall
 from ckpt.engine.capture.operator_log import OperatorLog
 from ckpt.engine.capture.recording import Intensive, Recording, Result
 from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, SUBCLASS, Fresh, Slot
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
 from ckpt.engine.graph.values import ARGUMENTS, SAVES
@@ -156,7 +156,7 @@ class SlowCall:
             if place not in outcome.unexplained:
                 slot.value, slot.version = storages.opaque_value(tensor, opaque), internals.version_of(tensor)
                 if storages.checked:
-                    storages.digests[slot.value].checksum = storage.checksum(tensor)
+                    storages.digests[slot.value].checksum = checksums.checksum(tensor)
         self._replace_written(fresh)
         self.recording.last_unsettled = len(self.recording.saves)
         return None

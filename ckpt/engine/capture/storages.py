@@ -7,6 +7,7 @@ that a call announces and those that only a version counter or a checksum gives 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 from weakref import ref
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ckpt.compat import internals
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.op_info import custom_kernels_may_differ
 from ckpt.engine.graph.sketch import tolerance_for
 from ckpt.engine.graph.storage import SMALL_BUFFER
@@ -63,7 +64,18 @@ class _WeightSlot(Slot):
 Fresh = tuple[Tensor, Slot, torch.UntypedStorage]
 
 
+class _Read(NamedTuple):
+    """One that a checked call compares with the value's checksum."""
+
+    slot: Slot
+    value: int
+    first_reader: int  # the length of the tape at that moment
+    tensor: ref[Tensor]
+    storage: ref[torch.UntypedStorage]
+
+
 class Storages:
+    compares_at_once = False  # on a GPU too, for a layer that is known to write with no operator
     opaque: str | None = None  # the first reason that any value had
     caught_write = False  # only a checksum showed it
     met_unseen_maker = False
@@ -74,6 +86,7 @@ class Storages:
     def __init__(self, tape: Tape, checked: bool, rerunnable: bool) -> None:
         self.layer, self.tape, self.digests = tape.layer, tape, Digests()
         self.checked = checked  # every value gets a checksum, which is compared at each read
+        self.comparisons: checksums.Comparisons[_Read] = checksums.Comparisons()
         self.rerunnable = rerunnable  # all that the layer was given is still to be had as it was
         # A dead reference equals no other, so a storage at a reused address is not mistaken for an earlier one.
         self.slots: dict[ref[torch.UntypedStorage], Slot] = {}
@@ -178,11 +191,11 @@ class Storages:
         if self.version_moved(slot, tensor):
             self.overwritten(slot, tensor, UNSEEN_WRITE)
         elif self.checked:
-            if self.content_changed(slot, tensor):
-                self.caught_write = True
-                self.overwritten(slot, tensor, UNSEEN_WRITE)
+            self._compare(slot, tensor)
+            if self.compares_at_once or tensor.is_cpu:
+                self.find_unseen_writes()
             if (digest := self.digests[slot.value]).checksum is None and not slot.parameter and slot.exposed is None:
-                digest.checksum = storage.checksum(tensor)
+                digest.checksum = checksums.checksum(tensor)
         return slot.value
 
     def watch(self, slot: Slot, tensor: Tensor) -> None:
@@ -196,15 +209,45 @@ class Storages:
             return (residual := self.residual_of(slot)) is not None and residual.was_written()
         return internals.version_of(tensor) > slot.version
 
-    def content_changed(self, slot: Slot, tensor: Tensor) -> bool:
-        checksum = self.digests[slot.value].checksum if self.checked else None
-        return checksum is not None and not storage.matches(tensor, checksum)
+    def content_changed(self, slot: Slot, tensor: Tensor, must_know: bool) -> bool:
+        """Unless the caller `must_know`, a change on a GPU is left for `find_unseen_writes` to find."""
+        if not self.checked or (expected := self.digests[slot.value].checksum) is None:
+            return False
+        if must_know or self.compares_at_once or tensor.is_cpu:
+            return not checksums.matches(tensor, expected)
+        self._compare(slot, tensor)
+        return False
+
+    def _compare(self, slot: Slot, tensor: Tensor) -> None:
+        if (expected := self.digests[slot.value].checksum) is not None:
+            read = _Read(slot, slot.value, len(self.tape.entries), ref(tensor), ref(tensor.untyped_storage()))
+            self.comparisons.add(tensor, expected, read)
+
+    def find_unseen_writes(self) -> None:
+        """Read the answers to the comparisons so far. On a GPU that is put off, as it makes the host wait.
+
+        The calls that have read a changed tensor since are on the tape with its old value, so they cannot be repeated.
+        """
+        tape = self.tape
+        for slot, value, first_reader, tensor_ref, storage_ref in self.comparisons.failed():
+            self.caught_write = True
+            for product in range(first_reader, len(tape.entries)):
+                if (node := tape.maker_of(product)) is not None and node >= first_reader:
+                    self.digests[product].waive()  # nothing is known of the kernel that wrote
+                    if value in tape.inputs_of(node):
+                        tape.forget_maker(product)
+                        tape.opaque[product], self.opaque = UNSEEN_WRITE, self.opaque or UNSEEN_WRITE
+            if slot.value == value and (held := storage_ref()) is not None:
+                tensor = tensor_ref()
+                self.overwritten(slot, storage.bytes_in(held) if tensor is None else tensor, UNSEEN_WRITE)
 
     def before_write(self, slot: Slot, tensor: Tensor, needs_old: bool) -> bool:
         """Copy whatever still needs the content that is about to be overwritten.
 
         True if a value that was to be saved is given up instead, since saving what is written over it will do.
         """
+        if self.checked and slot.value in self.tape.residuals:  # or a copy might be taken of what was spoiled
+            self.find_unseen_writes()
         value, tape = slot.value, self.tape
         if slot.external:
             copy_for_earlier_forwards(tensor.untyped_storage())

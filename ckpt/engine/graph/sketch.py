@@ -9,12 +9,14 @@ sums. Two sketches lie about as far apart as their tensors do, so rounding passe
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.engine.graph import storage
 
 _SUMS = 127  # a prime, so that they do not line up with a tensor's rows; with the norm they fill one 512-byte block
 # TF32 keeps 10 bits of a float32, so after a matmul one changed bit can have grown to about a thousandth.
@@ -26,16 +28,16 @@ class Sketch(NamedTuple):
     dtype: torch.dtype  # as which the storage was read
     tolerance: float  # as a share of the norm
 
-    def is_near(self, row: Tensor) -> bool:
-        """A tensor that held an infinity, as masked scores do, passes whatever it holds now."""
-        with internals.kernels_only():
-            then, now = (numbers.cpu().double() for numbers in (self.numbers, _fold(row)))
-            if not then.isfinite().all():
-                return True
-            # In a tensor of one sign the sums lie far above its norm. An error of one sign grows with them. Any other
-            # would be lost beside them, so they are compared a second time without their mean.
-            pairs = (now, then), (_centred(now), _centred(then))
-            return all((found - first).norm() <= self.tolerance * first.norm() for found, first in pairs)
+
+def is_near(then: Tensor, now: Tensor, tolerance: float) -> bool:
+    """Of two sketches' numbers, on the host. A tensor that held an infinity, as masked scores do, always passes."""
+    then, now = then.double(), now.double()
+    if not then.isfinite().all():
+        return True
+    # In a tensor of one sign the sums lie far above its norm. An error of one sign grows with them. Any other would be
+    # lost beside them, so they are compared a second time without their mean.
+    pairs = (now, then), (_centred(now), _centred(then))
+    return all((found - first).norm() <= tolerance * first.norm() for found, first in pairs)
 
 
 def tolerance_for(dtype: torch.dtype) -> float:
@@ -43,13 +45,11 @@ def tolerance_for(dtype: torch.dtype) -> float:
     return max(LEAST_TOLERANCE, torch.finfo(dtype).eps ** 0.5 if dtype.is_floating_point else 0)
 
 
-def can_sketch(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
-
-
-def sketch_of(row: Tensor, tolerance: float) -> Sketch:
-    with internals.kernels_only():
-        return Sketch(_fold(row), row.dtype, tolerance)
+def sketch(tensor: Tensor, tolerance: float) -> Sketch | None:
+    """Of its whole storage. None where nearness means nothing, as for indices, or where there is no data."""
+    if math.isinf(tolerance) or not (tensor.is_floating_point() and tensor.itemsize > 1 and internals.has_data(tensor)):
+        return None
+    return Sketch(fold(tensor, tensor.dtype), tensor.dtype, tolerance)
 
 
 def _centred(numbers: Tensor) -> Tensor:
@@ -57,9 +57,11 @@ def _centred(numbers: Tensor) -> Tensor:
     return torch.cat([sums - sums.mean(), norm])
 
 
-def _fold(row: Tensor) -> Tensor:
-    rest = len(row) % _SUMS
-    sums = row[rest:].view(-1, _SUMS).sum(0, dtype=torch.float32)
-    sums[:rest] += row[:rest]
-    norm = torch.linalg.vector_norm(row, dtype=torch.promote_types(row.dtype, torch.float32))
-    return torch.cat([sums, norm.float()[None]])
+def fold(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    with internals.kernels_only():
+        row = storage.whole(tensor, dtype)
+        rest = len(row) % _SUMS
+        sums = row[rest:].view(-1, _SUMS).sum(0, dtype=torch.float32)
+        sums[:rest].add_(row[:rest])
+        norm = torch.linalg.vector_norm(row, 2, 0, keepdim=True, dtype=torch.promote_types(dtype, torch.float32))
+        return torch.cat([sums, norm.float()])

@@ -1,11 +1,8 @@
-"""Tensors seen as views of storages: describing a view, making it again, and copying or summing what lies behind it."""
+"""Tensors seen as views of storages: describing a view, making it again, and copying what lies behind it."""
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-import math
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,17 +10,13 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph.sketch import Sketch, can_sketch, sketch_of
 
 # dtype, size, stride, offset, and the lazy conjugate and negative bits
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
-Checksum = Tensor | int  # left on the device until it is compared
 
 # Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
 SMALL_BUFFER = 256 * 1024
 _STRIDED = torch.strided
-_ROW = 1021  # a prime, so that rows of a checksum do not line up with rows of a tensor
-_CRC_LIMIT = 256 * 1024  # above this, a dozen tensor operators beat one pass of zlib
 with internals.outside_modes(), torch.inference_mode(False):  # the program may first use ckpt under either
     _NOTHING = {torch.device("cpu"): torch.empty(0, device="cpu")}
 
@@ -44,7 +37,7 @@ def owner_of(tensor: Tensor) -> Tensor:
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(owner_of(tensor), torch.nn.Parameter)
+    return type(owner := owner_of(tensor)) is not Tensor and isinstance(owner, torch.nn.Parameter)
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -105,55 +98,14 @@ def hollow(alias: Tensor) -> Tensor:
     return alias
 
 
-def checksum(tensor: Tensor) -> Checksum | None:
-    """A number that changes when any byte of the storage changes or moves. None if it holds no data."""
-    held = tensor.untyped_storage()
-    kind, nbytes = held.device.type, held.nbytes()
-    if kind == "meta" or isinstance(tensor, internals.Dataless):
-        return None
-    if kind == "cpu" and nbytes <= _CRC_LIMIT:
-        return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))
-    with internals.kernels_only():
-        data = whole(tensor)
-        words = whole(tensor, torch.int64) if data.data_ptr() % 8 == 0 else data[:0].long()
-        body = words[: len(words) - len(words) % _ROW].view(-1, _ROW)
-        sums = torch.cat([body.sum(0), body.sum(1), words[body.numel() :], data[8 * len(words) :].long()])
-        # Sums wrap, so a change in a word's top bit would cancel in pairs. Folding brings it down first.
-        sums ^= sums >> 31
-        return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
-
-
-def sketch(tensor: Tensor, tolerance: float) -> Sketch | None:
-    """Of its whole storage. None where nearness means nothing, as for indices, or where there is no data."""
-    if math.isinf(tolerance) or not (can_sketch(tensor.dtype) and internals.has_data(tensor)):
-        return None
-    with internals.kernels_only():
-        return sketch_of(whole(tensor, tensor.dtype), tolerance)
-
-
-def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
-    """A bound for storages of these sizes. Taking a checksum needs a few rows of sums. It then stays."""
-    summed = [size for size in sizes if on_cuda or size > _CRC_LIMIT]
-    rows = 4 * (max(summed) // _ROW + 16 * _ROW) if summed else 0
-    if on_cuda and max(sizes, default=0) > 1 << 20:  # a long sum down the columns takes a buffer for partial sums
-        rows += min(max(summed) // 4, 5 << 20) + max(summed) // 64
-    return rows + 4 * len(summed) * (512 if on_cuda else 8)
-
-
-def matches(tensor: Tensor, expected: Checksum | Sketch) -> bool:
-    if isinstance(expected, Sketch):
-        with internals.kernels_only():
-            return expected.is_near(whole(tensor, expected.dtype))
-    found = checksum(tensor)
-    return found is None or int(found) == int(expected)
-
-
 def same_bits(one: Tensor, other: Tensor) -> bool:
     """True for tensors with no data."""
     if not internals.has_data(one):
         return True
-    rows = (tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8) for tensor in (one, other))
-    return torch.equal(*rows)
+    first, second = (tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8) for tensor in (one, other))
+    if first.is_cpu or first.shape != second.shape:
+        return torch.equal(first, second)
+    return not (first != second).any()  # the same, but it also holds on a device that reads zeros for everything
 
 
 def tensors_in(item: Any) -> list[Tensor]:

@@ -18,9 +18,9 @@ from ckpt.compat import distributed, frames, internals
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Slot, Storages
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.op_info import OpInfo
-from ckpt.engine.graph.sketch import Sketch, tolerance_for
+from ckpt.engine.graph.sketch import Sketch, sketch, tolerance_for
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Traits
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.parallel.evicted import WeightView
@@ -61,7 +61,7 @@ class LayerNode(TapeNode):
         self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
         self.function_modes = internals.function_modes()
         self.kernel_settings = Settings(EVERY_SWITCH)
-        self.expected: dict[int, storage.Checksum | Sketch] = {}  # of a checked call's outputs
+        self.expected: dict[int, checksums.Checksum | Sketch] = {}  # of a checked call's outputs
         self.rewinds: list[tuple[Tensor, int]] = []  # overwritten buffers, each with its content on entry
         self.outputs: list[weakref.ref[EarlierOutput]] = []  # they last only if a later layer is recomputed from them
         self.skipped: dict[tuple[Any, int], Skipped] = {}
@@ -134,7 +134,7 @@ class LayerNode(TapeNode):
             if slot is not None and tensor.nbytes == storages.tape.sizes[slot.value]:
                 tolerance = storages.digests[slot.value].tolerance
                 tolerance = tolerance and max(tolerance, tolerance_for(tensor.dtype))
-                expected = storage.sketch(tensor, tolerance) if tolerance else storage.checksum(tensor)
+                expected = sketch(tensor, tolerance) if tolerance else checksums.checksum(tensor)
                 if expected is not None:
                     self.expected[position] = expected
 
@@ -241,7 +241,7 @@ class LayerNode(TapeNode):
         finally:
             saves.clear()  # the rerun's own autograd graph holds `pack`, and these hold that graph
         for position, expected in self.expected.items() if stop_after is None else ():
-            if not (position < len(outputs) and storage.matches(outputs[position], expected)):
+            if not (position < len(outputs) and checksums.matches(outputs[position], expected)):
                 raise self.mismatch(layer, "", "another output")
         products.update((position, tensor.detach()) for position, tensor in enumerate(outputs))
         return products if server is None else products | server.products

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from torch import Tensor
 
-from ckpt.engine.graph import storage
-from ckpt.engine.graph.sketch import Sketch, tolerance_for
-from ckpt.engine.graph.storage import Checksum
+from ckpt.engine.graph import checksums
+from ckpt.engine.graph.checksums import Checksum
+from ckpt.engine.graph.sketch import Sketch, sketch, tolerance_for
 
 
 class Digest:
@@ -18,6 +19,10 @@ class Digest:
     tolerance = 0.0  # above zero if a kernel that adds in no fixed order may have had a part in it
     checksum: Checksum | None = None  # shows a write while its layer runs
     expected: Checksum | Sketch | None = None  # what a recomputed tensor is compared with
+
+    def waive(self) -> None:
+        """A recomputed tensor may differ from it by any amount."""
+        self.tolerance, self.expected = math.inf, None
 
     def for_next_layer(self) -> Digest:
         other = Digest()
@@ -38,7 +43,7 @@ class Digests(dict[int, Digest]):
         digest.tolerance = max((source.tolerance for source in before), default=0.0)
         if digest.tolerance or unordered:
             digest.tolerance = max(digest.tolerance, tolerance_for(tensor.dtype))
-        digest.checksum = storage.checksum(tensor)
+        digest.checksum = checksums.checksum(tensor)
         if digest.comparable:
-            digest.expected = storage.sketch(tensor, digest.tolerance) if digest.tolerance else digest.checksum
+            digest.expected = sketch(tensor, digest.tolerance) if digest.tolerance else digest.checksum
         return digest

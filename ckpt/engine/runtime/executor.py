@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import storage
+from ckpt.engine.graph.checksums import Comparisons
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.runtime import outer_modes
 from ckpt.engine.runtime.pending_residuals import publish
@@ -37,7 +38,19 @@ class Executor:
         """Threads and streams do not share one, since nothing orders their work. A CPU is given as None."""
         self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
         self.stream = device and torch.cuda.current_stream(device)
+        self.comparisons: Comparisons[RecomputeError] = Comparisons()  # of a checked call's tensors with the first ones
         self.clear()
+
+    def finish(self) -> None:
+        """At the end of the backward, so that a GPU is waited for only once."""
+        self.clear()
+        if self.comparisons.count:
+            with torch.cuda.stream(self.stream), internals.outside_modes():
+                self.raise_if_different()
+
+    def raise_if_different(self) -> None:
+        if errors := self.comparisons.failed():
+            raise errors.pop(0)
 
     def clear(self) -> None:
         self.group: object = None
@@ -241,8 +254,10 @@ class Replay:
                 raise self._mismatch(node, "fewer tensors")
             if (layout := tape.layouts.get(value)) and not storage.is_equivalent(storage.layout_of(tensor), layout):
                 raise self._mismatch(node, f"another shape or layout ({list(tensor.shape)} for {list(layout[1])})")
-            if (expected := tape.expected.get(value)) is not None and not storage.matches(tensor, expected):
-                raise self._mismatch(node, "other values")
+            if (expected := tape.expected.get(value)) is not None and (executor := self.executor()) is not None:
+                executor.comparisons.add(tensor, expected, self._mismatch(node, "other values"))
+                if tensor.is_cpu or executor.backward < 0:
+                    executor.raise_if_different()
 
     def _mismatch(self, node: int, difference: str) -> RecomputeError:
         site = self.tape.sites.get(node)
@@ -283,5 +298,5 @@ def executor_for(device: torch.device | None) -> Executor:
     executor = _EXECUTORS.get(key)
     if executor is None:
         executor = _EXECUTORS[key] = Executor(device)
-        internals.after_backward(executor.clear)
+        internals.after_backward(executor.finish)
     return executor

@@ -16,10 +16,10 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.graph.values import ARGUMENTS, Traits
 from ckpt.engine.runtime.call_node import run_with_autograd
+from ckpt.engine.runtime.flat_arguments import snapshot_of
 from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
-from ckpt.engine.runtime.snapshot import Snapshot
 from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.errors import RecomputeError
 from ckpt.integrations.transformer_engine import Fp8State
@@ -59,9 +59,9 @@ class FunctionNode(TapeNode):
         self.traits = Traits(label=function.__name__, settings=call_settings())
         self.inputs: list[int] = []
         self.function = function
-        self.snapshot = Snapshot(None, (args, kwargs), StandIn, StandIn)
+        self.snapshot = snapshot_of(args, kwargs)
         self.kernel_settings = Settings(EVERY_SWITCH)
-        self.function_modes = internals.function_modes()
+        self.function_modes = internals.function_modes() if internals.count_function_modes() else []
 
     def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
         contents = dict(zip(self.inputs, tensors, strict=True))

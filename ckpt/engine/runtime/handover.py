@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums, storage
 from ckpt.engine.parallel.units import Unit
 from ckpt.engine.parallel.wrappers import counter_of, local_of
 from ckpt.engine.runtime.checks import Digest
@@ -30,13 +30,7 @@ class Output:
         self.source, self.digest, self.ref_to_group = source, digest, weakref.ref(group)
         self.saved = [weakref.ref(item) for item in saved]
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
-        self.checksum = _checksum(tensor) if compare or tensor.is_cpu else None
-
-
-def _checksum(tensor: Tensor) -> int | None:
-    """A number and not a tensor, since the last group of a stack holds it until the backward."""
-    checksum = storage.checksum(tensor)
-    return None if checksum is None else int(checksum)
+        self.checksum = checksums.checksum(tensor) if compare or tensor.is_cpu else None
 
 
 class Handover:
@@ -65,5 +59,5 @@ class Handover:
     def _is_untouched(self, output: Output, tensor: Tensor) -> bool:
         if any(internals.version_of(counter) != version for counter, version in output.guards):
             return False
-        self.unseen_write = output.checksum is not None and _checksum(tensor) != output.checksum
+        self.unseen_write = output.checksum is not None and not checksums.matches(tensor, output.checksum)
         return not self.unseen_write

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,6 +21,8 @@ _ATTEMPTS = 5
 def default_generator(device: torch.device) -> torch.Generator | None:
     if device.type in ("cpu", "meta"):
         return torch.default_generator
+    if device.type == "cuda" and device.index is not None and torch.cuda.is_initialized():
+        return torch.cuda.default_generators[device.index]
     module = torch.get_device_module(device)
     if not hasattr(module, "default_generators"):
         return None
@@ -45,6 +48,21 @@ class _Position:
 
     def get_state(self) -> torch.Tensor:
         return self.state
+
+
+def _set_seed_and_offset(generator: torch.Generator, state: tuple[int, int]) -> None:
+    if generator.initial_seed() != state[0]:
+        generator.manual_seed(state[0])
+    generator.set_offset(state[1])
+
+
+# How to read, set and compare a generator's state. That of CUDA's is two numbers, which are quicker than a tensor.
+_BY_STATE: Any = operator.methodcaller("get_state"), torch.Generator.set_state, internals.same_state
+_BY_OFFSET: Any = (
+    lambda each: (each.initial_seed(), each.get_offset()),
+    _set_seed_and_offset,
+    operator.eq,
+)
 
 
 class Draw:
@@ -91,20 +109,21 @@ class Draw:
             if self.place is not None:
                 return self._using(self.before.clone_state(), function, args, kwargs)
             with _SHARED_GENERATOR:
-                start, end = self.before.get_state(), self.after.get_state()
-                if internals.same_state(start, end):
+                by_offset = self.copy is not _Position and self.generator.device.type == "cuda" and not is_capturing()
+                read, write, same = _BY_OFFSET if by_offset else _BY_STATE
+                start, end = read(self.before), read(self.after)
+                if same(start, end):
                     return function(*args, **kwargs)
-                now = self.generator.get_state()
+                now = read(self.generator)
                 try:
                     for _ in range(_ATTEMPTS):
-                        self.generator.set_state(start)
+                        write(self.generator, start)
                         result = function(*args, **kwargs)
-                        reached = self.generator.get_state()
                         # If it has not moved, it was another thread that drew during the forward.
-                        if internals.same_state(reached, end) or internals.same_state(reached, start):
+                        if same(reached := read(self.generator), end) or same(reached, start):
                             return result
                 finally:
-                    self.generator.set_state(now)
+                    write(self.generator, now)
         raise RecomputeError(
             f"{site} cannot draw the same random numbers again, because another thread used the default generator "
             "at the same moment. Give that thread a torch.Generator of its own."

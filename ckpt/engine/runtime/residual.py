@@ -12,7 +12,7 @@ from weakref import ref
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.graph import storage
+from ckpt.engine.graph import checksums, storage
 from ckpt.engine.parallel.units import Unit
 from ckpt.errors import RecomputeError
 
@@ -32,8 +32,8 @@ class Residual:
     stepped = False  # by an optimizer, whose fused kernels move no version counter
     unit: Unit | None = None  # refills the storage, if sharding empties it
     made_on: Any = None  # the stream, if a backward recomputed it; autograd knows nothing of that order
-    checksum: storage.Checksum | None = None
-    packed: tuple[Any, Callable[[Any], Tensor], storage.Layout, storage.Checksum | None] | None = None
+    checksum: checksums.Checksum | None = None
+    packed: tuple[Any, Callable[[Any], Tensor], storage.Layout, checksums.Checksum | None] | None = None
     # One storage can have several version counters: parameters that lie in a flat buffer each have their own.
     other_guards: Sequence[tuple[Tensor, int]] = ()
     listed_in: Listing
@@ -62,7 +62,7 @@ class Residual:
     def pack(self, hooks: SavedTensorHooks, checked: bool) -> None:
         if self.packed is None and self.nbytes % self.tensor.dtype.itemsize == 0:
             row, layout = storage.whole(self.tensor, self.tensor.dtype).detach(), storage.layout_of(self.tensor)
-            self.packed = hooks[0](row), hooks[1], layout, storage.checksum(row) if checked else None
+            self.packed = hooks[0](row), hooks[1], layout, checksums.checksum(row) if checked else None
             self.other_guards = [(storage.hollow(tensor), version) for tensor, version in self.other_guards]
             self.tensor = storage.hollow(self.tensor.detach())
             self.held, self.nbytes, self.checksum = self.tensor.untyped_storage(), 0, None
@@ -88,7 +88,7 @@ class Residual:
             return False
         if self.held.nbytes() < self.nbytes:
             return self.unit is not None and not self.unit.is_gathered
-        return self.checksum is None or storage.matches(self.tensor, self.checksum)
+        return self.checksum is None or checksums.matches(self.tensor, self.checksum)
 
     def is_freed(self) -> bool:
         """By sharding that the engine cannot undo."""
@@ -102,7 +102,7 @@ class Residual:
         packed, unpack, layout, expected = self.packed
         row = unpack(packed).contiguous()
         row = row.clone() if row.storage_offset() else row
-        if row.dtype is not layout[0] or (expected is not None and not storage.matches(row, expected)):
+        if row.dtype is not layout[0] or (expected is not None and not checksums.matches(row, expected)):
             raise RecomputeError(
                 f"{self.layer}: a tensor of shape {list(layout[1])} came back changed from the saved-tensor hooks "
                 "around this layer, or from the other ranks, so recomputing from it would give other gradients. "

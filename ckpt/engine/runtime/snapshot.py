@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from ckpt.compat import internals, nn_modules
 from ckpt.integrations import deepspeed
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
 _COPIED = (tuple, *_CONTAINERS)
@@ -35,7 +35,7 @@ _DDP, _HEAP_TYPE = nn.parallel.DistributedDataParallel, 1 << 9
 # Objects further down, and larger containers, are shared with the program as they are.
 _MAX_OBJECT_DEPTH = 4
 _MAX_LENGTH = 10_000
-_NEEDS_COPY = collections.defaultdict(lambda: True, dict.fromkeys(_ATOMS, False))
+_NEEDS_COPY = collections.defaultdict(lambda: True, dict.fromkeys(ATOMS, False))
 
 
 class _Copier:
@@ -51,7 +51,7 @@ class _Copier:
 
     def copy(self, item: Any, depth: int = 0) -> Any:
         kind: Any = type(item)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return item
         if (done := self.done.get(id(item))) is not None:
             return done
@@ -132,7 +132,25 @@ def _is_plain_data(kind: type) -> bool:
 def _names_to_copy(names: tuple[str, ...], kinds: tuple[type, ...]) -> list[str]:
     """Of a module's attributes, apart from the containers that every module has."""
     pairs = zip(names, kinds, strict=True)
-    return [name for name, kind in pairs if kind not in _ATOMS and name not in nn_modules.MODULE_CONTAINERS]
+    return [name for name, kind in pairs if kind not in ATOMS and name not in nn_modules.MODULE_CONTAINERS]
+
+
+def attributes_of(weights: list[nn.Parameter]) -> list[tuple[nn.Parameter, dict[str, Any]]]:
+    """Some state lives on a weight: bitsandbytes moves an 8-bit weight's scales to its module at the first call."""
+    return [(weight, vars(weight).copy()) for weight in weights if not deepspeed.is_sharded(weight)]
+
+
+@contextlib.contextmanager
+def attributes_swapped(swaps: list[tuple[Any, dict[str, Any]]]) -> Iterator[None]:
+    """Each object has that `__dict__` for a while."""
+    before = [(owner, vars(owner)) for owner, _ in swaps]
+    try:
+        for owner, attributes in swaps:
+            object.__setattr__(owner, "__dict__", attributes)
+        yield
+    finally:
+        for owner, attributes in before:
+            object.__setattr__(owner, "__dict__", attributes)
 
 
 class Snapshot:
@@ -162,8 +180,7 @@ class Snapshot:
             if not isinstance(module, _DDP):
                 self.attributes.append((module, then, names))
                 self.empty += itertools.filterfalse(None, containers)
-        # Some state lives on a weight: bitsandbytes moves an 8-bit weight's scales to its module at the first call.
-        self.weights = [(weight, vars(weight).copy()) for weight in copier.weights if not deepspeed.is_sharded(weight)]
+        self.weights = attributes_of(copier.weights)
         self.tokens, self.stateful, self.shared = copier.leaves, copier.stateful, copier.shared
 
     @contextlib.contextmanager
@@ -171,22 +188,19 @@ class Snapshot:
         """Give modules and weights their attributes of that moment for a while. Yields a fresh copy of `extra`."""
         copier = _Copier(thaw, self.token)
         extra = copier.copy(self.extra)
-        swaps: list[tuple[Any, Any, Any]] = [(weight, vars(weight), then.copy()) for weight, then in self.weights]
+        swaps: list[tuple[Any, dict[str, Any]]] = [(weight, then.copy()) for weight, then in self.weights]
         filled = {id(container) for container in filter(None, self.empty)}
         for module, then, names in self.attributes:
-            swaps.append((module, vars(module), again := then.copy()))
+            swaps.append((module, again := then.copy()))
             for name in names:
                 again[name] = copier.copy(then[name])
             for name in nn_modules.MODULE_CONTAINERS if filled else ():
                 if id(then.get(name)) in filled:
                     again[name] = type(then[name])()
         try:
-            for owner, _, again in swaps:
-                object.__setattr__(owner, "__dict__", again)
-            yield extra
+            with attributes_swapped(swaps):
+                yield extra
         finally:
-            for owner, now, _ in swaps:
-                object.__setattr__(owner, "__dict__", now)
             for container in filter(None, self.empty):
                 if id(container) not in filled:
                     container.clear()

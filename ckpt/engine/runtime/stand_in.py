@@ -32,16 +32,17 @@ class StandIn:
         self.leaf = tensor.grad_fn is None
         self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        local = local_of(tensor)
+        local = tensor if type(tensor) is Tensor else local_of(tensor)
+        self.is_parameter = self.leaf and type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
         self.layout = storage.layout_of(local) if storage.is_plain(local) else None
         if local is not tensor:
             self.wrapping = Wrapping(tensor)
-        elif self.layout is not None and isinstance(tensor, nn.Parameter):
+        elif self.layout is not None and self.is_parameter:
             self.data = tensor.data
 
     def bind(self, value: int) -> None:
         self.value = value
-        if not isinstance(self.tensor, nn.Parameter):
+        if not self.is_parameter:
             self.tensor = None
 
     def leave_to_hooks(self) -> None:
@@ -66,7 +67,7 @@ class StandIn:
             )
         if self.leaf and tensor is self.original() and tensor.requires_grad == self.requires_grad:
             return tensor
-        if isinstance(self.tensor, nn.Parameter):
+        if self.is_parameter and self.tensor is not None:
             return nn.Parameter(tensor.detach(), self.requires_grad)
         return requiring_grad(tensor, self.overwritten and not self.leaf) if self.requires_grad else tensor.detach()
 

@@ -23,8 +23,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import ref
 
+from ckpt.engine.graph.checksums import Checksum
 from ckpt.engine.graph.sketch import Sketch
-from ckpt.engine.graph.storage import Checksum, Layout
+from ckpt.engine.graph.storage import Layout
 from ckpt.engine.graph.values import Site
 from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.residual import Listing, Residual

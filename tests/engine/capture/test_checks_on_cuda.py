@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import ckpt
-from ckpt.engine.graph import storage
-from ckpt.engine.graph.sketch import Sketch, tolerance_for
+from ckpt.engine.graph import checksums
+from ckpt.engine.graph.sketch import sketch as sketch_of
+from ckpt.engine.graph.sketch import tolerance_for
 from tests import toys
 from tests.toys import Layer, Net
 
@@ -111,7 +112,7 @@ def test_what_a_16_bit_scatter_reaches_is_not_compared():
 
     def sketches_compared(dtype):
         model = ckpt.apply(Net(Pools).to("cuda", dtype), "full", engine="replay")
-        with mock.patch.object(Sketch, "is_near", autospec=True, side_effect=Sketch.is_near) as compared:
+        with mock.patch.object(checksums, "fold", side_effect=checksums.fold) as compared:
             step_with_a_change(model, dtype, lambda: None)
         return compared.call_count
 
@@ -232,14 +233,14 @@ def test_deepspeeds_tracker_is_rewound():
 def test_a_sketch_tells_rounding_from_another_tensor(dtype, length, device):
     exact = torch.randn(length, device=device)
     tensor, last_bit = exact.to(dtype), torch.finfo(dtype).eps
-    sketch = storage.sketch(tensor, tolerance_for(dtype))
-    assert storage.matches((exact * (1 + last_bit * torch.randn_like(exact))).to(dtype), sketch)
+    sketch = sketch_of(tensor, tolerance_for(dtype))
+    assert checksums.matches((exact * (1 + last_bit * torch.randn_like(exact))).to(dtype), sketch)
     for other in (tensor.roll(1), 1.2 * tensor, F.dropout(tensor, 0.1), tensor * torch.nan):
-        assert not storage.matches(other, sketch)
+        assert not checksums.matches(other, sketch)
 
 
 def test_a_sketch_tells_apart_two_tensors_of_one_sign_with_one_mean(device):
     h = torch.randn(2**16, device=device)
-    sketch = storage.sketch(h.sigmoid().bfloat16(), tolerance_for(torch.bfloat16))
-    assert storage.matches((h.sigmoid() * (1 + 2**-7)).bfloat16(), sketch)
-    assert not storage.matches((-h).sigmoid().bfloat16(), sketch)
+    sketch = sketch_of(h.sigmoid().bfloat16(), tolerance_for(torch.bfloat16))
+    assert checksums.matches((h.sigmoid() * (1 + 2**-7)).bfloat16(), sketch)
+    assert not checksums.matches((-h).sigmoid().bfloat16(), sketch)

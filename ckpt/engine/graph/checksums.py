@@ -1,0 +1,103 @@
+"""Checksums of storages, and comparing tensors with them without making the host wait for each answer."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import math
+import zlib
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ckpt.compat import internals
+from ckpt.engine.graph.sketch import Sketch, fold, is_near
+
+Checksum = Tensor | int  # a number on a CPU, and elsewhere a short row that stays on the device
+_T = TypeVar("_T")
+
+_COLUMNS = 29  # a prime, so that they do not line up with a tensor's rows; twice as many sums fit one 512-byte block
+_CRC_LIMIT = 256 * 1024  # above this, torch's sum beats one pass of zlib
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+def checksum(tensor: Tensor) -> Checksum | None:
+    """It changes when a byte of the storage changes or moves, and takes one kernel. None if there is no data."""
+    held = tensor.untyped_storage()
+    kind, nbytes = held.device.type, held.nbytes()
+    if kind == "meta" or isinstance(tensor, internals.Dataless):
+        return None
+    if not nbytes or (kind == "cpu" and nbytes <= _CRC_LIMIT):
+        return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))
+    width = math.gcd(8, nbytes, held.data_ptr())
+    words, dtype = nbytes // width, _WORDS[width]
+    rows = max(words // _COLUMNS, 1)
+    if tensor.itemsize >= width:  # a sign is then a word's top bit, and an even number of changed ones would cancel
+        rows -= 1 - rows % 2
+    with internals.kernels_only():  # the rows overlap by as many words as would be left over
+        table = tensor.new_empty(0, dtype=dtype).set_(held, 0, (rows, words - (rows - 1) * _COLUMNS), (_COLUMNS, 1))
+        sums = table.sum(0, dtype=dtype).long()
+        return hash(tuple(sums.tolist())) if kind == "cpu" else sums
+
+
+def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
+    """A bound on what a checked call takes for storages of these sizes: a few blocks each, and one sum's scratch."""
+    if not on_cuda:
+        return 64 * 1024 * any(size > _CRC_LIMIT for size in sizes)
+    largest = max(sizes, default=0)
+    return 6 * 512 * len(sizes) + (min(largest // 4, 5 << 20) + largest // 64 if largest > 64 * 1024 else 0)
+
+
+class Comparisons(Generic[_T]):
+    """Each is started on the device, and has something that names it. One wait then gives all the answers."""
+
+    def __init__(self) -> None:
+        self.failures: list[tuple[int, _T]] = []  # on a CPU they are known at once
+        self.started: dict[torch.device, list[tuple[int, _T, Tensor, Tensor | Sketch]]] = collections.defaultdict(list)
+        self.count = 0
+
+    def add(self, tensor: Tensor, expected: Checksum | Sketch, about: _T) -> None:
+        found = fold(tensor, expected.dtype) if isinstance(expected, Sketch) else checksum(tensor)
+        self.count += 1
+        if isinstance(found, Tensor) and not isinstance(expected, int) and found.shape == _numbers(expected).shape:
+            self.started[found.device].append((self.count, about, found, expected))
+        elif found is not None and not (isinstance(found, int) and isinstance(expected, int) and found == expected):
+            self.failures.append((self.count, about))
+
+    def failed(self) -> list[_T]:
+        """Those that were added since the last call and found a difference, in their order."""
+        failures, self.failures = self.failures, []
+        while self.started:
+            _, started = self.started.popitem()
+            with internals.kernels_only():
+                rows = _on_host([row for _, _, found, expected in started for row in (found, _numbers(expected))])
+                for (count, about, _, expected), now, then in zip(started, rows[::2], rows[1::2], strict=True):
+                    if now != then and not (isinstance(expected, Sketch) and _is_near(then, now, expected.tolerance)):
+                        failures.append((count, about))
+        return [about for _, about in sorted(failures, key=lambda failure: failure[0])]
+
+
+def matches(tensor: Tensor, expected: Checksum | Sketch) -> bool:
+    """It waits for the device."""
+    comparisons = Comparisons[None]()
+    comparisons.add(tensor, expected, None)
+    return not comparisons.failed()
+
+
+def _numbers(expected: Tensor | Sketch) -> Tensor:
+    return expected.numbers if isinstance(expected, Sketch) else expected
+
+
+def _on_host(rows: list[Tensor]) -> list[bytes]:
+    joined = torch.cat([row if row.dtype is torch.int64 else row.view(torch.int64) for row in rows]).cpu()
+    found, start = [], joined.data_ptr()
+    for row in rows:
+        found.append(ctypes.string_at(start, row.nbytes))
+        start += row.nbytes
+    return found
+
+
+def _is_near(then: bytes, now: bytes, tolerance: float) -> bool:
+    rows = (torch.frombuffer(bytearray(numbers), dtype=torch.float32) for numbers in (then, now))
+    return is_near(*rows, tolerance=tolerance)
