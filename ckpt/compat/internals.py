@@ -232,11 +232,6 @@ def under_function_modes(modes: Sequence[Any], function: Callable[..., Any]) -> 
     return call if modes else function
 
 
-def simulation_among(modes: Iterable[Any]) -> Any:
-    """The function mode of `ckpt.simulation`, or None."""
-    return next((mode for mode in modes if hasattr(mode, "replaces_kernels")), None)
-
-
 def is_repeatable(mode: Any) -> bool:
     """Whether a function mode does the same to a call each time. `torch.device` and a simulation's do."""
     return hasattr(mode, "replaces_kernels") or type(mode).__module__ == "torch.utils._device"

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.values import Node, Value
 from ckpt.engine.runtime.executor import Executor, Replay
 from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.engine.runtime.tape import Tape
 from ckpt.engine.runtime.tape_graph import graph_of
 from ckpt.engine.schedule.requests import Instruction, Requests
-from ckpt.memory.survey import nodes_behind
 from ckpt.planning import ties
 from ckpt.planning.price import price
 from ckpt.plans import ValueName

@@ -84,6 +84,7 @@ class CallRecorder:
                         return self.record(function, args, kwargs, None, None if result is None else (result, []))
                     node.views = {**node.views, len(inputs): layout} if node.views else {len(inputs): layout}
             inputs += (slot.value,)
+        packed: list[Saved]
         self.packed = packed = []
         try:
             if result is None:
@@ -115,6 +116,7 @@ class CallRecorder:
 
     def record_copy(self, function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         """For a method such as `to` or `reshape`, which most often makes nothing. So it runs first."""
+        packed: list[Saved]
         self.packed = packed = []
         try:
             result = function(*args, **kwargs) if kwargs else function(*args)

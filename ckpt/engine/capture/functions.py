@@ -235,7 +235,7 @@ class Functions:
     def _bind(self, running: RunningFunction, node: FunctionNode, direct: set[int]) -> None:
         """Make the tensors among its arguments the node's inputs. A known package's own state is left to it."""
         for stand_in in node.snapshot.tokens:
-            tensor = stand_in.original()
+            tensor: Any = stand_in.original()
             if stand_in.layout is None or stand_in.wrapping is not None:
                 running.opaque = running.opaque or (None if stand_in.leaf and not stand_in.wrapping else SUBCLASS)
                 continue

@@ -69,7 +69,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
                             return calls.record_copy(func, args, kwargs)
                         return func(*args, **kwargs) if kwargs else func(*args)
                 except Unsupported as unsupported:
-                    why = str(unsupported)
+                    why: str | None = str(unsupported)
                 else:
                     why = None
                 if why is not None:  # outside the handler, whose traceback would hold the call's tensors

@@ -99,5 +99,5 @@ def _on_host(rows: list[Tensor]) -> list[bytes]:
 
 
 def _is_near(then: bytes, now: bytes, tolerance: float) -> bool:
-    rows = (torch.frombuffer(bytearray(numbers), dtype=torch.float32) for numbers in (then, now))
-    return is_near(*rows, tolerance=tolerance)
+    first, second = (torch.frombuffer(bytearray(numbers), dtype=torch.float32) for numbers in (then, now))
+    return is_near(first, second, tolerance)

@@ -37,7 +37,7 @@ class Executor:
     def __init__(self, device: torch.device | None = None) -> None:
         """Threads and streams do not share one, since nothing orders their work. A CPU is given as None."""
         self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
-        self.stream = device and torch.cuda.current_stream(device)
+        self.stream = None if device is None else torch.cuda.current_stream(device)
         self.comparisons: Comparisons[RecomputeError] = Comparisons()  # of a checked call's tensors with the first ones
         self.clear()
 

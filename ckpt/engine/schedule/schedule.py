@@ -33,7 +33,7 @@ class Schedule:
     def __init__(self, structure: Structure) -> None:
         entries, held, earlier = structure.entries, set(structure.held), frozenset(structure.from_earlier_layers)
         # For each value, the node that can make it again.
-        self.makers = makers = [index if type(entry) is tuple else entry for index, entry in enumerate(entries)]
+        self.makers = makers = [index if isinstance(entry, tuple) else entry for index, entry in enumerate(entries)]
         self.flow = Dataflow(entries, makers, _wholes(structure), earlier)  # type: ignore[arg-type]
         for value, maker in structure.other_makers:
             makers[value] = maker
