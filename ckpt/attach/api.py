@@ -17,6 +17,7 @@ from ckpt.engine.auto.gauge import NEEDS_BUDGET
 from ckpt.engine.diagnostics import Notices
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.offload.arena import Host
+from ckpt.engine.parallel.shared_weight_buffers import Places
 from ckpt.engine.parallel.split import Split
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.residual import SavedTensorHooks
@@ -159,7 +160,7 @@ def install(
     for stack in stacks:
         shared = Stack(policy, engine, check, notices, split, controller, host)
         shared.model, shared.checks_coverage = weakref.ref(model), were_found and stack is max(stacks, key=len)
-        shared.places.note(weight for module in stack for weight in module.parameters())
+        shared.state_of(Places).note(weight for module in stack for weight in module.parameters())
         for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):
             if not isinstance(policy, Plan) or policy.layers[index].keeps != "everything":
                 forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module)), index))

@@ -16,6 +16,7 @@ from ckpt.attach import forward
 from ckpt.compat import compiler, frames, internals
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import BESIDE, Layer, Stack
+from ckpt.engine.tiling.extension import TilingState
 from ckpt.engine.tiling.tiler import TiledForward, tokens_in
 
 _TILED = "_ckpt_tiled"
@@ -52,13 +53,10 @@ class TiledNorm(forward.Attachment):
         call = self.previous or functools.partial(type(module).forward, module)
         if self.layer is None or torch.compiler.is_compiling() or compiler.frame_compiler() is not None:
             return call(*args, **kwargs)
-        stack = self.layer.stack
-        if (
-            not (stack.tiles_norms and torch.is_grad_enabled())
-            or internals.under_transform()
-            or internals.being_traced()
-        ):
+        policy, state = self.layer.stack.policy, self.layer.stack.state_of(TilingState)
+        tiles = state.auto_tiles if policy.kind == "auto" else policy.tile
+        if not (tiles and torch.is_grad_enabled()) or internals.under_transform() or internals.being_traced():
             return call(*args, **kwargs)
         if (tokens := tokens_in(next(iter(tensors_in([args, kwargs])), None))) is not None:
-            call = TiledForward(self.layer.name, call, tokens, stack.tile_rules)
+            call = TiledForward(self.layer.name, call, tokens, state.rules)
         return frames.call_layer(call, args, kwargs)

@@ -138,11 +138,13 @@ def running_functions() -> list[FunctionCall]:
     calls: list[FunctionCall] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _LAYER_ENTRY:
-        if code is FUNCTION_APPLY:
+        if id(code) in _NO_METHODS:
+            pass
+        elif FUNCTION_APPLY is None:
+            calls += _calls_by_method(frame)
+        elif code is FUNCTION_APPLY:
             variables = frame.f_locals
             calls.append(FunctionCall(variables["cls"], variables["args"], variables["kwargs"], frame))
-        elif FUNCTION_APPLY is None and id(code) not in _NO_METHODS:
-            calls += _calls_by_method(frame)
         frame = frame.f_back
     return calls[::-1]
 

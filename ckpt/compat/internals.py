@@ -341,6 +341,11 @@ def number_of(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+def count_results(node: Any) -> int:
+    """Of the operator or Function that it is the backward of."""
+    return len(node._input_metadata)
+
+
 def results_of_node(node: Any) -> list[tuple[Sequence[int], torch.dtype]]:
     """Of the operator that it is the backward of. They are known even after the node has run."""
     plain = (result for result in node._input_metadata if not result.is_nested_tensor)

@@ -3,68 +3,47 @@
 from __future__ import annotations
 
 from ckpt.compat import nn_modules
-from ckpt.engine import overrun
 from ckpt.engine.capture.recorder import DISTRIBUTED, Recorder
-from ckpt.engine.capture.recording import Recording
 from ckpt.engine.diagnostics import LastCall, Path
-from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph import storage
 from ckpt.engine.layer import Layer
+from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.function_node import FunctionNode
 from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.integrations.attention import UNFUSED
-from ckpt.plans import LayerSizes
 from ckpt.sizes import format_bytes
 
 
-def report(layer: Layer, recorder: Recorder, ending: Finalizer) -> None:
-    _prepare_next_call(layer, recorder, ending)
-    recording, engine = recorder.recording, "replay" if ending.rerun is None else "rerun"
-    tape, state, size_of = recording.tape, layer.state, recording.tape.sizes.__getitem__
-    kept = {value for value, residual in ending.kept.items() if not residual.resident}
-    kept.update([handle.slot.value for handle in ending.undropped if handle.group is None])
-    dropped = ending.saved.keys() - kept
-    dropped.update(recording.dropped)
-    kept.difference_update(ending.offloaded)
-    own_bytes = sum(map(size_of, kept & tape.names.keys()))
-    state.inputs_kept = 1 + own_bytes / max(ending.inputs[0].nbytes, 1) if ending.inputs else 0
-    state.hits, state.misses = state.hits + ending.was_cached, state.misses + (not ending.was_cached)
-    if layer.spec.planned and ending.inputs:
-        made = sum(map(size_of, kept.difference([slot.first for slot in recording.storages.entered])))
-        overrun.check(layer, ending.inputs[0], LayerSizes(ending.inputs[0].nbytes, made, sum(map(size_of, dropped))))
+def report(recorder: Recorder, result: CallResult, could_rerun: bool) -> None:
+    layer, state, engine = result.layer, result.layer.state, "rerun" if result.is_rerun else "replay"
+    _prepare_next_call(layer, recorder, result)
+    dropped = result.dropped(kept := result.on_device())
+    own_bytes = result.bytes_of(kept & result.tape.names.keys())
+    state.inputs_kept = 1 + own_bytes / max(result.inputs[0].nbytes, 1) if result.inputs else 0
+    state.hits, state.misses = state.hits + result.was_cached, state.misses + (not result.was_cached)
     if layer.stack.engine == engine:
         why = f"engine={engine!r} was asked for"
-    elif ending.waste is not None:
-        why = ending.waste if ending.rerun else f"{ending.waste}, and what that touches is kept"
+    elif result.waste is not None:
+        why = result.waste if result.is_rerun else f"{result.waste}, and what that touches is kept"
     else:
         why = "each call in it can be repeated"
-    path, cause = _path(layer, recorder) if ending.rerun is None else (Path.RERUN, why)
-    if ending.rerun is None and ending.waste is not None:
-        cause = "; ".join(filter(None, (cause, f"{ending.waste}, so it keeps more")))
-    if nn_modules.CALL in vars(ending.module) and (held := _evicted_bytes(ending)):
+    path, cause = (Path.RERUN, why) if result.is_rerun else _path(layer, recorder)
+    if result.waste is not None and not result.is_rerun:
+        cause = "; ".join(filter(None, (cause, f"{result.waste}, so it keeps more")))
+    if nn_modules.CALL in vars(result.module) and (held := _evicted_bytes(result)):
         cause = "; ".join(filter(None, (cause, _warn_of_evicted(layer, held))))
-    moved, tiles = sum(map(size_of, ending.offloaded)), ending.tiling.tiles if ending.tiling else 0
-    layer.note(LastCall(path, cause, sum(map(size_of, kept)), sum(map(size_of, dropped)), moved, tiles), engine, why)
-    if ending.tiling is not None:
-        stack = layer.stack
-        stack.has_tiled = stack.has_tiled or bool(ending.tiling.tiles)
-        if not stack.has_tiled and layer.index == max(stack.states):
-            warn_of_no_tiles(layer, "its layers have no linear or run of other calls that treats each token alone")
-    _warn(layer, recording, ending, bool(dropped))
+    tiles = result.tiling.tiles if result.tiling else 0
+    sizes = result.bytes_of(kept), result.bytes_of(dropped), result.bytes_of(result.moved)
+    layer.note(LastCall(path, cause, *sizes, tiles), engine, why)
+    _warn(layer, result, bool(dropped or tiles), could_rerun)
 
 
-def warn_of_no_tiles(layer: Layer, cause: str) -> None:
-    if layer.stack.controller is None:  # `auto` only may tile
-        message = f"{layer.name}: {layer.stack.policy} finds nothing to tile, as {cause}. Drop +tile."
-        layer.stack.notices.warn("nothing-to-tile", message)
-
-
-def _evicted_bytes(ending: Finalizer) -> int:
+def _evicted_bytes(result: CallResult) -> int:
     """Of weights that were there before the layer's hooks ran, were read by it, and are the layer's no more."""
-    storages = ending.storages
-    present = {storages.find(weight) for weight in ending.module.parameters() if storage.is_plain(weight)}
+    storages = result.recording.storages
+    present = {storages.find(weight) for weight in result.module.parameters() if storage.is_plain(weight)}
     evicted = (slot.value for slot in storages.entered if slot.parameter and slot not in present)
-    return sum(ending.tape.sizes[value] for value in evicted if value in ending.kept and storages.is_read(value))
+    return sum(result.tape.sizes[value] for value in evicted if value in result.kept and storages.is_read(value))
 
 
 def _warn_of_evicted(layer: Layer, nbytes: int) -> str:
@@ -77,7 +56,7 @@ def _warn_of_evicted(layer: Layer, nbytes: int) -> str:
     return cause
 
 
-def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Finalizer) -> None:
+def _prepare_next_call(layer: Layer, recorder: Recorder, result: CallResult) -> None:
     state, recording = layer.state, recorder.recording
     storages, partitioner = recording.storages, recording.partitioner
     if recording.checked or recording.needs_check:
@@ -86,16 +65,16 @@ def _prepare_next_call(layer: Layer, recorder: Recorder, ending: Finalizer) -> N
     state.saves = len(recording.saves)
     state.evicts = bool(recording.evicted)
     state.needs_spares = storages.needed_spare
-    state.needs_snapshot = ending.waste is not None or storages.needed_spare
+    state.needs_snapshot = result.waste is not None or storages.needed_spare
     state.distributed = recorder.operator_mode.met_wrappers
     state.set_to_themselves = frozenset(map(id, storages.set_to_themselves))
     state.needs_operators = recording.needs_operators or (storages.met_unseen_maker and not recorder.sees_operators)
-    state.attention = state.attention if ending.attention is None else ending.attention
+    state.attention = state.attention if result.attention is None else result.attention
     novel = partitioner.needs_names and not state.seen.issuperset(recording.counts)
     if novel:
         state.seen.update(recording.counts)
-    if partitioner.needs_names and not partitioner.solving and ending.rerun is None:
-        schedule, sites = ending.schedule, recording.tape.sites
+    if partitioner.needs_names and not partitioner.solving and not result.is_rerun:
+        schedule, sites = result.schedule, recording.tape.sites
         redone = [sites[schedule.makers[value] or 0] for value in recording.redone if value in schedule.recomputable]
         novel = novel or any(map(partitioner.never_recomputes, redone))
     state.stale = novel and not state.stale
@@ -120,25 +99,24 @@ def _path(layer: Layer, recorder: Recorder) -> tuple[Path, str]:
     return Path.STEADY, ""
 
 
-def _warn(layer: Layer, recording: Recording, ending: Finalizer, dropped_any: bool) -> None:
-    stack, spec = layer.stack, layer.spec
+def _warn(layer: Layer, result: CallResult, dropped_any: bool, could_rerun: bool) -> None:
+    stack, spec, recording = layer.stack, layer.spec, result.recording
     if recording.altered:
         layer.stand_aside(
             "outer-mode",
             "a dispatch mode around the layer changes results, so they are kept and not recomputed",
             "Enter that mode inside the layer, or leave it off while training.",
         )
-    elif (recording.drew_in_graph or (ending.waste and not spec.selective)) and is_capturing():
-        _warn_of_capture(layer, ending.waste)
-    elif ending.waste and not spec.selective and not ending.rerun and (ending.snapshot or stack.engine == "replay"):
+    elif (recording.drew_in_graph or (result.waste and not spec.selective)) and is_capturing():
+        _warn_of_capture(layer, result.waste)
+    elif result.waste and not spec.selective and not result.is_rerun and (could_rerun or stack.engine == "replay"):
         remedy = "Leave engine='auto'" if stack.engine == "replay" else "Write to buffers with torch's operators"
         stack.notices.warn(
             "kept-opaque",
-            f"{layer.name}: {stack.policy} keeps more than the layer's input, as {ending.waste}. "
+            f"{layer.name}: {stack.policy} keeps more than the layer's input, as {result.waste}. "
             f"{remedy}, so that the layer can be run again.",
         )
-    dropped_any = dropped_any or bool(ending.tiling and ending.tiling.tiles)
-    if spec.selective and spec.parts is None and spec.listed is None and not dropped_any and not ending.rerun:
+    if spec.selective and spec.parts is None and spec.listed is None and not dropped_any and not result.is_rerun:
         nodes = (node for node in recording.tape.nodes if isinstance(node, FunctionNode) and node.traits.verdict)
         functions = (f"{node.traits.label} is a matmul" for node in nodes)
         if recording.saves and (cause := recording.storages.opaque or next(functions, None)):
@@ -147,8 +125,8 @@ def _warn(layer: Layer, recording: Recording, ending: Finalizer, dropped_any: bo
                 f"{layer.name}: {stack.policy} saves nothing here, as all that the layer saves comes from custom "
                 f"kernels that it does not redo ({cause}). Use full or block:K, which run them again.",
             )
-    if spec.parts is not None and spec.parts.core and ending.attention is not None and UNFUSED not in ending.attention:
-        _warn_of_no_core(layer, sorted(ending.attention))
+    if spec.parts is not None and spec.parts.core and result.attention is not None and UNFUSED not in result.attention:
+        _warn_of_no_core(layer, sorted(result.attention))
 
 
 def _warn_of_capture(layer: Layer, waste: str | None) -> None:

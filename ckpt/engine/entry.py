@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from ckpt.compat import compiler, internals
-from ckpt.engine.call import LayerCall, needs_gradient
+from ckpt.engine.call import needs_gradient
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.compile import lowering, pieces, region
 from ckpt.engine.compile.lowering import Forward
+from ckpt.engine.features import run_layer
 from ckpt.engine.layer import Layer
 from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.integrations import own_checkpointing
@@ -126,7 +127,7 @@ def _run_eagerly(
         return forward(*args, **kwargs)
     if layer.stack.controller is not None:
         return layer.stack.controller.run(layer, module, forward, args, kwargs, broken)
-    return LayerCall(layer, module, forward, args, kwargs, sees_operators=broken).run()
+    return run_layer(layer, module, forward, args, kwargs, sees_operators=broken)
 
 
 def is_recording(layer: Layer) -> bool:

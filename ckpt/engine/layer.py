@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ckpt.compat import distributed, self_check
+from ckpt.compat import self_check
 from ckpt.engine.diagnostics import LastCall, Notices, Path, log_change
-from ckpt.engine.offload.arena import Host
-from ckpt.engine.parallel.agreement import require_agreement
-from ckpt.engine.parallel.shared_weight_buffers import Places
 from ckpt.engine.partition.partitioners import Placements
 from ckpt.engine.parts import Parts
 from ckpt.engine.runtime.handover import Handover, Output
-from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.engine.runtime.residual import SavedTensorHooks
 from ckpt.engine.runtime.saved import Group
 from ckpt.engine.schedule.schedule import ScheduleCache
 from ckpt.errors import RecomputeError
-from ckpt.plans import LayerSizes, Plan, ValueName
+from ckpt.plans import Plan, ValueName
 from ckpt.policy import Policy
 
 # What follows a layer's last save takes up to this many tensors of its input's size. See `capture/early_drops.py`.
 EARLY_INPUTS = 4
 BESIDE = -1  # in place of an index, for a module that runs in tiles beside a stack and is none of its layers
+
+_State = TypeVar("_State")
 
 
 @dataclass(eq=False)
@@ -41,29 +39,27 @@ class Stack:
     notices: Notices
     split: SavedTensorHooks | None = None
     controller: Any = None  # under `auto`: the model's `auto.controller.Controller`
-    host: Host | None = None  # under `+offload`; all the model's stacks share it
+    host: Any = None  # under `+offload`: the model's `offload.arena.Host`
 
     def __post_init__(self) -> None:
-        self.is_fixed = self.policy.kind not in ("plan", "auto")
         self.model: Callable[[], Any] = type(None)  # a weak reference to what the policy was applied to
         self.checks_coverage = False  # see `attach/coverage.py`
         self.has_looked_around: set[bool] = set()  # for other checkpointing, with gradients on and off
-        self.has_offloaded = self.has_tiled = False
-        # Under `+offload`: those of the last layer that ran, each with its group and with what autograd saved of it.
-        self.last_outputs: MutableMapping[torch.UntypedStorage, Any] = {}
-        self.tiles_norms = self.policy.tile and self.policy.kind != "auto"  # `auto` sets it for each batch
-        self.tile_rules: dict[Any, Any] = {}  # see `tiling/rules.py`
         self.group_size = (self.policy.count or 1) if self.policy.kind == "uniform" else 1
         self.kinds: dict[Any, Any] = {}  # what was learnt of each kind of call, in any of the layers
         self.schedules = ScheduleCache()
         self.states: dict[int, LayerState] = {}  # by the layers' places in the stack
-        self.places = Places()
         self.has_checked_torch = False
         self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
         self.compares_handovers = False
-        self.surplus = 0, 0  # the last layer that ran, and the bytes that this forward has kept beyond its plan
         self.open_group: weakref.ref[Group] | None = None
-        self.agreed: frozenset[tuple[str, str]] = frozenset()  # process groups, each with what all its ranks will add
+        self._of_features: dict[type, Any] = {}
+
+    def state_of(self, kind: type[_State]) -> _State:
+        """This stack's one object of a class in which a feature keeps what must last from call to call."""
+        if kind not in self._of_features:
+            self._of_features.setdefault(kind, kind())
+        return self._of_features[kind]  # type: ignore[no-any-return]
 
     def check_torch(self, layer: str) -> None:
         """Without the names of submodules training is still exact. Without anything else it might not be."""
@@ -77,14 +73,6 @@ class Stack:
             effect = "Training is exact, but named parts and plans cannot find their tensors, and may save nothing."
             self.notices.warn("self-check", f"{found} {effect} {remedy}.")
 
-    def agree_with(self, peers: Iterable[Any], layer: str, addition: str = "gathers") -> None:
-        """Before the backward first adds a collective on one of these process groups."""
-        for group in map(distributed.process_group, filter(lambda given: given is not None, peers)):
-            if (group.group_name, addition) not in self.agreed and not is_capturing():
-                # Under `auto` a layer with collectives keeps only its input, whatever each rank's budget.
-                require_agreement(group, layer, "auto" if self.controller else str(self.policy), addition)
-                self.agreed |= {(group.group_name, addition)}
-
     def offer(self, group: Group, handover: Handover) -> None:
         group.handover = handover
         self.open_group = weakref.ref(group)
@@ -95,8 +83,7 @@ class Stack:
         if group is not None and (handover := group.handover) is not None:
             group.handover = None
             if handed_over := handover.match(inputs):
-                if handover.units:
-                    self.agree_with((unit.peers for unit in handover.units), layer)
+                handover.on_join(layer)
                 return group, handed_over
             if handover.weights_freed:
                 self.notices.warn(
@@ -151,7 +138,6 @@ class LayerState:
     checks_next_call: bool = True
     always_check: bool = False  # only a checksum has shown a write, so only checksums will show the next
     resets_generator: bool = False  # and a rerun of it has been checked since
-    holds_units: bool = False  # some submodule is a unit of FSDP
     fusing: Sequence[Any] = ()  # see `capture/fused_modules.py`
     attention: set[str] = field(default_factory=set)
     # What the last call needed. The next one gets it too, and the one after only if it is needed again.
@@ -163,8 +149,6 @@ class LayerState:
     evicts: bool = False  # see `parallel/evicted.py`
     saves: int = 0  # how many tensors autograd saved
     inputs_kept: float = 0  # the bytes that it kept of its own, in units of its input
-    ranking: Any = None  # under `auto`, in place of the placements
-    sizes: LayerSizes = field(default_factory=LayerSizes)  # the largest so far, under a plan
     hits: int = 0  # the calls whose schedules were in the cache,
     misses: int = 0  # and the others
     last: LastCall = field(default_factory=LastCall)
@@ -180,6 +164,10 @@ class Layer:
         if index != BESIDE:
             stack.states[index] = self.state
 
+    @property
+    def is_due_for_check(self) -> bool:
+        return self.state.checks_next_call or self.stack.checks_next_call
+
     def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Output]]]:
         """The group for a call with these inputs, and those of them that earlier layers can recompute."""
         if not self.spec.planned or self.spec.grouped:
@@ -192,18 +180,12 @@ class Layer:
     def hands_over(self, group: Group) -> bool:
         return self.spec.next_drops_input or group.length < self.stack.group_size
 
-    def is_next_in_backward(self) -> bool:
-        """It is in the last of several groups, so what it keeps is needed again almost at once."""
-        stack = self.stack
-        last_group = max(stack.states) // stack.group_size
-        return stack.policy.kind != "block" and 0 < last_group == self.index // stack.group_size
-
     def may_set_peak(self) -> bool:
         """False if the last layer drops as much, and the layers up to it keep more than this one could drop early."""
         state, last = self.state, max(self.stack.states)
         keeps_little = (last - self.index) * state.inputs_kept < EARLY_INPUTS
         drops_more = (state.last.dropped or 0) > (self.stack.states[last].last.dropped or 0)
-        return self.spec.planned or bool(self.stack.split or self.stack.host) or keeps_little or drops_more
+        return self.spec.planned or keeps_little or drops_more
 
     def note(self, last: LastCall, engine: str, why: str) -> None:
         state = self.state

@@ -6,22 +6,43 @@ nothing, where reading the allocator would tell only afterwards, and not why.
 
 from __future__ import annotations
 
+import collections
+
 from torch import Tensor
 
+from ckpt.engine.extension import Extension
 from ckpt.engine.layer import Layer
+from ckpt.engine.result import CallResult
 from ckpt.plans import LayerSizes, Plan
 from ckpt.sizes import format_bytes
 
 
-def check(layer: Layer, main_input: Tensor, sizes: LayerSizes) -> None:
-    layer.state.sizes = LayerSizes(*map(max, layer.state.sizes, sizes))
-    stack, plan = layer.stack, layer.stack.policy
+class SizesSeen:
+    """Of one stack."""
+
+    surplus = 0, 0  # the last layer that ran, and the bytes that this forward has kept beyond its plan
+
+    def __init__(self) -> None:
+        self.largest: dict[int, LayerSizes] = collections.defaultdict(LayerSizes)  # by the layers' places
+
+
+class OverrunCheck(Extension):
+    def after(self, result: CallResult) -> None:
+        if result.inputs:
+            kept, given = result.on_device(), [slot.first for slot in result.recording.storages.entered]
+            made, dropped = result.bytes_of(kept.difference(given)), result.bytes_of(result.dropped(kept))
+            _check(result.layer, result.inputs[0], LayerSizes(result.inputs[0].nbytes, made, dropped))
+
+
+def _check(layer: Layer, main_input: Tensor, sizes: LayerSizes) -> None:
+    stack, plan, seen = layer.stack, layer.stack.policy, layer.stack.state_of(SizesSeen)
+    seen.largest[layer.index] = LayerSizes(*map(max, seen.largest[layer.index], sizes))
     if not isinstance(plan, Plan) or plan.sizes is None or (plan.target == "cpu") != main_input.is_cpu:
         return
     planned_input, planned_kept, planned_dropped = plan.sizes.layers[layer.index]
-    last_index, surplus = stack.surplus
+    last_index, surplus = seen.surplus
     surplus = (surplus if last_index < layer.index else 0) + sizes.kept - planned_kept
-    stack.surplus = layer.index, surplus
+    seen.surplus = layer.index, surplus
     growth = main_input.nbytes / planned_input - 1 if planned_input else 0
     more_dropped = max(sizes.dropped - planned_dropped, 0)  # which this layer's backward makes again
     if (peak := plan.peak + max(surplus + more_dropped, int(growth * plan.sizes.activations))) <= plan.budget:

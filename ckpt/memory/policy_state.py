@@ -8,6 +8,7 @@ from torch import nn
 
 from ckpt.attach.forward import hosts_in, layers_in, policy_of
 from ckpt.engine.layer import Layer
+from ckpt.engine.overrun import SizesSeen
 from ckpt.memory.report import LayerReport
 from ckpt.plans import LayerSizes
 from ckpt.policy import Policy
@@ -32,7 +33,7 @@ class PolicyState(NamedTuple):
                 "No layer under the policy was called with gradients flowing, so nothing was recomputed. The layers "
                 "may be frozen or run under no_grad; otherwise point at the right ones with layers=."
             )
-        sizes = {layer.index: layer.state.sizes for layer in layers}
+        sizes = {layer.index: layer.stack.state_of(SizesSeen).largest[layer.index] for layer in layers}
         host = sum(host.peak for host in hosts_in(model))
         return PolicyState(policy_of(model), notices, tuple(map(_describe, layers)), sizes, host)
 

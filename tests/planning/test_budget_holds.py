@@ -64,10 +64,10 @@ def test_a_name_in_a_plan_means_the_same_tensor_in_the_real_run(family, monkeypa
     experts = {"num_local_experts": 2, "experts_implementation": "eager"} if family == "mixtral" else {}
     run, report, found = Run(family, layers=2, precision="autocast", config=experts), call_status.report, {}
 
-    def note(layer, recorder, ending):
-        tape = ending.tape
-        found.setdefault(layer.index, {tape.names[v]: tape.sizes[v] for v in ending.saved if v in tape.names})
-        report(layer, recorder, ending)
+    def note(recorder, result, **options):
+        tape = result.tape
+        found.setdefault(result.layer.index, {tape.names[v]: tape.sizes[v] for v in result.saved if v in tape.names})
+        report(recorder, result, **options)
 
     monkeypatch.setattr(call_status, "report", note)
     model, step = run.build(), run.step(run.batch(padding=3))

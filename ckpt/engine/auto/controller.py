@@ -24,18 +24,20 @@ from ckpt.engine.auto import head_memory, offload_and_tile, ranking, shortfall
 from ckpt.engine.auto.forecast import Batch, Forecast, Needs, Observed
 from ckpt.engine.auto.gauge import gauge_for
 from ckpt.engine.auto.memory import MARGIN, Memory
-from ckpt.engine.auto.ranking import Ranking, RankingPartitioner
+from ckpt.engine.auto.ranking import Ranking, RankingPartitioner, Rankings
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.auto.sizing import sizes_of
 from ckpt.engine.auto.states import trainable_bytes
-from ckpt.engine.call import LayerCall, inputs_of
+from ckpt.engine.call import inputs_of
 from ckpt.engine.diagnostics import LastCall, Path
-from ckpt.engine.finalize import Finalizer
+from ckpt.engine.extension import Extension
+from ckpt.engine.features import Choices, run_layer
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import Layer, Stack
-from ckpt.engine.parallel import units
 from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.outer_modes import Unwatched
+from ckpt.engine.tiling.extension import TilingState
 from ckpt.engine.tiling.tiler import tokens_in
 
 _FITS = "it fits the budget with nothing recomputed"
@@ -44,6 +46,14 @@ _NO_ROOTS = (
     "tested torch. So auto cannot size the head and the loss, and keeps what full does. Use a plan or a fixed policy."
 )
 _LOOKS_AGAIN_AFTER = 64  # runs; the loss, or the memory that is free, may change while the batches do not
+
+
+class _AtEnd(Extension):
+    def __init__(self, callback: Callable[[CallResult], None]) -> None:
+        self.callback = callback
+
+    def after(self, result: CallResult) -> None:
+        self.callback(result)
 
 
 class Controller:
@@ -87,10 +97,11 @@ class Controller:
             reruns = state.needs_snapshot or layer.stack.engine == "rerun"
             holds = run.is_foreseen and run.has_room and not reruns and layer.index not in run.forecast.communicating
             run.could_keep_less |= holds
-            partitioner = RankingPartitioner(state.ranking or ranking.UNRANKED, holds, state.stale, self._rankings)
+            partitioner = RankingPartitioner(ranking.of(layer), holds, state.stale, self._rankings)
             offloads = offload_and_tile.offloads_for(self.memory, run, layer)
-            call = LayerCall(layer, module, forward, args, kwargs, broken, partitioner, offloads, run.is_tiled)
-            outputs = call.run(functools.partial(self._after_layer, run, partitioner))
+            at_end = _AtEnd(functools.partial(self._after_layer, run, partitioner))
+            choices = Choices(partitioner, offloads, run.is_tiled, at_end)
+            outputs = run_layer(layer, module, forward, args, kwargs, broken, choices)
         run.spans.append(range(first, internals.nodes_created()))
         if not run.is_anchored:
             self._anchor(run, outputs)
@@ -135,8 +146,8 @@ class Controller:
             if offload_and_tile.must_tile(memory, run, tiled):
                 run = ForwardPass(layer.stack, forecast := tiled, batch, main)
                 run.is_tiled, run.plain_from = True, math.inf
-        if layer.stack.tiles_norms != run.is_tiled:  # the layers' values have other names in tiles
-            layer.stack.tiles_norms = run.is_tiled
+        if (tiling := layer.stack.state_of(TilingState)).auto_tiles != run.is_tiled:  # values have other names in tiles
+            tiling.auto_tiles = run.is_tiled
             for state in layer.stack.states.values():
                 state.stale = True
         run.pool.enter(run)
@@ -182,29 +193,30 @@ class Controller:
         memory.foresee(run, kept + later)
         run.unrecorded, run.could_keep_less = kept, True
         for index in remaining:
-            self._count_work(run, (states[index].ranking or ranking.UNRANKED).full, 0)
+            self._count_work(run, layer.stack.state_of(Rankings).get(index, ranking.UNRANKED).full, 0)
         return True
 
-    def _after_layer(self, run: ForwardPass, partitioner: RankingPartitioner, ending: Finalizer) -> None:
-        memory, layer, forecast = self.memory, ending.layer, run.forecast
-        index, layer.state.ranking = layer.index, partitioner.ranking
+    def _after_layer(self, run: ForwardPass, partitioner: RankingPartitioner, result: CallResult) -> None:
+        memory, layer, forecast = self.memory, result.layer, run.forecast
+        index = layer.index
+        layer.stack.state_of(Rankings)[index] = partitioner.ranking
         if partitioner.solving:
-            memory.modules.add(ending.module)
-            forecast.gradients[index] = trainable_bytes(ending.module)
-        if ending.recording.peers or ending.inner_units or ending.recording.evicted:
+            memory.modules.add(result.module)
+            forecast.gradients[index] = trainable_bytes(result.module)
+        if result.recording.peers or result.weights.inner_units or result.recording.evicted:
             forecast.communicating.add(index)
-        is_sharded = bool(units.units_of(ending.module) or ending.inner_units)
-        sizes = sizes_of(ending, run.gauge, is_sharded, self._known_needs)
+        is_sharded = bool(result.weights.units)
+        sizes = sizes_of(result, run.gauge, is_sharded, self._known_needs)
         run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
-        if ending.tiling is not None:
-            forecast.whole_inputs[run.batch.place] = ending.tiling.whole / run.input_bytes
-        own = sum(map(ending.tape.sizes.__getitem__, ending.kept.keys() & ending.schedule.recomputable))
+        if result.tiling is not None:
+            forecast.whole_inputs[run.batch.place] = result.tiling.whole / run.input_bytes
+        own = sum(map(result.tape.sizes.__getitem__, result.kept.keys() & result.schedule.recomputable))
         forecast.held_inputs = max(forecast.held_inputs, 1 + own / max(run.input_bytes, 1))
         work = sizes.fixed.work + sizes.scaled.work
         # First for its own backward. That mostly needs what this layer has kept anyway, so its values go last.
         fits = memory.make_room(run, work + self._gradients_by(forecast, index), counted=sizes.left)
         run.backward = work + memory.missing
-        self._offer(run, layer, partitioner.ranking, ending)
+        self._offer(run, layer, partitioner.ranking, result)
         if not fits:
             run.pool.drop(math.inf)
 
@@ -221,7 +233,7 @@ class Controller:
             forecast.leanest = max(forecast.leanest, run.all_inputs + max(run.head, work))
         run.has_room = memory.make_room(run, max(needs))
         if not run.pool.heap and index + 1 not in layer.stack.states:
-            run.shortfall = shortfall.at_leanest(memory, run, ending)
+            run.shortfall = shortfall.at_leanest(memory, run, result)
             run.shortfall.warn_if_over(run.shortfall.least)
 
     def _gradients_by(self, forecast: Forecast, index: int) -> int:
@@ -230,15 +242,15 @@ class Controller:
             return self.memory.missing
         return max(self.memory.missing - sum([nbytes for at, nbytes in forecast.gradients.items() if at < index]), 0)
 
-    def _offer(self, run: ForwardPass, layer: Layer, ranked: Ranking, ending: Finalizer) -> None:
+    def _offer(self, run: ForwardPass, layer: Layer, ranked: Ranking, result: CallResult) -> None:
         """Put in the pool what the layer holds and could recompute."""
-        tape, spared = ending.tape, 0.0
-        for value in sorted(ending.kept.keys() & ending.schedule.recomputable):
+        tape, spared = result.tape, 0.0
+        for value in sorted(result.kept.keys() & result.schedule.recomputable):
             if (name := tape.names.get(value)) is not None:
                 rank, share = ranked.worth.get(name) or ranking.UNKNOWN
-                if value not in ending.offloaded:
+                if value not in result.moved:
                     on_drop = functools.partial(_on_drop, weakref.ref(layer), share * run.input_bytes)
-                    run.pool.add(ending.kept[value], tape.sizes[value], rank, on_drop)
+                    run.pool.add(result.kept[value], tape.sizes[value], rank, on_drop)
                 spared += share
         self._count_work(run, ranked.full, max(ranked.full - spared, 0))
 

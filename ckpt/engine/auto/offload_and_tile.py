@@ -7,7 +7,9 @@ room is needed, or the compute would wait for it. So the first layers offload fo
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+from ckpt.engine.auto import ranking
 from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.run import ForwardPass
@@ -61,7 +63,7 @@ def _hidden_bytes(run: ForwardPass) -> float:
 
 def _choose(layer: Layer, room: float, values: list[Movable]) -> list[Movable]:
     """What has no node, such as the input, and then what spares the most work for its bytes."""
-    worth = layer.state.ranking.worth if layer.state.ranking else {}
+    worth: dict[Any, ranking.Worth | None] = ranking.of(layer).worth
     chosen = []
     for value in sorted(values, key=lambda v: (v.is_recomputable, -(worth.get(v.name) or (0,))[0])):
         if not value.is_recomputable or value.nbytes <= room:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ckpt.engine.graph.op_info import Kind
 from ckpt.engine.graph.values import RECOMPUTE, SAVE, Graph, Node, Placement, Site, Value
+from ckpt.engine.layer import Layer
 from ckpt.engine.partition.partitioners import Partitioner, cheapest_to_save
 from ckpt.engine.tiling.recording import TiledTraits
 from ckpt.plans import ValueName
@@ -32,6 +33,14 @@ class Ranking(NamedTuple):
 UNRANKED = Ranking({}, frozenset(), 1.0)
 UNKNOWN = Worth(0, 0.0)
 _MOST_RANKINGS = 32
+
+
+class Rankings(dict[int, Ranking]):
+    """Of a stack's layers, by their places in it."""
+
+
+def of(layer: Layer) -> Ranking:
+    return layer.stack.state_of(Rankings).get(layer.index, UNRANKED)
 
 
 class RankingPartitioner(Partitioner):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from ckpt.engine.auto.memory import Memory
 from ckpt.engine.auto.over_budget import Shortfall
 from ckpt.engine.auto.run import ForwardPass
-from ckpt.engine.finalize import Finalizer
+from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.tape_graph import graph_of
 
 _SMALLER_BATCH = "Take fewer tokens in a micro-batch"
 
 
-def at_leanest(memory: Memory, run: ForwardPass, ending: Finalizer) -> Shortfall:
+def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfall:
     """At the end of the stack's last layer."""
-    head, backward = 2 * run.outside.largest, _start_of_backward(ending)
+    head, backward = 2 * run.outside.largest, _start_of_backward(result)
     in_use, waiting = memory.counted(run), run.pool.waiting() or [run]
     inputs = min(sum(other.all_inputs for other in waiting), in_use)
     lasting = min(other.began_with - other.input_bytes for other in waiting)
@@ -28,16 +28,16 @@ def at_leanest(memory: Memory, run: ForwardPass, ending: Finalizer) -> Shortfall
     # In the first layer's backward, only the later layers' gradients are there for certain.
     later = min(sum(nbytes for index, nbytes in run.forecast.gradients.items() if index), memory.missing)
     at_end = lasting + max(memory.missing, later + backward)
-    return Shortfall(ending.layer, memory.budget or 0, max(in_use + max(backward, head), at_end), largest_part)
+    return Shortfall(result.layer, memory.budget or 0, max(in_use + max(backward, head), at_end), largest_part)
 
 
-def _start_of_backward(ending: Finalizer) -> int:
+def _start_of_backward(result: CallResult) -> int:
     """The saved values that are recomputed on the way to a late one, and a gradient for the largest of them."""
-    graph = graph_of(ending.tape, ending.schedule.makers)
-    saved = graph.values_at({*ending.saved, *ending.recording.dropped} - ending.tape.listing.keys())
+    graph = graph_of(result.tape, result.schedule.makers)
+    saved = graph.values_at({*result.saved, *result.recording.dropped} - result.tape.listing.keys())
     dropped = [value for value in graph.values if value in saved and value.node]
     late = dropped[-1:] + sorted(dropped, key=lambda value: value.nbytes)[-1:]
-    ways = [set(dropped)] if ending.rerun else [graph.needed_for([value]).intersection(dropped) for value in late]
+    ways = [set(dropped)] if result.is_rerun else [graph.needed_for([value]).intersection(dropped) for value in late]
     together = max(ways, key=lambda way: sum(value.nbytes for value in way), default=set())
     sizes = [value.nbytes for value in together if not value.weight]
     return sum(sizes) + max(sizes, default=0)

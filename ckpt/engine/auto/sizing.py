@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ckpt.engine.auto.forecast import Needs
 from ckpt.engine.auto.gauge import Gauge
-from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph.op_info import Kind
 from ckpt.engine.graph.values import Graph, Node, Value
+from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.tape_graph import graph_of
 
 _NBYTES = operator.attrgetter("nbytes")
@@ -28,48 +28,48 @@ class LayerNeeds(NamedTuple):
 
 
 def sizes_of(
-    ending: Finalizer, gauge: Gauge, is_sharded: bool, known: dict[Hashable, tuple[Needs, Needs]]
+    result: CallResult, gauge: Gauge, is_sharded: bool, known: dict[Hashable, tuple[Needs, Needs]]
 ) -> LayerNeeds:
     """The gauge is shown the storages that outlive the call. Like calls share their needs through `known`."""
-    recording, sizes, left = ending.recording, ending.tape.sizes, 0
-    alive = [residual.held for residual in ending.kept.values() if residual.copied]
+    recording, sizes, left = result.recording, result.tape.sizes, 0
+    alive = [residual.held for residual in result.kept.values() if residual.copied]
     for ref, slot in recording.storages.slots.items():
         if not slot.resident and (held := ref()) is not None:
             alive.append(held)
             left += 0 if slot.argument else sizes[slot.value]
     gauge.show(alive)
-    key = len(sizes), len(recording.saves), len(ending.kept), sum(sizes), is_sharded
+    key = len(sizes), len(recording.saves), len(result.kept), sum(sizes), is_sharded
     if key not in known:
         if len(known) >= _MOST_KNOWN:
             known.clear()
-        graph = graph_of(ending.tape, ending.schedule.makers)
-        saved = graph.values_at([*ending.saved, *recording.dropped])
-        known[key] = _for_weights(ending, graph, saved, is_sharded), _for_activations(ending, graph, saved)
+        graph = graph_of(result.tape, result.schedule.makers)
+        saved = graph.values_at([*result.saved, *recording.dropped])
+        known[key] = _for_weights(result, graph, saved, is_sharded), _for_activations(result, graph, saved)
     fixed, scaled = known[key]
     # Its offloaded input comes back for its backward, and on an accelerator so does what the layer before has moved.
-    moved = sum(map(sizes.__getitem__, ending.offloaded)) if gauge.watermark() is not None else 0
-    more = moved + (ending.inputs[0].nbytes if ending.offloaded else 0) + (ending.tiling.work if ending.tiling else 0)
+    moved = sum(map(sizes.__getitem__, result.moved)) if gauge.watermark() is not None else 0
+    more = moved + (result.inputs[0].nbytes if result.moved else 0) + (result.tiling.work if result.tiling else 0)
     return LayerNeeds(fixed, scaled._replace(work=scaled.work + more), left)
 
 
-def _for_weights(ending: Finalizer, graph: Graph, saved: set[Value], is_sharded: bool) -> Needs:
+def _for_weights(result: CallResult, graph: Graph, saved: set[Value], is_sharded: bool) -> Needs:
     made = filter(_is_made, graph.values)
     largest, weights = max((value.nbytes for value in made if value.weight), default=0), 0
-    for slot in ending.storages.entered:
+    for slot in result.recording.storages.entered:
         if slot.parameter:
             packed = (residual := slot.origin) is not None and not residual.tensor.is_floating_point()
-            largest = max(largest, ending.tape.sizes[slot.value] * (_UNPACKED if packed else 1))
-            weights += ending.tape.sizes[slot.value]
+            largest = max(largest, result.tape.sizes[slot.value] * (_UNPACKED if packed else 1))
+            weights += result.tape.sizes[slot.value]
     casts = sum(value.nbytes for value in saved if value.weight)
     return Needs(casts, casts + _WEIGHT_COPIES * largest + is_sharded * _GATHERED_LAYERS * weights)
 
 
-def _for_activations(ending: Finalizer, graph: Graph, saved: set[Value]) -> Needs:
+def _for_activations(result: CallResult, graph: Graph, saved: set[Value]) -> Needs:
     """Walks the graph backwards. At each node there is what was saved up to it, and the gradients that pass it by."""
     values = [value for value in graph.values if not value.weight]
-    main = ending.inputs[0].nbytes if ending.inputs else 0
+    main = result.inputs[0].nbytes if result.inputs else 0
     there = {value for value in saved if _is_made(value)}.union(
-        value for value in graph.values_at(ending.kept) if value.node
+        value for value in graph.values_at(result.kept) if value.node
     )
     held, peak = sum(value.nbytes for value in values if value in there), 0
     gradients: set[Value] = set()

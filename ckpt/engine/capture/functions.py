@@ -83,6 +83,7 @@ class RunningFunction:
         self.at_risk: dict[Slot, Tensor] = {}  # the arguments that it might overwrite
         self.secured: set[Slot] = set()  # those of them that were copied in time, where need be
         self.saves: list[Saved] = []
+        self.results_met: set[int] = set()
         self.made: list[ref[torch.UntypedStorage]] | None = None  # if its results will have no `grad_fn`
         self.operators = _Operators() if checked else None
 
@@ -95,7 +96,7 @@ class Functions:
         self.main = None if main is None else self.storages.find(main)
         self.running: RunningFunction | None = None
         self.number = -1  # autograd's count of nodes when the stack was last looked at; it moves with each Function
-        self.ended: dict[int, RunningFunction] = {}  # by the number of their autograd node
+        self.ended: dict[int, RunningFunction] = {}  # by the number of their autograd node, until all results are met
 
     def current(self, by_python: bool, saving: bool = False) -> RunningFunction | None:
         """The Function that runs now. None if there is none, or if it is transparent and so just its torch calls."""
@@ -168,6 +169,10 @@ class Functions:
                 if ended.function is not function:
                     ended.opaque = ended.opaque or _UNKNOWN
                 self.storages.add(tensor, self._product(ended, tensor.output_nr, tensor))
+            if ended is not None:
+                ended.results_met.add(tensor.output_nr)
+                if len(ended.results_met) == internals.count_results(node):
+                    del self.ended[internals.number_of(node)]
 
     def finish(self) -> None:
         running, self.running = self.running, None
@@ -305,9 +310,10 @@ class Functions:
                 if storages.find(tensor) is None and not storage.is_parameter(tensor):
                     storages.add(tensor, self._product(running, SAVES + index, tensor))
                 handle.slot = storages.slot_of(tensor)
+        if running.made is None:
+            self.ended[running.number - 1] = running
         self._find_only_result(running)
         running.at_risk, running.saves, running.operators = {}, [], None
-        self.ended[running.number - 1] = running
 
     def _learn(self, running: RunningFunction) -> FunctionInfo | None:
         log = running.operators

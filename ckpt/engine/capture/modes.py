@@ -5,6 +5,7 @@ Both count what they pass on, so that a rerun can find a call of the forward aga
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from typing import Any, Protocol
 
 import torch
@@ -45,6 +46,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
         self.calls: CallRecorder | None = None  # while set, ordinary calls go straight to it
         self.only_cheap = False  # the others must be counted, since a rerun may skip them
         self.follows_views = self.looked_inside = False
+        self.unmet_results: Sized = ()  # the custom Functions whose results must be found before a view hides them
         # While a known custom Function runs: autograd's count of nodes, and the calls in it that tell nothing.
         self.known_function = -1
         self.ignored_inside: tuple[Route, ...] = ()
@@ -55,7 +57,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         route = ROUTES[func]
         if _outside_function():
-            if route is _QUERY or (route is _VIEW and not self.follows_views):
+            if route is _QUERY or (route is _VIEW and not (self.follows_views or self.unmet_results)):
                 return func(*args, **kwargs) if kwargs else func(*args)
             if (calls := self.calls) and not (_count_modes() or _count_function_modes() or _in_functorch()):
                 try:
@@ -63,7 +65,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
                         if not self.only_cheap or func in CHEAP_OPERATORS:
                             return calls.record_direct(func, args, kwargs)
                     elif (route is _VIEW or route is _VIEW_OR_CALL) and args and type(args[0]) in _PLAIN:
-                        if self.follows_views:
+                        if self.unmet_results:
                             calls.identify(args[0])
                         if route is _VIEW_OR_CALL:
                             return calls.record_copy(func, args, kwargs)

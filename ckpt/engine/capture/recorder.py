@@ -25,7 +25,7 @@ from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
 from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.saved import Saved
-from ckpt.integrations import deepspeed, transformer_engine
+from ckpt.integrations import transformer_engine
 
 _version = internals.counter_of
 _CALLS = Route.CALL, Route.VIEW_OR_CALL
@@ -40,7 +40,7 @@ class Recorder:
     """
 
     serves_operators = False  # a rerun can be answered for them
-    holds_units = False  # FSDP or ZeRO-3 gathers weights inside the layer, which is no part of its graph
+    is_moving_weights: Callable[[], bool] | None = None  # set if weights are gathered inside the layer
     redoes_collectives = True
     distributed = False  # every call is recorded by its operators
     is_paused = False  # what runs is no part of the layer's graph
@@ -58,7 +58,7 @@ class Recorder:
         self.delegating = False  # a call's operators are being recorded in its place
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self.call_mode.follows_views = self.serves_operators = self.distributed
+        self.serves_operators, self.call_mode.unmet_results = self.distributed, self.functions.ended
         self.call_mode.only_cheap = self.recording.intensive is not None
         self._resume_direct_calls()
         internals.push_saved_hooks(self.pack, Saved.unpack)
@@ -91,10 +91,11 @@ class Recorder:
             self._resume_direct_calls()
 
     def _resume_direct_calls(self) -> None:
-        self.call_mode.calls = None if self.distributed or self.sees_operators or self.holds_units else self.calls
+        self.call_mode.follows_views = self.distributed
+        self.call_mode.calls = None if self.distributed or self.sees_operators or self.is_moving_weights else self.calls
 
     def on_call(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.holds_units and frames.is_moving_weights(deepspeed.HOOKS):
+        if self.is_moving_weights and self.is_moving_weights():
             if route is Route.SET_DATA:
                 self._before_assigning(*args)
             return function(*args, **kwargs)
@@ -129,7 +130,7 @@ class Recorder:
         return function(*args, **kwargs)
 
     def _wait_for_function(self, running: RunningFunction) -> None:
-        """Its end must be noticed, and its results identified before a view hides their `grad_fn`."""
+        """Its end must be noticed, so for now no call goes past this object."""
         mode = self.call_mode
         mode.calls, mode.follows_views = None, True
         if running.info is not None and running.made is None and not mode.only_cheap:
@@ -176,7 +177,7 @@ class Recorder:
         self.storages.meet_wrappers(tensors)
 
     def on_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_paused or (self.holds_units and frames.is_moving_weights(deepspeed.HOOKS)):
+        if self.is_paused or (self.is_moving_weights and self.is_moving_weights()):
             return info.call(*args, **kwargs)
         inference = torch.is_inference_mode_enabled()
         running = None if internals.outside_function() or inference else self.functions.current(by_python=False)

@@ -59,7 +59,9 @@ class Recording:
         self.saves: list[weakref.ref[Saved]] = []
         self.dropped_handles: list[weakref.ref[Saved]] = []  # before the layer ended
         self.dropped: list[int] = []  # the values of those that `early_drops.py` chose
-        self.read_by_tiles: list[int] = []  # and of those that `tiling/recording.py` did
+        self.read_later: list[
+            int
+        ] = []  # and of those that were dropped so that the backward gets them as they were read
         self.redone: list[int] = []  # those of compute-intensive nodes that are not saved
         self.draws: list[Draw] = []
         self.evicted: set[int] = set()  # the `id` of each weight that its hooks must bring back

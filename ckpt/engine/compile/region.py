@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from ckpt.compat import compiler, internals
-from ckpt.engine.call import LayerCall, needs_gradient
+from ckpt.engine.call import needs_gradient
 from ckpt.engine.compile.marks import TracedLayer
 from ckpt.engine.diagnostics import LastCall, Path
+from ckpt.engine.features import run_layer
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument, written_places
 from ckpt.engine.layer import Layer, Stack
@@ -99,7 +100,7 @@ def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
             outputs.append(results)
         return list(itertools.compress(results, returned))
 
-    LayerCall(region.stand_in, graph, forward, inputs, {}).run()
+    run_layer(region.stand_in, graph, forward, inputs, {})
     return outputs.pop()
 
 

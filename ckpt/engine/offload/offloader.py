@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ckpt.engine.capture.storages import Storages
+from ckpt.engine.capture.recording import Recording
+from ckpt.engine.extension import Extension
 from ckpt.engine.graph import storage
 from ckpt.engine.layer import Layer
 from ckpt.engine.offload.host_copy import HostCopy
 from ckpt.engine.offload.link import Link
+from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.engine.runtime.residual import Residual, SavedTensorHooks
-from ckpt.engine.runtime.saved import Group, Saved
 from ckpt.engine.runtime.tape import Tape
 from ckpt.plans import ValueName
 from ckpt.sizes import format_bytes
@@ -45,30 +47,70 @@ def least_bytes(input_bytes: int) -> float:
     return max(_LEAST_BYTES, _LEAST_SHARE * input_bytes)
 
 
-class Offloader:
-    """With no `choose` this call moves nothing, but still ends the copies before it and prefetches them."""
+class _OffloadState:
+    """Of one stack."""
 
-    def __init__(
-        self, layer: Layer, link: Link, storages: Storages, group: Group, main: Tensor, choose: Choose | None
-    ) -> None:
-        self.layer, self.link, self.storages, self.group, self.choose = layer, link, storages, group, choose
-        self.input, self.least = storages.find(main), least_bytes(main.nbytes)
-        self.is_full = False
-        self.tape = storages.tape
+    has_offloaded = False
+
+    def __init__(self) -> None:
+        # Those of the last layer that ran, each with its group and with what autograd saved of it.
+        self.last_outputs: MutableMapping[torch.UntypedStorage, Any] = {}
+
+
+class Offloader(Extension):
+    """A call that moves nothing still ends the copies before it, and prefetches them."""
+
+    moves_inputs = True
+    is_active = is_full = False
+    early: HostCopy | None = None  # of the input
+
+    def __init__(self, layer: Layer, choose: Choose | None) -> None:
+        """`choose` is `auto`'s, if it wants something moved."""
+        self.layer, self.state, self.choose = layer, layer.stack.state_of(_OffloadState), choose
+        self.is_fixed = layer.stack.policy.kind not in ("plan", "auto")
+        if layer.spec.offloads and not (self.is_fixed and _is_next_in_backward(layer)):
+            self.choose = lambda values: [value for value in values if value.name not in layer.spec.stays]
         self.moved: set[int] = set()
         self.started: list[weakref.ref[HostCopy]] = []  # at the layer's end
-        self.early: HostCopy | None = None
+
+    def begin(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
+        stack, group = self.layer.stack, recording.group
+        main = next((tensor for tensor in inputs if tensor.is_floating_point() and tensor.numel()), None)
+        if main is None or (link := stack.host.link_for(main)) is None:
+            return
+        if is_capturing():
+            stack.notices.warn(
+                "graph-capture",
+                f"{self.layer.name}: {stack.policy} moves nothing to the host while a CUDA graph is captured, as a "
+                "replay would use host memory that has been handed on. To offload, do not capture.",
+            )
+            return
+        self.link: Link = link
+        self.is_active, self.storages, self.tape, self.group = True, recording.storages, recording.tape, group
+        self.input, self.least = self.storages.find(main), least_bytes(main.nbytes)
         if not group.length:
             before, link.latest = link.latest, []
             if link.overlaps:
                 group.before_backward = [functools.partial(_prefetch, link.latest, before)]
         first = self.input and self.input.first
-        if choose and link.overlaps and first and self._can_move(first) and not layer.stack.split:
+        if self.choose and link.overlaps and first and self._can_move(first) and not stack.split:
             self.early = self._start(storage.whole(main.detach(), main.dtype))
 
-    def chosen(self, kept: Iterable[int]) -> list[int]:
+    def finish(self, result: CallResult) -> CallResult:
+        if not self.is_active:
+            return result
+        moving = self._chosen(value for value in result.kept if value not in result.staying)
+        result.drop_to_residuals(moving)
+        main = self.storages.find(result.inputs[0])
+        for value in moving:
+            self._move(value, self.layer.stack.split if main and value == main.first else None)
+        self._end_copies()
+        self._note_outputs(result)
+        return result._replace(moved=self.moved)
+
+    def _chosen(self, kept: Iterable[int]) -> list[int]:
         """An argument that all layers share, such as a mask, stays: moving it would free nothing."""
-        main, passed_on = self.input and self.input.first, self.layer.stack.last_outputs
+        main, passed_on = self.input and self.input.first, self.state.last_outputs
         arguments = {slot.first for slot in self.storages.entered}
         tape, recomputable = self.tape, self.tape.schedule.recomputable if self.tape.schedule else ()
         movable = [
@@ -80,7 +122,7 @@ class Offloader:
         movable.sort(key=lambda item: item.value != main)
         return [item.value for item in self.choose(movable)] if self.choose else []
 
-    def move(self, value: int, split: SavedTensorHooks | None = None) -> None:
+    def _move(self, value: int, split: SavedTensorHooks | None = None) -> None:
         """If the host is full, it stays on the device. With `split`, what moves is this rank's share."""
         residual, early = self.tape.residuals[value], None
         if self.input and value == self.input.first and not (self.input.written or residual.copied):
@@ -105,13 +147,12 @@ class Offloader:
 
     def _take_over_saves(self, residual: Residual) -> None:
         """The layer before may have saved its output, which this one has left alone. That would keep it in place."""
-        group, saves = self.layer.stack.last_outputs.get(residual.held, (type(None), ()))
+        group, saves = self.state.last_outputs.get(residual.held, (type(None), ()))
         for handle in (handle for save in saves if (handle := save()) is not None and handle.group is None):
             residual.watch(handle.tensor)
             handle.drop(group() or self.group, Tape.holding(residual), 1, storage.layout_of(handle.tensor), residual)
 
-    def finish(self, outputs: Sequence[Tensor], handles: Sequence[Saved]) -> set[int]:
-        """Returns the values that have moved."""
+    def _end_copies(self) -> None:
         link, layer, stack = self.link, self.layer, self.layer.stack
         ending, link.in_flight = link.in_flight, self.started
         if not link.overlaps or layer.index + 1 not in stack.states:
@@ -120,20 +161,22 @@ class Offloader:
             if (copy := ref()) is not None:
                 copy.release()
         self.early = None
-        stack.last_outputs = weakref.WeakKeyDictionary()
-        for tensor in filter(storage.is_plain, outputs):
+
+    def _note_outputs(self, result: CallResult) -> None:
+        layer, stack, state = self.layer, self.layer.stack, self.state
+        state.last_outputs = weakref.WeakKeyDictionary()
+        for tensor in filter(storage.is_plain, result.outputs):
             slot = self.storages.find(tensor)
-            saves = [weakref.ref(handle) for handle in handles if handle.slot is slot]
-            stack.last_outputs[tensor.untyped_storage()] = weakref.ref(self.group), saves
-        stack.has_offloaded = stack.has_offloaded or bool(self.moved) or self.is_full
-        if stack.is_fixed and layer.index == max(stack.states) and not stack.has_offloaded:
+            saves = [weakref.ref(handle) for handle in result.undropped if handle.slot is slot]
+            state.last_outputs[tensor.untyped_storage()] = weakref.ref(self.group), saves
+        state.has_offloaded = state.has_offloaded or bool(self.moved) or self.is_full
+        if self.is_fixed and layer.index == max(stack.states) and not state.has_offloaded:
             stack.notices.warn(
                 "nothing-movable",
                 f"{layer.name}: {stack.policy} moves nothing to the host. What the layers keep is under "
                 f"{format_bytes(_LEAST_BYTES)} a tensor, is shared between layers, or belongs to the last layer, whose "
                 "backward comes next. Drop +offload.",
             )
-        return self.moved
 
     def _can_move(self, value: int) -> bool:
         """Indices and masks stay, as the program may read them on the host at any moment."""
@@ -178,24 +221,8 @@ class _Unpack:
         return self.split[1]((row, *rest)) if self.split else row
 
 
-def offloader_for(
-    layer: Layer, storages: Storages, group: Group, inputs: Sequence[Tensor], choose: Choose | None
-) -> Offloader | None:
-    """`choose` is `auto`'s, if it wants something moved."""
-    stack, spec = layer.stack, layer.spec
-    main = next((tensor for tensor in inputs if tensor.is_floating_point() and tensor.numel()), None)
-    if stack.host is None or main is None or (link := stack.host.link_for(main)) is None:
-        return None
-    if is_capturing():
-        stack.notices.warn(
-            "graph-capture",
-            f"{layer.name}: {stack.policy} moves nothing to the host while a CUDA graph is captured, as a replay would "
-            "use host memory that has been handed on. To offload, do not capture.",
-        )
-        return None
-    if spec.offloads and not (stack.is_fixed and layer.is_next_in_backward()):
-
-        def choose(values: list[Movable]) -> list[Movable]:
-            return [value for value in values if value.name not in spec.stays]
-
-    return Offloader(layer, link, storages, group, main, choose)
+def _is_next_in_backward(layer: Layer) -> bool:
+    """It is in the last of several groups, so what it keeps is needed again almost at once."""
+    stack = layer.stack
+    last_group = max(stack.states) // stack.group_size
+    return stack.policy.kind != "block" and 0 < last_group == layer.index // stack.group_size

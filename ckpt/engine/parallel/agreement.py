@@ -7,18 +7,50 @@ store, where waiting has a time limit and disturbs no other collective.
 from __future__ import annotations
 
 import datetime
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ckpt.compat import distributed
+from ckpt.engine.extension import Extension
+from ckpt.engine.layer import Stack
+from ckpt.engine.result import CallResult
+from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.errors import RecomputeError
 
 # They have just been through a collective together, so those that agree arrive within moments.
 PATIENCE = datetime.timedelta(seconds=30)
 
 
-def require_agreement(group: dist.ProcessGroup, layer: str, policy: str, addition: str) -> None:
+class Agreements(set[tuple[str, str]]):
+    """A stack's process groups, each with what all its ranks will add to the backward."""
+
+    def require(self, stack: Stack, peers: Iterable[Any], layer: str, addition: str = "gathers") -> None:
+        """Before the backward first adds a collective on one of these process groups."""
+        for group in map(distributed.process_group, filter(lambda given: given is not None, peers)):
+            if (group.group_name, addition) not in self and not is_capturing():
+                # Under `auto` a layer with collectives keeps only its input, whatever each rank's budget.
+                _meet(group, layer, "auto" if stack.policy.kind == "auto" else str(stack.policy), addition)
+                self.add((group.group_name, addition))
+
+
+class _Agreement(Extension):
+    def finish(self, result: CallResult) -> CallResult:
+        """A rerun redoes every collective and a replay only those it needs, so ranks must share the engine as well."""
+        if result.recording.peers or result.weights.inner_units:
+            stack, name, agreements = result.layer.stack, result.layer.name, result.layer.stack.state_of(Agreements)
+            groups = [group for group, replayable in result.recording.peers if replayable or result.is_rerun]
+            agreements.require(stack, groups, name, f"{'rerun' if result.is_rerun else 'replay'} of {name}")
+            agreements.require(stack, (unit.peers for unit in result.weights.inner_units), name)
+        return result
+
+
+AGREEMENT = _Agreement()
+
+
+def _meet(group: dist.ProcessGroup, layer: str, policy: str, addition: str) -> None:
     if group.size() == 1 or dist.get_backend(group) == "fake":  # torch's stand-in for ranks that are not there
         return
     if torch.cuda.is_initialized():

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph import checksums, storage
-from ckpt.engine.parallel.units import Unit
 from ckpt.engine.parallel.wrappers import counter_of, local_of
 from ckpt.engine.runtime.checks import Digest
 from ckpt.engine.runtime.residual import Listing, Residual
@@ -34,10 +33,10 @@ class Output:
 
 
 class Handover:
-    """`outputs` has the layer's main one first. A recompute reads `residuals`, and has to gather `units`."""
+    """`outputs` has the layer's main one first. A recompute reads `residuals`. `on_join` gets the next one's name."""
 
-    def __init__(self, outputs: Sequence[Output], residuals: Listing, units: Sequence[Unit]) -> None:
-        self.outputs, self.residuals, self.units = outputs, residuals, units
+    def __init__(self, outputs: Sequence[Output], residuals: Listing, on_join: Callable[[str], None]) -> None:
+        self.outputs, self.residuals, self.on_join = outputs, residuals, on_join
         self.unseen_write = False
         self.weights_freed = False
 

@@ -97,7 +97,7 @@ class Recorded(Unrecorded):
         self.recording.drop_now(handle, slot.layout_of(handle.tensor))
         if handle.group is not None:
             self.storages.read_elsewhere.add(value)
-            self.recording.read_by_tiles.append(value)
+            self.recording.read_later.append(value)
 
     def add_node(self, program: Program, sources: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         recording, storages, tape = self.recording, self.storages, self.recording.tape
