@@ -31,7 +31,7 @@ class LayerStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """The last five fields are set under `auto`, from its first step on."""
+    """From `budget` to `full_recomputes`, the fields are set under `auto`, from its first step on."""
 
     policy: Policy
     layers: tuple[LayerStatus, ...]
@@ -40,11 +40,15 @@ class Status:
     peak_is_measured: bool = False  # by an accelerator's allocator; if not, it is an upper estimate
     recomputed: float | None = None  # the share of the layers' forward work that was redone, estimated from sizes
     full_recomputes: float | None = None  # the share that `full` would have redone
+    schedule_hits: int = 0  # the calls of layers so far that found their schedule in the cache,
+    schedule_misses: int = 0  # and those that had to work it out
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
+        figures = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:-2]}
         layers = [dataclasses.asdict(layer) for layer in self.layers]
-        return {"policy": str(self.policy), **(figures if self.policy.kind == "auto" else {}), "layers": layers}
+        figures = figures if self.policy.kind == "auto" else {}
+        schedules = {"schedule_hits": self.schedule_hits, "schedule_misses": self.schedule_misses}
+        return {"policy": str(self.policy), **figures, **schedules, "layers": layers}
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)
@@ -64,11 +68,14 @@ class Status:
         return "\n".join([f"policy {self.policy}: the last call of each layer, and its bytes", *lines, *self._totals()])
 
     def _totals(self) -> list[str]:
+        hits, misses = self.schedule_hits, self.schedule_misses
+        schedules = [f"schedules: {hits} cached, {misses} worked out"] if hits or misses else []
         if self.budget is None:
-            return []
+            return schedules
         source = "measured" if self.peak_is_measured else "an upper estimate"
         share, of_full = self.recomputed, self.full_recomputes
         return [
+            *schedules,
             f"budget {_size(self.budget)}, highest peak {_size(self.peak)} ({source})",
             f"recomputed {share:.0%} of the layers' forward, where full recomputes {of_full:.0%}",
         ]
@@ -88,7 +95,11 @@ def status(model: nn.Module) -> Status:
     )
     controller = next(filter(None, (layer.stack.controller for layer in layers_in(model))), None)
     figures = () if controller is None or controller.memory.budget is None else controller.figures()
-    return Status(policy_of(model), tuple(layers), *figures)
+    states = [layer.state for layer in layers_in(model)]
+    hits, misses = sum(state.hits for state in states), sum(state.misses for state in states)
+    return dataclasses.replace(
+        Status(policy_of(model), tuple(layers), *figures), schedule_hits=hits, schedule_misses=misses
+    )
 
 
 def _size(nbytes: int | None) -> str:

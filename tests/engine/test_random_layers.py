@@ -1,6 +1,7 @@
 """Random layers under random policies and random choices of what to keep, against plain autograd.
 
-They train for six steps, on which their size, a number that they use and their hooks may change.
+They train for six steps, on which their size, a number that they use and their hooks may change. So may a switch that
+alters their structure in ways which a careless key for cached schedules would miss.
 """
 
 import random
@@ -114,7 +115,7 @@ def raw_matmul(layer, a, b):
 
 
 def under_autocast(layer, a, b):
-    with torch.autocast("cpu"):
+    with torch.autocast(a.device.type, torch.bfloat16):
         return layer.linear(a.float())
 
 
@@ -147,7 +148,7 @@ STEPS = {
     "batch norm": lambda layer, a, b: layer.norm(a.float()),
     "dropout": lambda layer, a, b: F.dropout(a, 0.3),
     "native dropout": lambda layer, a, b: torch.native_dropout(a, 0.3, True)[0],
-    "own generator": lambda layer, a, b: a * torch.rand(a.shape, generator=layer.generator),
+    "own generator": lambda layer, a, b: a * torch.rand(a.shape, generator=layer.generator, device=a.device),
     "rrelu": lambda layer, a, b: F.rrelu(a.float(), training=True),
     "layer norm": lambda layer, a, b: F.layer_norm(a, (N,)),
     "sort": lambda layer, a, b: a.sort(-1)[0],
@@ -170,9 +171,29 @@ STEPS = {
     "dropout by the number": lambda layer, a, b: F.dropout(a, layer.factor / 2),
     "branch on the number": lambda layer, a, b: a.sin() if layer.factor else b.cos(),
     "unused": unused,
+    "late flag": lambda layer, a, b: F.relu(a * 2, inplace=layer.switch),
+    "late training": lambda layer, a, b: F.dropout(a, 0.3, training=layer.switch),
+    "late alias": lambda layer, a, b: a.tanh() * (a if layer.switch else b),
+    "late view": lambda layer, a, b: (a.T if layer.switch else a).contiguous().view(a.shape).sin(),
+    "late dtype": lambda layer, a, b: a.to(torch.float64 if layer.switch else a.dtype).exp2().log1p(),
+    "late requires_grad": lambda layer, a, b: a * (b.detach() if layer.switch else b),
+    "late frozen weight": lambda layer, a, b: F.linear(
+        a.float(), layer.shared.detach() if layer.switch else layer.shared
+    ),
+    "late write": lambda layer, a, b: (a.mul_(0.5) if layer.switch else a * 0.5).sin(),
+    "late size of 1": lambda layer, a, b: a * (b[:1] if layer.switch else b).T.reshape(-1, N).cos(),
+    "late order": lambda layer, a, b: torch.cat([a, b] if layer.switch else [b, a]).sin()[: len(a)],
+    "late operand": lambda layer, a, b: a.tanh() * (0.5 if layer.switch else b),
 }
+THROUGH_NUMPY = "raw matmul", "raw write", "raw write, marked", "custom operator"
 recent = st.integers(1, 4)
-recipes = st.lists(st.tuples(st.sampled_from(list(STEPS)), recent, recent), min_size=1, max_size=12)
+
+
+def recipes(device):
+    names = [name for name in STEPS if device.type == "cpu" or name not in THROUGH_NUMPY]
+    return st.lists(st.tuples(st.sampled_from(names), recent, recent), min_size=1, max_size=12)
+
+
 HOOKS = {
     "none": lambda module, args, output: None,
     "logs": lambda module, args, output: output.norm().item() and None,
@@ -181,8 +202,8 @@ HOOKS = {
     "takes a pointer": lambda module, args, output: output.data_ptr() and None,
     "applies a function": lambda module, args, output: Cube.apply(output),
 }
-# For each step: the number of rows, the layers' number, and the hook on their linears.
-changes = st.tuples(st.sampled_from([N, 4, 9]), st.sampled_from([0.5, 0.0, 1.0, 0.3]), st.sampled_from(list(HOOKS)))
+# For each step: the number of rows, the layers' number, the hook on their linears, and their switch.
+changes = st.tuples(*map(st.sampled_from, ([N, 4, 9], [0.5, 0.0, 1.0, 0.3], list(HOOKS), [False, True])))
 schedules = st.lists(changes, min_size=STEPS_TRAINED, max_size=STEPS_TRAINED)
 
 
@@ -192,7 +213,7 @@ class RandomLayer(nn.Module):
         self.recipe, self.shared = tuple(recipe), shared
         self.linear, self.norm = nn.Linear(N, N), nn.BatchNorm1d(N)
         self.register_buffer("memory", torch.zeros(2 * N, N))
-        self.generator = torch.Generator().manual_seed(1)
+        self.generator = torch.Generator(shared.device).manual_seed(1)
 
     def forward(self, x):
         made = [x]
@@ -207,26 +228,26 @@ class RandomPartitioner(Partitioner):
     def __init__(self, seed):
         self.random = random.Random(seed)
 
-    def place(self, node, name):
+    def place(self, site, name):
         return Placement.SAVE if self.random.random() < 0.3 else Placement.RECOMPUTE
 
     def keeps_saved(self, site, name):
         return self.random.random() < 0.3
 
 
-def training(schedule):
+def training(schedule, device):
     remaining = iter(schedule)
 
     def train(model):
-        rows, factor, hook = next(remaining)
-        x, loss = torch.randn(rows, N, requires_grad=True), 0
+        rows, factor, hook, switch = next(remaining)
+        x, loss = torch.randn(rows, N, requires_grad=True, device=device), 0
         hidden = x * 1
         for index, layer in enumerate(model):
-            layer.factor = factor
+            layer.factor, layer.switch = factor, switch
             with layer.linear.register_forward_hook(HOOKS[hook]):
                 hidden, side = layer(hidden)
             loss = loss + (side.sum() if index % 2 else 0)
-        loss = loss + (hidden * torch.randn(rows, N)).sum() + x.sum()
+        loss = loss + (hidden * torch.randn(rows, N, device=device)).sum() + x.sum()
         loss.backward(retain_graph=True)
         loss.backward()
         return loss, x.grad
@@ -235,7 +256,7 @@ def training(schedule):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
+def test_random_layers_give_the_gradients_of_plain_autograd(seed, device, request):
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=request.config.getoption("--examples") // SEEDS,
@@ -244,14 +265,14 @@ def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.example(  # it returns a Function's view of a tensor that is then written to
-        layers=[[("raw write", 1, 1), ("add_", 2, 1)]],
+        layers=[[("raw write" if device.type == "cpu" else "function in place", 1, 1), ("add_", 2, 1)]],
         policy="selective",
         engine="auto",
         kept=None,
-        schedule=[(6, 0.5, "none")] * STEPS_TRAINED,
+        schedule=[(6, 0.5, "none", False)] * STEPS_TRAINED,
     )
     @hypothesis.given(
-        layers=st.lists(recipes, min_size=1, max_size=3),
+        layers=st.lists(recipes(device), min_size=1, max_size=3),
         policy=st.sampled_from(["selective", "selective:linear", "full", "uniform:2", "uniform:3", "block:1"]),
         engine=st.sampled_from(["auto", "replay", "rerun"]),
         kept=st.none() | st.integers(0, 2**16),
@@ -259,16 +280,18 @@ def test_random_layers_give_the_gradients_of_plain_autograd(seed, request):
     )
     def check(layers, policy, engine, kept, schedule):
         def make():
-            shared = nn.Parameter(torch.randn(N, N) / N)
-            return nn.ModuleList(RandomLayer(recipe, shared) for recipe in layers)
+            shared = nn.Parameter(torch.randn(N, N, device=device) / N)
+            return nn.ModuleList(RandomLayer(recipe, shared) for recipe in layers).to(device)
 
         try:
-            plain = toys.trace(make, training(schedule), None, STEPS_TRAINED)
+            plain = toys.trace(make, training(schedule, device), None, STEPS_TRAINED)
         except RuntimeError:  # autograd itself refuses this program
             hypothesis.reject()
         chooser = LayerCall._partitioner if kept is None else lambda self: RandomPartitioner(kept)
         with warnings.catch_warnings(), mock.patch.object(LayerCall, "_partitioner", chooser):
             warnings.simplefilter("ignore", ckpt.RecomputeWarning)
-            toys.assert_identical(plain, toys.trace(make, training(schedule), policy, STEPS_TRAINED, engine=engine))
+            toys.assert_identical(
+                plain, toys.trace(make, training(schedule, device), policy, STEPS_TRAINED, engine=engine)
+            )
 
     check()

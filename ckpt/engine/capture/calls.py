@@ -48,6 +48,7 @@ class CallRecorder:
         self.recording, self.storages, self.kinds, self.identify = recording, recording.storages, kinds, identify
         self.slots, self.tape = recording.storages.slots, recording.tape
         self.saves, self.namer = recording.saves, Namer(recording)
+        self.entries, self.nodes, self.sizes = self.tape.entries, self.tape.nodes, self.tape.sizes
         self.names_values = recording.names_values
         self.packed: list[Saved] | None = None  # by the call that is running
         self.drop_at = _NEVER  # the count of saved tensors at which to drop some,
@@ -58,7 +59,7 @@ class CallRecorder:
 
         `result` is given for a copy, which has been made already.
         """
-        autocast = function not in IGNORE_AUTOCAST and _any_autocast() and _autocast_state()
+        autocast = _any_autocast() and function not in IGNORE_AUTOCAST and _autocast_state()
         key = function, autocast, _default_dtype(), *map(type, args)
         if kwargs:
             key += (*kwargs, *map(type, kwargs.values()), kwargs.get("inplace"))
@@ -70,7 +71,7 @@ class CallRecorder:
         if (shortcut := self.kinds.get(key)) is None:
             return self.record(function, args, kwargs, None, None if result is None else (result, []), key)
         recipe, count, outcome, switches = shortcut
-        node, slots, tape = CallNode(), self.slots, self.tape
+        node, slots = CallNode(), self.slots
         inputs: tuple[int, ...] = ()
         for tensor in args[:count] if count else args[0]:
             try:
@@ -99,15 +100,15 @@ class CallRecorder:
         except KeyError:  # it saved something of its own making after all
             del slots[known]
             return self.record(function, args, kwargs, None, (result, packed))
-        slot.value, slot.own, slot.version = len(tape.sizes), ref(result), _version(result)
+        slot.value, slot.own, slot.version = len(self.sizes), ref(result), _version(result)
         node.traits, node.args = recipe, args[count or 1 :]
         if kwargs:
             node.kwargs = kwargs
         if switches:
             node.kernel_settings = Settings(switches[result.is_cpu])
-        tape.entries.append(inputs)
-        tape.nodes.append(node)
-        tape.sizes.append(held.nbytes())
+        self.entries.append(inputs)
+        self.nodes.append(node)
+        self.sizes.append(held.nbytes())
         if self.names_values:
             self.namer.describe_simple(outcome, inputs, slot, result)
         if packed and len(self.saves) >= self.drop_at:

@@ -23,8 +23,10 @@ def drop_finished(recording: Recording, enough: int) -> None:
     for handle in recording.handles():
         if (slot := handle.slot) is not None and slot.first is None:
             candidates.setdefault(slot, []).append(handle)
+    least = enough // 64  # a norm's statistics are not worth the trouble
     for slot, handles in candidates.items():
-        value = slot.value
+        if tape.sizes[value := slot.value] < least:
+            continue
         if slot.written or value in tape.residuals or value in storages.blank or tape.maker_of(value) is None:
             continue
         if recomputable is not None and value not in recomputable:

@@ -282,14 +282,16 @@ class Functions:
             recording.needs_operators, running.opaque = True, _UNKNOWN
             self._note_arguments(running)
         running.calls, running.frame, running.returned = [], None, None  # or its variables would live on
+        must_know = running.info is None or running.info.overwrites
         changed = [
             slot
             for slot, tensor in running.at_risk.items()
-            if storages.version_moved(slot, tensor) or storages.content_changed(slot, tensor, running.info is None)
+            if slot not in running.secured  # which counts as written to anyway
+            and (storages.version_moved(slot, tensor) or storages.content_changed(slot, tensor, must_know))
         ]
         info = running.info or self._learn(running)
         if info is not None:
-            info.overwrites |= not running.secured.issuperset(changed) and recording.checked
+            info.overwrites |= bool(changed) and recording.checked
         self._note_attention(running)
         overwrites = not running.read_only if info is None else info.overwrites
         written = [s for s in running.at_risk if overwrites or s in changed or s in running.secured]

@@ -46,7 +46,7 @@ def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
     if not on_cuda:
         return 64 * 1024 * any(size > _CRC_LIMIT for size in sizes)
     largest = max(sizes, default=0)
-    return 6 * 512 * len(sizes) + (min(largest // 4, 5 << 20) + largest // 64 if largest > 64 * 1024 else 0)
+    return 4 * 512 * len(sizes) + (min(largest // 3, 5 << 20) + largest // 64 if largest > 128 * 1024 else 0)
 
 
 class Comparisons(Generic[_T]):

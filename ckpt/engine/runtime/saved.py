@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from operator import call
+from operator import attrgetter, call
 from threading import get_ident
 from typing import Any
 from weakref import ref
@@ -18,6 +19,7 @@ from ckpt.engine.runtime.tape import Tape
 from ckpt.errors import RecomputeError
 
 _version, _current_backward = internals.counter_of, internals.current_backward
+_TAPE_OF, _VALUE_OF = attrgetter("tape"), attrgetter("value")
 
 
 class Group:
@@ -38,9 +40,10 @@ class Group:
     def readers(self) -> Readers:
         """The dropped tensors that autograd still holds."""
         readers: Readers = {}
-        for saved in filter(None, map(call, self.saved)):
-            if saved.group is self:
-                readers.setdefault(saved.tape, {})[id(saved)] = saved.value
+        dropped = [saved for saved in filter(None, map(call, self.saved)) if saved.group is self]
+        for tape, run in itertools.groupby(dropped, _TAPE_OF):
+            handles = [*run]
+            readers.setdefault(tape, {}).update(zip(map(id, handles), map(_VALUE_OF, handles)))  # noqa: B905
         return readers
 
     def begin(self) -> Executor:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import ckpt
+from ckpt import software_gpu
 from ckpt.engine.graph import checksums
 from ckpt.engine.graph.sketch import sketch as sketch_of
 from ckpt.engine.graph.sketch import tolerance_for
@@ -244,3 +245,66 @@ def test_a_sketch_tells_apart_two_tensors_of_one_sign_with_one_mean(device):
     sketch = sketch_of(h.sigmoid().bfloat16(), tolerance_for(torch.bfloat16))
     assert checksums.matches((h.sigmoid() * (1 + 2**-7)).bfloat16(), sketch)
     assert not checksums.matches((-h).sigmoid().bfloat16(), sketch)
+
+
+# --- Reading the answers once
+
+
+@pytest.mark.gpu
+@pytest.mark.software_gpu
+@pytest.mark.parametrize("policy", ["selective", "full"])
+@pytest.mark.parametrize("layer", [Layer, ScalesFirst])
+def test_a_first_step_waits_for_the_device_at_most_twice_a_layer(layer, policy):
+    def waits():
+        before = software_gpu.counters()
+        loss_of(model(x)).backward()
+        return (software_gpu.counters() - before).waits
+
+    SETTINGS["scale"] = 1.0
+    model, x, loss_of = Net(layer, depth=6).cuda(), toys.batch(device="cuda"), toys.loss_of
+    plain = waits()
+    ckpt.apply(model, policy)
+    assert plain + 6 <= waits() <= plain + 2 * 6
+    assert toys.paths(model) == {"learning"}
+
+
+def write_unseen(tensor):
+    """As an extension's kernel does: no mode is told, and no version counter moves."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        tensor.data.mul_(0.5)
+    return tensor
+
+
+class WritesUnseen(Layer):
+    def act(self, h):
+        early = h.tanh()
+        if SETTINGS["where"] == "a tensor that dies":
+            return early * (write_unseen(h) + 1).sin()
+        if SETTINGS["where"] == "a saved tensor":
+            return h.sin() * write_unseen(h).cos() * early
+        return early * write_unseen(self.up.weight.detach()[0] * 2).sum()
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y + write_unseen(x).sin() if SETTINGS["where"] == "the input" else y
+
+
+@pytest.mark.parametrize("policy", ["full", "selective", "uniform:2"])
+@pytest.mark.parametrize("where", ["a tensor that dies", "a saved tensor", "the input", "one made of a weight"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_write_that_only_a_checksum_shows_is_exact_though_a_gpu_tells_of_it_late(where, policy, device):
+    SETTINGS["where"] = where
+    toys.assert_same_training(lambda: Net(WritesUnseen).to(device), toys.one_step, policy)
+    toys.one_step(model := ckpt.apply(Net(WritesUnseen).to(device), policy))
+    assert all("changed with no operator" in layer.why for layer in ckpt.status(model).layers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("length", [1, 58, 29 * 4096, 300_001])
+def test_a_checksum_tells_any_one_element_a_change_of_sign_and_a_shift(dtype, length, device):
+    tensor = (torch.rand(length, device=device) * 100 + 1).to(dtype)
+    expected = checksums.checksum(tensor)
+    assert checksums.matches(tensor.clone(), expected)
+    others = [tensor.index_fill(0, torch.tensor([at], device=device), 0) for at in (0, length // 2, length - 1)]
+    for other in (*others, -tensor, *([tensor.roll(1), tensor.flip(0)] if length > 1 else [])):
+        assert not checksums.matches(other, expected)
