@@ -88,10 +88,24 @@ class Finalizer:
         self._guard(returned, is_rerun=rerun is not None)
         if passed_on:
             self._hand_over(returned, slots, passed_on, rerun)
-        call = layer, self.module, self.weights, self.inputs, outputs, recording, tape, self.schedule
-        path = placer.was_cached, rerun is not None, waste, attention
-        values = placer.saved.keys(), tape.residuals, self.undropped, [slot.value for slot in staying]
-        return CallResult(*call, *path, *values)
+        return CallResult(
+            layer=layer,
+            module=self.module,
+            weights=self.weights,
+            inputs=self.inputs,
+            outputs=outputs,
+            recording=recording,
+            tape=tape,
+            schedule=self.schedule,
+            was_cached=placer.was_cached,
+            is_rerun=rerun is not None,
+            waste=waste,
+            attention=attention,
+            saved=placer.saved.keys(),
+            kept=tape.residuals,
+            undropped=self.undropped,
+            staying=[slot.value for slot in staying],
+        )
 
     def _close(self, outputs: Sequence[Tensor]) -> None:
         recording = self.recording
@@ -204,7 +218,7 @@ class Finalizer:
         group, source = output.ref_to_group() or self.recording.group, output.source
         for save in output.saved if slot is not None and not slot.written and slot not in staying else ():
             if (handle := save()) is not None and handle.group is None:
-                handle.drop(group, source.tape, source.value, storage.layout_of(handle.tensor), source.sources)
+                handle.drop(group, source.tape, source.value, storage.layout_of(handle.tensor), source)
 
     def _guard(self, returned: Sequence[Tensor], is_rerun: bool) -> None:
         """Set up what lets each residual tell, until the backward, whether it is still what it was."""

@@ -133,3 +133,11 @@ def test_an_nccl_group_can_be_destroyed():
         "print(dist.is_initialized())"
     )
     assert on_software_gpu("-c", program).split() == ["False"]
+
+
+def test_training_on_the_cpu_does_not_start_cuda():
+    code = (
+        "import torch, ckpt; from tests import toys; toys.one_step(ckpt.apply(toys.Net(), 'full'));"
+        "print(torch.cuda.is_available(), torch.cuda.is_initialized())"
+    )
+    assert on_software_gpu("-c", code).split() == ["True", "False"]

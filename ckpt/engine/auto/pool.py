@@ -61,8 +61,7 @@ class Pool(Generic[_Run]):
         dropped = False
         while nbytes > 0 and self.heap:
             _, _, ref, size, on_drop = heapq.heappop(self.heap)
-            if (residual := ref()) is not None:
-                residual.release()
+            if (residual := ref()) is not None and residual.release():
                 nbytes, dropped = nbytes - size, True
                 on_drop(size)
         return dropped

@@ -287,7 +287,9 @@ class Functions:
             slot
             for slot, tensor in running.at_risk.items()
             if slot not in running.secured  # which counts as written to anyway
-            and (storages.version_moved(slot, tensor) or storages.content_changed(slot, tensor, must_know))
+            and (
+                storages.version_moved(slot, tensor) or storages.content_changed(slot, tensor, running.index, must_know)
+            )
         ]
         info = running.info or self._learn(running)
         if info is not None:

@@ -187,6 +187,7 @@ class Recording:
                     storages.observe(slot, residual.tensor)
         if checked:
             storages.find_unseen_writes()
+            storages.forget_misled_calls()
             others += [handle for handle in weights if handle.slot.written]
         for handle in weights:
             handle.slot = handle.slot if handle.slot.written else None

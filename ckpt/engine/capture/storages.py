@@ -6,6 +6,7 @@ that a call announces and those that only a version counter or a checksum gives 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from weakref import ref
@@ -69,7 +70,7 @@ class _Read(NamedTuple):
 
     slot: Slot
     value: int
-    first_reader: int  # the length of the tape at that moment
+    first_reader: int  # the first node that would have got the changed content
     tensor: ref[Tensor]
     storage: ref[torch.UntypedStorage]
 
@@ -87,6 +88,7 @@ class Storages:
         self.layer, self.tape, self.digests = tape.layer, tape, Digests()
         self.checked = checked  # every value gets a checksum, which is compared at each read
         self.comparisons: checksums.Comparisons[_Read] = checksums.Comparisons()
+        self._changed_before: dict[int, int] = {}  # for each value that failed one, the first node that it misled
         self.rerunnable = rerunnable  # all that the layer was given is still to be had as it was
         # A dead reference equals no other, so a storage at a reused address is not mistaken for an earlier one.
         self.slots: dict[ref[torch.UntypedStorage], Slot] = {}
@@ -191,7 +193,7 @@ class Storages:
         if self.version_moved(slot, tensor):
             self.overwritten(slot, tensor, UNSEEN_WRITE)
         elif self.checked:
-            self._compare(slot, tensor)
+            self._compare(slot, tensor, len(self.tape.entries))
             if self.compares_at_once or tensor.is_cpu:
                 self.find_unseen_writes()
             if (digest := self.digests[slot.value]).checksum is None and not slot.parameter and slot.exposed is None:
@@ -209,37 +211,40 @@ class Storages:
             return (residual := self.residual_of(slot)) is not None and residual.was_written()
         return internals.version_of(tensor) > slot.version
 
-    def content_changed(self, slot: Slot, tensor: Tensor, must_know: bool) -> bool:
-        """Unless the caller `must_know`, a change on a GPU is left for `find_unseen_writes` to find."""
+    def content_changed(self, slot: Slot, tensor: Tensor, node: int, must_know: bool) -> bool:
+        """Since that node began. Unless the caller `must_know`, a GPU's answer is left for `find_unseen_writes`."""
         if not self.checked or (expected := self.digests[slot.value].checksum) is None:
             return False
         if must_know or self.compares_at_once or tensor.is_cpu:
             return not checksums.matches(tensor, expected)
-        self._compare(slot, tensor)
+        self._compare(slot, tensor, node)
         return False
 
-    def _compare(self, slot: Slot, tensor: Tensor) -> None:
+    def _compare(self, slot: Slot, tensor: Tensor, first_reader: int) -> None:
         if (expected := self.digests[slot.value].checksum) is not None:
-            read = _Read(slot, slot.value, len(self.tape.entries), ref(tensor), ref(tensor.untyped_storage()))
+            read = _Read(slot, slot.value, first_reader, ref(tensor), ref(tensor.untyped_storage()))
             self.comparisons.add(tensor, expected, read)
 
     def find_unseen_writes(self) -> None:
-        """Read the answers to the comparisons so far. On a GPU that is put off, as it makes the host wait.
-
-        The calls that have read a changed tensor since are on the tape with its old value, so they cannot be repeated.
-        """
-        tape = self.tape
+        """Read the answers to the comparisons so far. On a GPU that is put off, as it makes the host wait."""
         for slot, value, first_reader, tensor_ref, storage_ref in self.comparisons.failed():
             self.caught_write = True
-            for product in range(first_reader, len(tape.entries)):
-                if (node := tape.maker_of(product)) is not None and node >= first_reader:
-                    self.digests[product].waive()  # nothing is known of the kernel that wrote
-                    if value in tape.inputs_of(node):
-                        tape.forget_maker(product)
-                        tape.opaque[product], self.opaque = UNSEEN_WRITE, self.opaque or UNSEEN_WRITE
+            self._changed_before.setdefault(value, first_reader)
             if slot.value == value and (held := storage_ref()) is not None:
                 tensor = tensor_ref()
                 self.overwritten(slot, storage.bytes_in(held) if tensor is None else tensor, UNSEEN_WRITE)
+
+    def forget_misled_calls(self) -> None:
+        """Those that read a changed tensor before that was known name its old value, and so cannot be redone."""
+        tape, is_misled = self.tape, False
+        for product in range(min(self._changed_before.values(), default=len(tape.entries)), len(tape.entries)):
+            if (node := tape.maker_of(product)) is None:
+                continue
+            if any(self._changed_before.get(value, math.inf) <= node for value in tape.inputs_of(node)):
+                tape.forget_maker(product)
+                tape.opaque[product], self.opaque, is_misled = UNSEEN_WRITE, self.opaque or UNSEEN_WRITE, True
+            if is_misled:  # nothing is known of the kernel that wrote, so a rerun may differ from here on
+                self.digests[product].waive()
 
     def before_write(self, slot: Slot, tensor: Tensor, needs_old: bool) -> bool:
         """Copy whatever still needs the content that is about to be overwritten.

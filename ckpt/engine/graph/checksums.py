@@ -17,13 +17,15 @@ from ckpt.engine.graph.sketch import Sketch, fold, is_near
 Checksum = Tensor | int  # a number on a CPU, and elsewhere a short row that stays on the device
 _T = TypeVar("_T")
 
-_COLUMNS = 29  # a prime, so that they do not line up with a tensor's rows; twice as many sums fit one 512-byte block
+# A storage is laid out as two tables of these widths, one from each end, whose columns are summed. They are primes, so
+# that they do not line up with a tensor's rows, and their sums together fit one of CUDA's 512-byte blocks.
+_FROM_START, _FROM_END = 29, 31
 _CRC_LIMIT = 256 * 1024  # above this, torch's sum beats one pass of zlib
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 def checksum(tensor: Tensor) -> Checksum | None:
-    """It changes when a byte of the storage changes or moves, and takes one kernel. None if there is no data."""
+    """It changes when a byte of the storage does, or moves by other than a multiple of 899 words. None with no data."""
     held = tensor.untyped_storage()
     kind, nbytes = held.device.type, held.nbytes()
     if kind == "meta" or isinstance(tensor, internals.Dataless):
@@ -31,14 +33,22 @@ def checksum(tensor: Tensor) -> Checksum | None:
     if not nbytes or (kind == "cpu" and nbytes <= _CRC_LIMIT):
         return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))
     width = math.gcd(8, nbytes, held.data_ptr())
-    words, dtype = nbytes // width, _WORDS[width]
-    rows = max(words // _COLUMNS, 1)
-    if tensor.itemsize >= width:  # a sign is then a word's top bit, and an even number of changed ones would cancel
-        rows -= 1 - rows % 2
-    with internals.kernels_only():  # the rows overlap by as many words as would be left over
-        table = tensor.new_empty(0, dtype=dtype).set_(held, 0, (rows, words - (rows - 1) * _COLUMNS), (_COLUMNS, 1))
-        sums = table.sum(0, dtype=dtype).long()
-        return hash(tuple(sums.tolist())) if kind == "cpu" else sums
+    count, dtype = nbytes // width, _WORDS[width]
+    with internals.kernels_only():
+        words = tensor.new_empty(0, dtype=dtype)
+        if count < 2 * (_FROM_START + _FROM_END):
+            sums = words.set_(held).clone()
+        else:
+            first = words.set_(held, 0, (_odd(count // _FROM_START), _FROM_START)).sum(0, dtype=dtype)
+            rows = _odd(count // _FROM_END)
+            second = words.set_(held, count - rows * _FROM_END, (rows, _FROM_END)).sum(0, dtype=dtype)
+            sums = torch.cat([first, second])
+        return hash(tuple(sums.tolist())) if kind == "cpu" else sums if width == 8 else sums.long()
+
+
+def _odd(rows: int) -> int:
+    """A sign may be a word's top bit, and an even number of changed ones would cancel."""
+    return rows - 1 + rows % 2
 
 
 def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:

@@ -193,6 +193,7 @@ class LayerNode(TapeNode):
             if all(makers[value] is None and value in tape.residuals for value in skipped.values()):
                 self.skipped[call.function, call.occurrence] = skipped
                 self.inputs += skipped.values()
+                tape.temporary.difference_update(skipped.values())
                 self.overwrites = [*self.overwrites, *(v for v in skipped.values() if tape.residuals[v].copied)]
                 inside.update(call.saves)
                 for index, (value, slot) in enumerate(call.arguments):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -44,8 +45,8 @@ class Executor:
     def finish(self) -> None:
         """At the end of the backward, so that a GPU is waited for only once."""
         self.clear()
-        if self.comparisons.count:
-            with torch.cuda.stream(self.stream), internals.outside_modes():
+        if self.comparisons.started:
+            with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext(), internals.outside_modes():
                 self.raise_if_different()
 
     def raise_if_different(self) -> None:
@@ -97,6 +98,7 @@ class Replay:
         self.last = self.requests.start(*self.began_with)
         self.history: list[int] = []  # the requests that the planner has not been told of
         self.frame: list[Any] = [None] * len(tape.entries)
+        self.residuals.replay = weakref.ref(self)
         self.gathered: list[Unit] = []  # for the request that is running
 
     def take(self, reader: int, value: int, may_write: bool = False) -> Tensor:
@@ -111,7 +113,12 @@ class Replay:
         except BaseException:
             self._give_up()
             raise
-        tensor: Tensor = self.frame[value]
+        tensor: Tensor | None = self.frame[value]
+        if tensor is None:
+            raise RecomputeError(
+                f"{self.tape.layer}: a tensor cannot be recomputed, as what it was made from was overwritten in a "
+                "forward that has not ended. Run the step again, or use check='always'."
+            )
         if request.is_last_use:
             self.frame[value] = None
         elif may_write and request.is_read_later:
@@ -256,7 +263,7 @@ class Replay:
                 raise self._mismatch(node, f"another shape or layout ({list(tensor.shape)} for {list(layout[1])})")
             if (expected := tape.expected.get(value)) is not None and (executor := self.executor()) is not None:
                 executor.comparisons.add(tensor, expected, self._mismatch(node, "other values"))
-                if tensor.is_cpu or executor.backward < 0:
+                if executor.comparisons.failures or executor.backward < 0 or tensor.is_cpu:
                     executor.raise_if_different()
 
     def _mismatch(self, node: int, difference: str) -> RecomputeError:

@@ -23,6 +23,8 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 class Listing(dict[int, "ref[Residual]"]):
     """The residuals of one tape, by value. Each of them holds it, so it lasts as long as any does."""
 
+    replay: Callable[[], Any] = type(None)  # a weak reference to the last backward's `Replay`; this one gives None
+
 
 class Residual:
     """It is on the device, or behind saved-tensor hooks, or on the host, or sharded. It has no autograd history."""
@@ -67,12 +69,14 @@ class Residual:
             self.tensor = storage.hollow(self.tensor.detach())
             self.held, self.nbytes, self.checksum = self.tensor.untyped_storage(), 0, None
 
-    def release(self) -> None:
-        """Let go of the tensor ahead of the backward, which will recompute it. Its tape must be `droppable`."""
-        listing = self.listed_in
+    def release(self) -> bool:
+        """Let go of the tensor, unless a backward is already counting on it. Its tape must be `droppable`."""
+        if (listing := self.listed_in).replay() is not None:
+            return False
         del listing[next(value for value, listed in listing.items() if listed() is self)]
         vars(self).clear()
         self.nbytes = 0
+        return True
 
     def was_written(self) -> bool:
         if internals.version_of(self.tensor) != self.version:

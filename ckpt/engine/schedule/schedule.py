@@ -85,7 +85,7 @@ class Schedule:
                 for source in flow.inputs[node]:
                     bits[value] |= bits[source]
                 node = flow.wholes.get(node)
-        getters: dict[int, Callable[[Mapping[int, Any]], Any]] = {0: len}
+        getters: dict[int, Callable[[Mapping[int, Any]], Any]] = {0: lambda residuals: None}
         for chosen in set(bits.values()) - {0}:
             getters[chosen] = operator.itemgetter(*(v for index, v in enumerate(sources) if chosen >> index & 1))
         return {value: getters[chosen] for value, chosen in bits.items()}

@@ -282,15 +282,29 @@ class WritesUnseen(Layer):
             return early * (write_unseen(h) + 1).sin()
         if SETTINGS["where"] == "a saved tensor":
             return h.sin() * write_unseen(h).cos() * early
-        return early * write_unseen(self.up.weight.detach()[0] * 2).sum()
+        if SETTINGS["where"] == "one made of a weight":
+            return early * write_unseen(self.up.weight.detach()[0] * 2).sum()
+        return early
 
     def forward(self, x):
-        y = super().forward(x)
+        y = super().forward(x + 1)
+        if SETTINGS["where"] == "what the input is then written with":
+            mean = torch.var_mean(y, -1, keepdim=True)[1]  # a lesser result, so nothing made from it is compared
+            return y + self.proj(x.sub_(write_unseen(mean)).sin())
         return y + write_unseen(x).sin() if SETTINGS["where"] == "the input" else y
 
 
 @pytest.mark.parametrize("policy", ["full", "selective", "uniform:2"])
-@pytest.mark.parametrize("where", ["a tensor that dies", "a saved tensor", "the input", "one made of a weight"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "a tensor that dies",
+        "a saved tensor",
+        "the input",
+        "what the input is then written with",
+        "one made of a weight",
+    ],
+)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_write_that_only_a_checksum_shows_is_exact_though_a_gpu_tells_of_it_late(where, policy, device):
     SETTINGS["where"] = where
@@ -300,7 +314,7 @@ def test_a_write_that_only_a_checksum_shows_is_exact_though_a_gpu_tells_of_it_la
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8], ids=str)
-@pytest.mark.parametrize("length", [1, 58, 29 * 4096, 300_001])
+@pytest.mark.parametrize("length", [1, 58, 29 * 31 * 256, 300_001])
 def test_a_checksum_tells_any_one_element_a_change_of_sign_and_a_shift(dtype, length, device):
     tensor = (torch.rand(length, device=device) * 100 + 1).to(dtype)
     expected = checksums.checksum(tensor)
@@ -308,3 +322,14 @@ def test_a_checksum_tells_any_one_element_a_change_of_sign_and_a_shift(dtype, le
     others = [tensor.index_fill(0, torch.tensor([at], device=device), 0) for at in (0, length // 2, length - 1)]
     for other in (*others, -tensor, *([tensor.roll(1), tensor.flip(0)] if length > 1 else [])):
         assert not checksums.matches(other, expected)
+
+
+@pytest.mark.parametrize("rows", [1100, 1101])
+def test_a_checksum_is_of_the_storage_whatever_the_view_and_tells_two_rows_swapped(rows, device):
+    tensor = torch.randn(rows, 64, device=device)
+    expected = checksums.checksum(tensor)
+    assert checksums.matches(torch.view_as_complex(tensor.view(-1, 2)), expected)
+    for distance in (1, 29, 31):
+        swapped = tensor.clone()
+        swapped[[5, 5 + distance]] = tensor[[5 + distance, 5]]
+        assert not checksums.matches(swapped, expected)
