@@ -36,20 +36,25 @@ def test_a_saved_output_is_recomputed_under_nested_groups(engine):
 def test_auto_drops_nothing_that_a_running_backward_counts_on():
     """A forward inside a gradient hook makes `auto` look for room while a layer is half way through its backward."""
 
-    class Peeks(Layer):
-        def act(self, h):
-            if h.requires_grad:
-                h.register_hook(lambda _: peek())
-            return nn.functional.gelu(h)
+    class Peeks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
 
-    def peek():
-        with torch.no_grad(), torch.random.fork_rng([]):
-            models[-1](batch(32 * toys.TOKENS))
+        def forward(self, x):
+            h = self.second(self.first(x).sin()).cos()
+            if h.requires_grad:
+                h.register_hook(peek)
+            return x + self.second(self.first(h).tanh()).sin()
+
+    @torch.no_grad()
+    def peek(gradient):
+        models[-1](torch.zeros(8 * 512, 64))
 
     def program(model):
         models.append(model)
-        loss_of(model(batch())).backward(retain_graph=True)
+        loss_of(model(torch.randn(512, 64, requires_grad=True))).backward()
 
     models = []
-    toys.assert_same_training(lambda: Net(Peeks), program, "auto:3MiB", steps=4)
+    toys.assert_same_training(lambda: nn.Sequential(*(Peeks() for _ in range(4))), program, "auto:3MiB")
     assert ckpt.status(models[-1]).recomputed > 0
