@@ -145,6 +145,11 @@ def _fused_rms_norm_backward(grad: Any, x: Extent, normalized: Any, rstd: Any, w
     return dense(x.dtype, *x.shape) if wanted[0] else None, weight if wanted[1] else None
 
 
+def _histc(x: Extent, bins: int = 100, *limits: Any, **options: Any) -> Any:
+    """torch's meta kernel refuses floats under deterministic algorithms. A model gives it those only on a CPU."""
+    return dense(x.dtype, bins)
+
+
 def _lstm(x: Extent, w: Any, hidden_weight: Extent, b1: Any, b2: Any, h: Extent, c: Extent, *options: Any) -> Any:
     hidden = hidden_weight.shape[1]
     states = (dense(state.dtype, *state.shape) for state in (h, c))
@@ -160,6 +165,7 @@ def _foreach_rule(info: OpInfo) -> Callable[..., Any] | None:
 
 _RULES: dict[str, Callable[..., Any]] = {
     "aten::_grouped_mm": _grouped_mm,
+    "aten::histc": _histc,
     "aten::mkldnn_rnn_layer": _lstm,
     "aten::_fused_rms_norm": _fused_rms_norm,
     "aten::_fused_rms_norm_backward": _fused_rms_norm_backward,

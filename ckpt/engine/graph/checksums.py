@@ -56,7 +56,9 @@ def checksum_bytes(sizes: list[int], on_cuda: bool) -> int:
     if not on_cuda:
         return 64 * 1024 * any(size > _CRC_LIMIT for size in sizes)
     largest = max(sizes, default=0)
-    return 4 * 512 * len(sizes) + (min(largest // 3, 5 << 20) + largest // 64 if largest > 128 * 1024 else 0)
+    # A long sum down columns takes a buffer for partial sums. These shares were read off the allocator.
+    scratch = largest // 25 if largest <= 768 * 1024 else min(largest // 3, 5 << 20) + largest // 64
+    return 4 * 512 * len(sizes) + scratch
 
 
 class Comparisons(Generic[_T]):

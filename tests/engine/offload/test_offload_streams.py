@@ -37,7 +37,7 @@ def two_forwards_and_a_second_backward(model):
 
 def backward_of_the_last_layers_alone(model):
     """The layer below them is prefetched, and never asked for. New tensors then take all the memory that is free."""
-    gradient = torch.autograd.grad(loss_of(model(batch(device="cuda"))), model.layers[4].up.weight)
+    gradient = torch.autograd.grad(loss_of(model(batch(device="cuda"))), model.layers[2].up.weight)
     gc.collect()
     return [*gradient, len([batch(device="cuda") for _ in range(200)])]
 
