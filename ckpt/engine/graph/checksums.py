@@ -83,9 +83,14 @@ class Comparisons(Generic[_T]):
         while self.started:
             _, started = self.started.popitem()
             with internals.kernels_only():
-                rows = _on_host([row for _, _, found, expected in started for row in (found, _numbers(expected))])
-                for (count, about, _, expected), now, then in zip(started, rows[::2], rows[1::2], strict=True):
-                    if now != then and not (isinstance(expected, Sketch) and _is_near(then, now, expected.tolerance)):
+                now = _joined([found for _, _, found, _ in started])
+                then = _joined([_numbers(expected) for _, _, _, expected in started])
+                if not (now != then).any():  # the usual case, and the only wait in it
+                    continue
+                lengths = [found.nbytes // 8 for _, _, found, _ in started]
+                pairs = zip(now.cpu().split(lengths), then.cpu().split(lengths), strict=True)
+                for (count, about, _, expected), (found, first) in zip(started, pairs, strict=True):
+                    if not _agree(first, found, expected):
                         failures.append((count, about))
         return [about for _, about in sorted(failures, key=lambda failure: failure[0])]
 
@@ -101,15 +106,13 @@ def _numbers(expected: Tensor | Sketch) -> Tensor:
     return expected.numbers if isinstance(expected, Sketch) else expected
 
 
-def _on_host(rows: list[Tensor]) -> list[bytes]:
-    joined = torch.cat([row if row.dtype is torch.int64 else row.view(torch.int64) for row in rows]).cpu()
-    found, start = [], joined.data_ptr()
-    for row in rows:
-        found.append(ctypes.string_at(start, row.nbytes))
-        start += row.nbytes
-    return found
+def _joined(rows: list[Tensor]) -> Tensor:
+    return torch.cat([row if row.dtype is torch.int64 else row.view(torch.int64) for row in rows])
 
 
-def _is_near(then: bytes, now: bytes, tolerance: float) -> bool:
-    first, second = (torch.frombuffer(bytearray(numbers), dtype=torch.float32) for numbers in (then, now))
-    return is_near(first, second, tolerance)
+def _agree(first: Tensor, found: Tensor, expected: Tensor | Sketch) -> bool:
+    if torch.equal(first, found):
+        return True
+    return isinstance(expected, Sketch) and is_near(
+        first.view(torch.float32), found.view(torch.float32), expected.tolerance
+    )
