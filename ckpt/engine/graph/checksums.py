@@ -39,9 +39,10 @@ def checksum(tensor: Tensor) -> Checksum | None:
         if count < 2 * (_FROM_START + _FROM_END):
             sums = words.set_(held).clone()
         else:
-            first = words.set_(held, 0, (_odd(count // _FROM_START), _FROM_START)).sum(0, dtype=dtype)
+            rows = _odd(count // _FROM_START)
+            first = words.set_(held, 0, (rows, _FROM_START), (_FROM_START, 1)).sum(0, dtype=dtype)
             rows = _odd(count // _FROM_END)
-            second = words.set_(held, count - rows * _FROM_END, (rows, _FROM_END)).sum(0, dtype=dtype)
+            second = words.set_(held, count - rows * _FROM_END, (rows, _FROM_END), (_FROM_END, 1)).sum(0, dtype=dtype)
             sums = torch.cat([first, second])
         return hash(tuple(sums.tolist())) if kind == "cpu" else sums if width == 8 else sums.long()
 
