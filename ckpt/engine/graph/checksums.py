@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import itertools
 import math
 import zlib
 from typing import Generic, TypeVar
@@ -17,15 +18,16 @@ from ckpt.engine.graph.sketch import Sketch, fold, is_near
 Checksum = Tensor | int  # a number on a CPU, and elsewhere a short row that stays on the device
 _T = TypeVar("_T")
 
-# A storage is laid out as two tables of these widths, one from each end, whose columns are summed. They are primes, so
-# that they do not line up with a tensor's rows, and their sums together fit one of CUDA's 512-byte blocks.
-_FROM_START, _FROM_END = 29, 31
+# A storage is laid out as two tables, one from each end, whose columns are summed. Their widths are the first two of
+# these primes that do not divide its length, so they line up with no dimension of a tensor, and a row that has moved
+# lands in other columns. Both tables' sums together fit one of CUDA's 512-byte blocks.
+_WIDTHS = 31, 29, 23, 19, 17, 13, 11, 7, 5, 3
 _CRC_LIMIT = 256 * 1024  # above this, torch's sum beats one pass of zlib
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 def checksum(tensor: Tensor) -> Checksum | None:
-    """It changes when a byte of the storage does, or moves by other than a multiple of 899 words. None with no data."""
+    """Of the tensor's whole storage. None with no data."""
     held = tensor.untyped_storage()
     kind, nbytes = held.device.type, held.nbytes()
     if kind == "meta" or isinstance(tensor, internals.Dataless):
@@ -36,13 +38,14 @@ def checksum(tensor: Tensor) -> Checksum | None:
     count, dtype = nbytes // width, _WORDS[width]
     with internals.kernels_only():
         words = tensor.new_empty(0, dtype=dtype)
-        if count < 2 * (_FROM_START + _FROM_END):
+        if count < 4 * _WIDTHS[0]:
             sums = words.set_(held).clone()
         else:
-            rows = _odd(count // _FROM_START)
-            first = words.set_(held, 0, (rows, _FROM_START), (_FROM_START, 1)).sum(0, dtype=dtype)
-            rows = _odd(count // _FROM_END)
-            second = words.set_(held, count - rows * _FROM_END, (rows, _FROM_END), (_FROM_END, 1)).sum(0, dtype=dtype)
+            wide, narrow = itertools.islice(filter(count.__mod__, _WIDTHS), 2)
+            rows = _odd(count // narrow)
+            first = words.set_(held, 0, (rows, narrow), (narrow, 1)).sum(0, dtype=dtype)
+            rows = _odd(count // wide)
+            second = words.set_(held, count - rows * wide, (rows, wide), (wide, 1)).sum(0, dtype=dtype)
             sums = torch.cat([first, second])
         return hash(tuple(sums.tolist())) if kind == "cpu" else sums if width == 8 else sums.long()
 

@@ -324,6 +324,12 @@ def test_a_checksum_tells_any_one_element_a_change_of_sign_and_a_shift(dtype, le
         assert not checksums.matches(other, expected)
 
 
+@pytest.mark.parametrize("tokens", [29, 31, 29 * 31, 23 * 29 * 31])
+def test_a_checksum_tells_two_sequences_of_a_batch_swapped_whatever_their_length(tokens, device):
+    tensor = torch.randn(4, tokens, 1 + 40_000 // tokens, 2, device=device)
+    assert not checksums.matches(tensor[[0, 2, 1, 3]], checksums.checksum(tensor))
+
+
 @pytest.mark.parametrize("rows", [1100, 1101])
 def test_a_checksum_is_of_the_storage_whatever_the_view_and_tells_two_rows_swapped(rows, device):
     tensor = torch.randn(rows, 64, device=device)
