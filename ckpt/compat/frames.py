@@ -7,7 +7,6 @@ autograd Function runs: `Function.apply` goes past every mode, and patching it w
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import math
 import sys
@@ -129,7 +128,8 @@ class FunctionCall(NamedTuple):
 
 # For each code that has been met: the Functions that it is a method of, or None.
 _OWNERS: weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[type] | None] = weakref.WeakKeyDictionary()
-_NO_METHODS: dict[int, CodeType] = {}  # those with None, by their `id`, which is far quicker to look up
+# The same by `id`, since hashing a code reads all of it: the code itself, its owners and its first rebinding.
+_BY_ID: dict[int, tuple[CodeType, weakref.WeakSet[type] | None, float]] = {}
 _MOST_CODES = 4096
 
 
@@ -138,10 +138,10 @@ def running_functions() -> list[FunctionCall]:
     calls: list[FunctionCall] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _LAYER_ENTRY:
-        if id(code) in _NO_METHODS:
-            pass
-        elif FUNCTION_APPLY is None:
-            calls += _calls_by_method(frame)
+        if FUNCTION_APPLY is None:
+            _, owners, rebinding = _BY_ID.get(id(code)) or _look_up(code)
+            if owners is not None:  # no other frame's locals are read, as that would hold on to them
+                calls += _calls_by_method(frame, owners, rebound=rebinding < frame.f_lasti)
         elif code is FUNCTION_APPLY:
             variables = frame.f_locals
             calls.append(FunctionCall(variables["cls"], variables["args"], variables["kwargs"], frame))
@@ -149,17 +149,18 @@ def running_functions() -> list[FunctionCall]:
     return calls[::-1]
 
 
-def _calls_by_method(frame: FrameType) -> list[FunctionCall]:
-    code = frame.f_code
+def _look_up(code: CodeType) -> tuple[CodeType, weakref.WeakSet[type] | None, float]:
     if code not in _OWNERS:
         _list_methods()
-    if (owners := _OWNERS.setdefault(code, None)) is None:
-        if len(_NO_METHODS) >= _MOST_CODES:
-            _NO_METHODS.clear()
-        _NO_METHODS[id(code)] = code
-        return []  # without reading the frame's locals, which would hold on to them
+    if len(_BY_ID) >= _MOST_CODES:
+        _BY_ID.clear()
+    owners = _OWNERS.setdefault(code, None)
+    _BY_ID[id(code)] = known = code, owners, math.inf if owners is None else _first_rebinding(code)
+    return known
+
+
+def _calls_by_method(frame: FrameType, owners: weakref.WeakSet[type], rebound: bool) -> list[FunctionCall]:
     args, kwargs = _arguments(frame)
-    rebound = _first_rebinding(code) < frame.f_lasti
     if args and (function := internals.function_of(args[0])) is not None:
         return [FunctionCall(function, args[1:], kwargs, frame, rebound)]
     if not owners:  # a factory's earlier Functions are gone
@@ -167,7 +168,6 @@ def _calls_by_method(frame: FrameType) -> list[FunctionCall]:
     return [FunctionCall(function, args, kwargs, frame, rebound) for function in owners if _has_no_context(function)]
 
 
-@functools.lru_cache(256)
 def _first_rebinding(code: CodeType) -> float:
     """The offset of the first instruction that stores to one of the parameters."""
     parameters = set(code.co_varnames[: code.co_argcount])
@@ -179,7 +179,7 @@ def _first_rebinding(code: CodeType) -> float:
 
 
 def _list_methods() -> None:
-    _NO_METHODS.clear()
+    _BY_ID.clear()
     for function in _descendants(torch.autograd.Function):
         for method in (function.forward, function.setup_context):
             for form in filter(inspect.isfunction, (method, inspect.unwrap(method))):
