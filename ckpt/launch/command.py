@@ -46,7 +46,10 @@ def require_program(words: Sequence[str], example: str) -> Sequence[str]:
     if not words:
         raise ValueError(f"Give the command to run, as in: {example}")
     if shutil.which(words[0]) is None:
-        remedy = f"Write: python {words[0]}" if words[0].endswith(".py") else "Check its name, and PATH."
+        if " " in words[0].strip() and not os.path.exists(words[0]):
+            remedy = "Leave out the quotes around the command."
+        else:
+            remedy = f"Write: python {words[0]}" if words[0].endswith(".py") else "Check its name, and PATH."
         raise ValueError(f"{words[0]!r} is not a program that can be run. {remedy}")
     return words
 

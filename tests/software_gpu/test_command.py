@@ -117,6 +117,11 @@ def test_bad_input_is_refused(words, message):
     assert message in refusal(*words.split())
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it is refused for the system first")
+def test_a_command_in_quotes_is_told_to_leave_them_out():
+    assert "Leave out the quotes" in refusal("python train.py")
+
+
 def test_the_rest_of_ckpt_never_imports_it():
     package = Path(ckpt.__file__).parent
     importing = re.compile(r"^\s*(from|import) ckpt\S*(\.| import .*\b)software_gpu\b", re.MULTILINE)

@@ -170,6 +170,11 @@ def test_a_result_that_is_sized_by_values_may_be_written_to_out():
     assert out.tolist() == [[1], [3]]
 
 
+def test_segments_are_summed_though_the_host_code_reads_their_lengths():
+    sums = torch.segment_reduce(torch.arange(4.0).cuda(), "sum", lengths=torch.tensor([1, 3]).cuda())
+    assert sums.tolist() == [0, 6]
+
+
 def test_a_sparse_matmul_is_refused():
     with pytest.raises(RuntimeError, match="cusparseSpMM"):
         torch.eye(3).to_sparse_csr().cuda() @ torch.ones(3, 2, device="cuda")

@@ -26,9 +26,9 @@ _LEFT_ALONE = re.compile(
     r"|aten::pow.Tensor_Tensor_out"  # `2 ** x` hands it a kind of tensor that torch cannot pass to Python
 )
 _ALLOCATE = ("aten::empty.memory_format", "aten::empty_strided")
-# The host code of these reads what their kernels computed, to size the result.
+# The host code of these reads what their kernels computed, to size the result or to check an argument.
 _SIZED_BY_VALUES = re.compile(
-    r"aten::(nonzero|_?unique\w*|masked_select|bincount|repeat_interleave|equal)(\.Tensor|\.out)?"
+    r"aten::(nonzero|_?unique\w*|masked_select|bincount|repeat_interleave|segment_reduce|equal)(\.Tensor|\.out)?"
 )
 
 
