@@ -69,7 +69,7 @@ class Status:
 
     def _totals(self) -> list[str]:
         hits, misses = self.schedule_hits, self.schedule_misses
-        schedules = [f"schedules: {hits} cached, {misses} worked out"] if hits or misses else []
+        schedules = [f"schedule cache: hits {hits}, misses {misses}"] if hits or misses else []
         if self.budget is None:
             return schedules
         source = "measured" if self.peak_is_measured else "an upper estimate"

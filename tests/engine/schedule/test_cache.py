@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ckpt
+from benchmarks.real_jobs import RealJob
 from ckpt.attach.forward import layers_in
 from ckpt.engine.schedule import requests, schedule
 from tests import toys, zoo
@@ -51,6 +52,17 @@ def test_new_shapes_and_numbers_are_hits_and_work_out_nothing(policy, device, mo
         assert counted_in(model, lambda: loss_of(model(batch(tokens, device))).backward()) == (3, 0)  # noqa: B023
 
 
+@pytest.mark.parametrize("policy", ["selective", "full"])
+def test_a_fine_tune_in_bf16_on_padded_batches_of_new_lengths_has_only_hits_once_it_is_steady(policy, device):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 128, "head_dim": 16}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    job = RealJob("Llama 3 8B", sizes | heads, lora=4, lora_dropout=0.05, padded=True)
+    model = ckpt.apply(job.build(device), policy)
+    steps = [job.step(2, tokens, device) for tokens in (19, 21, 37, 12, 50)]
+    seen = [counted_in(model, lambda: step(model).backward()) for step in steps]  # noqa: B023
+    assert seen[2:] == [(2, 0)] * 3 and toys.paths(model) == {"steady"}
+
+
 def test_a_miss_costs_that_call_only_and_the_layers_share_what_it_found():
     model = ckpt.apply(Net(Varies), "full")
     for _ in range(2):
@@ -63,7 +75,7 @@ def test_a_miss_costs_that_call_only_and_the_layers_share_what_it_found():
     assert seen == [(2, 1), (3, 0), (3, 0), (3, 0)]
     hits, misses = counts(model)
     assert hits + misses == 6 * 3
-    assert f"schedules: {hits} cached, {misses} worked out" in str(ckpt.status(model))
+    assert f"schedule cache: hits {hits}, misses {misses}" in str(ckpt.status(model))
     assert ckpt.status(model).to_dict()["schedule_misses"] == misses
 
 
