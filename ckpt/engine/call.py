@@ -15,6 +15,7 @@ from ckpt.engine.capture.storages import Storages
 from ckpt.engine.extension import Extension
 from ckpt.engine.finalize import Finalizer
 from ckpt.engine.graph import storage
+from ckpt.engine.graph.opaque import NUMPY_VIEW
 from ckpt.engine.layer import EARLY_INPUTS, Layer
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.partition.partitioners import ListedPartitioner, Partitioner, SelectivePartitioner
@@ -97,7 +98,8 @@ class LayerCall:
         """A rerun needs a snapshot from before the layer runs."""
         engine, state = self.layer.stack.engine, self.layer.state
         may_need = checked or state.needs_snapshot or self.weights.prefers_rerun
-        likely = engine == "auto" and not self.layer.spec.selective and may_need
+        # "auto" is here the default engine, which replays where it can, and not the policy of that name.
+        likely = engine == "auto" and not self.layer.spec.keeps_values and may_need
         if not (likely or engine == "rerun"):
             return False
         tensors = (*self.module.parameters(), *self.module.buffers()) if state.checks_next_call else ()
@@ -106,7 +108,7 @@ class LayerCall:
 
     def _partitioner(self) -> Partitioner:
         spec, state = self.layer.spec, self.layer.state
-        if not spec.selective:
+        if not spec.keeps_values:
             return Partitioner()
         if spec.listed is not None:
             return ListedPartitioner(spec.listed)
@@ -131,18 +133,18 @@ class LayerCall:
                 slot = storages.enter(tensor, argument=False)
                 slot.spare = storage.copy_storage(tensor)
                 if not tensor.untyped_storage().resizable():  # a NumPy view of it was taken at some time
-                    storages.overwritten(slot, tensor, "")
+                    storages.overwritten(slot, tensor, NUMPY_VIEW)
 
     def _recorder(self, recording: Recording, sees_operators: bool) -> Recorder:
         layer, state, weights = self.layer, self.layer.state, self.weights
         parameters = self.module.parameters() if layer.is_due_for_check else ()
         wrapped = any(wrappers.local_of(weight) is not weight for weight in parameters)
         distributed = bool(wrapped or recording.storages.wrappers or weights.inner_units or state.distributed)
-        if self.rerun is not None and layer.spec.selective:
+        if self.rerun is not None and layer.spec.keeps_values:
             recording.intensive = []
         sees_operators = sees_operators or distributed or recording.checked or state.needs_operators
         recorder = Recorder(recording, layer.stack.kinds, self.inputs[0] if self.inputs else None, sees_operators)
-        recorder.distributed, recorder.redoes_collectives = distributed, not layer.spec.selective
+        recorder.distributed, recorder.redoes_collectives = distributed, not layer.spec.keeps_values
         recorder.is_moving_weights = weights.is_moving if weights.moves_inside else None
         expects_surprise = self.rerun or sees_operators or recording.partitioner.solving or state.needs_spares
         if expects_surprise or weights.moves_inside or state.evicts:

@@ -107,19 +107,19 @@ def _warn(layer: Layer, result: CallResult, dropped_any: bool, could_rerun: bool
             "a dispatch mode around the layer changes results, so they are kept and not recomputed",
             "Enter that mode inside the layer, or leave it off while training.",
         )
-    elif (recording.drew_in_graph or (result.waste and not spec.selective)) and is_capturing():
+    elif (recording.drew_in_graph or (result.waste and not spec.keeps_values)) and is_capturing():
         _warn_of_capture(layer, result.waste)
-    elif result.waste and not spec.selective and not result.is_rerun and (could_rerun or stack.engine == "replay"):
+    elif result.waste and not spec.keeps_values and not result.is_rerun and (could_rerun or stack.engine == "replay"):
         remedy = "Leave engine='auto'" if stack.engine == "replay" else "Write to buffers with torch's operators"
         stack.notices.warn(
             "kept-opaque",
             f"{layer.name}: {stack.policy} keeps more than the layer's input, as {result.waste}. "
             f"{remedy}, so that the layer can be run again.",
         )
-    if spec.selective and spec.parts is None and spec.listed is None and not dropped_any and not result.is_rerun:
+    if spec.keeps_values and spec.parts is None and spec.listed is None and not dropped_any and not result.is_rerun:
         nodes = (node for node in recording.tape.nodes if isinstance(node, FunctionNode) and node.traits.verdict)
         functions = (f"{node.traits.label} is a matmul" for node in nodes)
-        if recording.saves and (cause := recording.storages.opaque or next(functions, None)):
+        if recording.saves and (cause := recording.storages.rerun_reason or next(functions, None)):
             stack.notices.warn(
                 "nothing-reachable",
                 f"{layer.name}: {stack.policy} saves nothing here, as all that the layer saves comes from custom "

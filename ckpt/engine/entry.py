@@ -104,7 +104,7 @@ def _run_broken(
     _BROKEN.add(layer)
     if not dynamo or compiler.declines(type(module).forward):
         return _run_eagerly(layer, module, forward, args, kwargs)
-    if layer.spec.selective:
+    if layer.spec.keeps_values:
         return pieces.call_lowered(dynamo, layer, recipe, module, forward, args, kwargs)
     return _run_eagerly(layer, module, pieces.under_engine(dynamo, layer, forward), args, kwargs, broken=True)
 

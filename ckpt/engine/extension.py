@@ -23,7 +23,10 @@ class Extension:
         """The layer is about to run."""
 
     def finish(self, result: CallResult) -> CallResult:
-        """It has run, and has dropped what it can. This is the time to put what it keeps in another place."""
+        """It has run, and has dropped what it can. This is the time to put what it keeps in another place.
+
+        What has left the device is named in the `moved` of the result that it returns, for `status` and `auto`.
+        """
         return result
 
     def after(self, result: CallResult) -> None:

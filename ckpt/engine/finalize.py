@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from ckpt.compat import internals
 from ckpt.engine.capture.recorder import Recorder
-from ckpt.engine.capture.storages import SUBCLASS, Slot
+from ckpt.engine.capture.storages import Slot
 from ckpt.engine.graph import checksums, storage
+from ckpt.engine.graph.opaque import EVICTED, SUBCLASS
 from ckpt.engine.layer import Layer
 from ckpt.engine.parallel import wrappers
-from ckpt.engine.parallel.evicted import EVICTED
 from ckpt.engine.partition.parts import attention_cores
 from ckpt.engine.placement import Placer
 from ckpt.engine.rerun.layer_node import LayerNode
@@ -67,12 +67,11 @@ class Finalizer:
         self._close(outputs)
         slots = [storages.find(tensor) if storage.is_plain(tensor) else None for tensor in outputs]
         hands_over = layer.hands_over(recording.group) and self.weights.serve_later_layers(recording.checked)
-        # An output may yet be written to, and the next layer holds it anyway. So what autograd saved of it stays.
-        staying = set(filter(None, slots)) if hands_over or not packs_outputs else set()
+        staying = _hidden_states(outputs, slots) if hands_over or not packs_outputs else set()
         attention = self._attention() if recording.checked or recording.partitioner.solving else None
 
         placer = Placer(recording, layer.stack.schedules, self.handles)
-        self.schedule = placer.place(staying, hands_over)
+        self.schedule = placer.place((), filter(None, slots)) if hands_over else placer.place(staying, ())
         if self.schedule.missing and not self.schedule.missing.isdisjoint(recording.dropped + recording.read_later):
             raise self._overwritten()
         waste = self._waste(placer)
@@ -128,19 +127,19 @@ class Finalizer:
 
     def _waste(self, placer: Placer) -> str | None:
         """Why a replay would keep more than the policy asks for."""
-        if self.weights.prefers_rerun and self.snapshot is not None and not self.layer.spec.selective:
-            return EVICTED
-        if self.storages.opaque is None:
+        if self.weights.prefers_rerun and self.snapshot is not None and not self.layer.spec.keeps_values:
+            return EVICTED.reason
+        if self.storages.rerun_reason is None:
             return None
         if any(handle.slot is None and not storage.is_parameter(handle.tensor) for handle in self.others):
-            return SUBCLASS
+            return SUBCLASS.reason
         return placer.waste(self.schedule)
 
     def _rerun(self, waste: str | None) -> LayerNode | None:
         """The snapshot, if the whole layer is to run again."""
         recording, rerun = self.recording, self.snapshot
         is_wanted = waste is not None or self.layer.stack.engine == "rerun"
-        is_barred = recording.altered or (self.layer.spec.selective and recording.raw_attention)
+        is_barred = recording.altered or (self.layer.spec.keeps_values and recording.cannot_skip)
         if rerun is None or is_barred or not (is_wanted and self.storages.rerunnable):
             return None
         return None if self._has_unchecked_reset(rerun) else rerun
@@ -201,7 +200,7 @@ class Finalizer:
         recording, self.undropped = self.recording, {handle: handle.slot.value for handle in self.handles}
         rerun.inner_units, rerun.needs_mode = self.weights.inner_units, self.recorder.call_mode.looked_inside
         handles = {*self.handles, *self.others}
-        drops = rerun.adopt(recording, self.schedule, handles, self.layer.spec.selective, staying)
+        drops = rerun.adopt(recording, self.schedule, handles, self.layer.spec.keeps_values, staying)
         for tensor in outputs if recording.evicted else ():
             if internals.node_number(tensor) >= self.storages.first_node and (node := internals.grad_fn_of(tensor)):
                 node.register_prehook(functools.partial(_rerun_now, ref(recording.group), ref(self.tape)))
@@ -281,6 +280,15 @@ class Finalizer:
             digest = self.storages.digests[slot.value].for_next_layer()
             outputs.append(Output(returned[position], source, digest, recording.group, saves, compare))
         stack.offer(recording.group, Handover(outputs, self.tape.listing, self.weights.join_group))
+
+
+def _hidden_states(outputs: Sequence[Tensor], slots: Sequence[Slot | None]) -> set[Slot]:
+    """The first output, and those of its shape. The next layer holds them anyway, so what autograd saved of them stays.
+
+    Any other is dropped like an activation, since its caller may throw it away, as most do attention's weights.
+    """
+    plain = [(tensor.shape, slot) for tensor, slot in zip(outputs, slots, strict=True) if slot is not None]
+    return {slot for shape, slot in plain if shape == plain[0][0]}
 
 
 def _rerun_now(group_ref: ref[Group], tape_ref: ref[Tape], _: Any) -> None:

@@ -100,7 +100,7 @@ class Stack:
 class LayerSpec:
     """What the policy asks of one layer."""
 
-    selective: bool = False  # it saves some of its own values; if not, a rerun does as well as a replay
+    keeps_values: bool = False  # of its own making; if not, a rerun does as well as a replay
     parts: Parts | None = None
     listed: frozenset[ValueName] | None = None
     planned: bool = False  # a plan, and not the stack's group size, says where groups end

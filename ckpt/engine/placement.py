@@ -29,14 +29,12 @@ class Placer:
         self.recording, self.tape, self.cache = recording, recording.tape, cache
         self.saved = dict(zip(map(_VALUE_OF, handles), handles))  # noqa: B905 (a keyword doubles its cost)
 
-    def place(self, outputs: Collection[Slot], passes_them_on: bool) -> Schedule:
-        """Outputs that are not passed on to the next layer of a group are kept, if autograd saved them."""
+    def place(self, kept_outputs: Iterable[Slot], passed_on: Iterable[Slot]) -> Schedule:
+        """The first are kept if autograd saved them. The others are offered to the next layer of a group."""
         recording, tape, partitioner = self.recording, self.tape, self.recording.partitioner
-        wanted = [*self.saved, *recording.dropped, *recording.read_later]
-        for slot in outputs:
-            if passes_them_on:
-                wanted.append(slot.value)
-            elif slot.value in self.saved and not slot.argument and self._hold(slot.value):
+        wanted = [*self.saved, *recording.dropped, *recording.read_later, *(slot.value for slot in passed_on)]
+        for slot in kept_outputs:
+            if slot.value in self.saved and not slot.argument and self._hold(slot.value):
                 tape.forget_maker(slot.value)
                 tape.names.pop(slot.value, None)
         if partitioner.solving:
@@ -67,8 +65,12 @@ class Placer:
             residual = tape.residuals.get(value)
             is_lost = value in schedule.lost and (residual is None or value in tape.temporary)
             is_few = residual and not residual.tensor.is_floating_point() and tape.sizes[value] <= _FEW_INDICES
-            if (tape.opaque.get(value) or is_lost) and not (is_few or (residual and residual.resident)):
-                return tape.opaque.get(value) or self.recording.storages.opaque
+            if is_few or (residual and residual.resident):
+                continue
+            if (why := tape.opaque.get(value)) and why.rerun_helps:
+                return why.reason
+            if is_lost:
+                return self.recording.storages.rerun_reason
         return None
 
     def _solve(self, lost: Collection[int]) -> None:

@@ -35,7 +35,7 @@ class CallResult(NamedTuple):
     saved: Collection[int]  # the activations that autograd saved, but for those that were dropped early
     kept: Mapping[int, Residual]  # for recomputing, weights included
     undropped: Mapping[Saved, int]  # at least those of autograd's handles that still hold an activation
-    staying: Collection[int]  # outputs, which remain where they are as the next layer holds them anyway
+    staying: Collection[int]  # hidden states among the outputs, which remain where they are
     # Extensions fill in these.
     moved: Collection[int] = ()  # off the device
     tiling: Any = None  # a `tiling.tiler.Tiling`

@@ -77,7 +77,7 @@ class Gathers:
 
     def _before_forward(self, own: list[_Weight], module: nn.Module, args: Any) -> None:
         layer = layer_of(module)
-        self.forwards.append(visit := _Visit(own, holds=layer is not None and not layer.spec.selective))
+        self.forwards.append(visit := _Visit(own, holds=layer is not None and not layer.spec.keeps_values))
         self.events.append((self.log.tick + 1, visit, True))
 
     def _after_forward(self, own: list[_Weight], module: nn.Module, args: Any, outputs: Any) -> None:

@@ -23,9 +23,10 @@ from ckpt.engine.capture.learning import IGNORE_AUTOCAST, CallInfo, How, Outcome
 from ckpt.engine.capture.naming import Namer
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.slow_path import NeedsLog, SlowCall, is_cast_of
-from ckpt.engine.capture.storages import SUBCLASS, Fresh, Slot
+from ckpt.engine.capture.storages import Fresh, Slot
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported, scan
+from ckpt.engine.graph.opaque import SUBCLASS
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.call_node import CallNode, results_of
 from ckpt.engine.runtime.randomness import Draw
@@ -77,7 +78,7 @@ class CallRecorder:
             try:
                 slot = slots.get(ref(tensor.untyped_storage()))
             except RuntimeError:
-                raise Unsupported(SUBCLASS) from None
+                raise Unsupported(SUBCLASS.reason) from None
             if slot is None or slot.own() is not tensor or _version(tensor) != slot.version:  # type: ignore[arg-type]
                 slot, layout = self._read(slot, tensor)
                 if layout is not None:
@@ -247,7 +248,7 @@ class CallRecorder:
             try:
                 slot = slots.get(ref(tensor.untyped_storage()))
             except RuntimeError:
-                raise Unsupported(SUBCLASS) from None
+                raise Unsupported(SUBCLASS.reason) from None
             if slot is None or slot.own() is not tensor or _version(tensor) != slot.version:
                 slot, layout = self._read(slot, tensor)
                 if layout is not None:
@@ -268,7 +269,7 @@ class CallRecorder:
             if is_untouched and not tensor.is_nested:
                 return slot, storage.layout_of(tensor)
         if not storage.is_plain(tensor):
-            raise Unsupported(SUBCLASS)
+            raise Unsupported(SUBCLASS.reason)
         if slot is None:
             self.identify(tensor)
             slot = storages.slot_of(tensor)

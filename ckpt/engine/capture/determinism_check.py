@@ -49,10 +49,9 @@ def try_out(recording: Recording, schedule: Schedule) -> bool:
             _waive_checksums(recording, values)
         if not verdict.passed:
             lost, why = True, verdict.reason_to_save(f"the Function or operator {traits.label}")
-            storages.opaque = storages.opaque or why or None
             for value in values:
                 tape.forget_maker(value)
-                tape.opaque[value] = why
+                storages.note_opaque(why, value)
                 # It may differ in padding alone. A rerun still compares what is made from it.
                 storages.digests[value].expected = None
     return lost

@@ -13,8 +13,6 @@ dropped that depends on it.
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable
 from typing import Any
 from weakref import ref
 
@@ -22,13 +20,15 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import backends, frames, internals
+from ckpt.engine.capture.function_learning import FunctionInfo, FunctionLog, kind_of, plain_in
 from ckpt.engine.capture.modes import CallMode
-from ckpt.engine.capture.recording import COMMUNICATES, Recording
+from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.routes import GET_DATA, Route
-from ckpt.engine.capture.storages import NO_TENSOR, SUBCLASS, Slot
+from ckpt.engine.capture.storages import NO_TENSOR, Slot
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.op_info import Kind, OpInfo, argument, custom_kernels_may_differ, written_places
-from ckpt.engine.graph.values import ARGUMENTS, SAVES, Site, Verdict
+from ckpt.engine.graph.op_info import Kind, OpInfo, custom_kernels_may_differ
+from ckpt.engine.graph.opaque import SUBCLASS, UNREPEATABLE_DRAW, Opaque
+from ckpt.engine.graph.values import ARGUMENTS, SAVES, Site
 from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.function_node import ONLY_RESULT, FunctionNode
@@ -36,30 +36,7 @@ from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.saved import Saved
 from ckpt.integrations import attention, functions, transformer_engine
 
-_UNKNOWN = "a custom autograd Function runs no Python that shows its arguments"
-
-
-class FunctionInfo:
-    """What one kind of call of a Function did under the dispatch mode. Storages are noted only while it runs."""
-
-    def __init__(self) -> None:
-        # With no gradient, its result is told only by what it allocates. So each count of those is tried out apart.
-        self.verdicts: dict[int, Verdict] = collections.defaultdict(Verdict)
-        self.opaque: str | None = None
-        self.overwrites = False  # it may write to its arguments with no notice
-        self.writes = False  # an operator writes to one of them
-        self.intensive = False
-        self.peers: list[Any] = []
-
-
-class _Operators:
-    """The storages that a Function's operators touch, while it is learnt."""
-
-    def __init__(self) -> None:
-        self.info = FunctionInfo()
-        self.born: set[Any] = set()
-        self.read: set[Any] = set()
-        self.written: set[Any] = set()
+_UNKNOWN = Opaque("a custom autograd Function runs no Python that shows its arguments")
 
 
 class RunningFunction:
@@ -67,7 +44,7 @@ class RunningFunction:
     site: Site
     index = 0  # of that node on the tape
     info: FunctionInfo | None = None
-    opaque: str | None = None
+    opaque: Opaque | None = None
     key: Any = None
     returned: Tensor | None = None
     occurrence = 0
@@ -85,7 +62,7 @@ class RunningFunction:
         self.saves: list[Saved] = []
         self.results_met: set[int] = set()
         self.made: list[ref[torch.UntypedStorage]] | None = None  # if its results will have no `grad_fn`
-        self.operators = _Operators() if checked else None
+        self.log = FunctionLog() if checked else None
 
 
 class Functions:
@@ -122,8 +99,8 @@ class Functions:
             running.returned = result
         elif running.made is not None and route in (Route.CALL, Route.VIEW_OR_CALL):
             with internals.no_torch_function():
-                given = {tensor.untyped_storage() for tensor in _plain_in([args, kwargs])}
-                running.made += [ref(held) for t in _plain_in(result) if (held := t.untyped_storage()) not in given]
+                given = {tensor.untyped_storage() for tensor in plain_in([args, kwargs])}
+                running.made += [ref(held) for t in plain_in(result) if (held := t.untyped_storage()) not in given]
         return result
 
     def _on_pointer(self, running: RunningFunction, tensor: Tensor) -> None:
@@ -131,32 +108,17 @@ class Functions:
         with internals.no_torch_function(), Unwatched():
             if not running.read_only and storage.is_plain(tensor):
                 self._secure(running, tensor)
-                if running.operators is not None:
-                    running.operators.read.add(ref(tensor.untyped_storage()))
+                if running.log is not None:
+                    running.log.read.add(ref(tensor.untyped_storage()))
 
     def on_operator(self, running: RunningFunction, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        log = running.operators
+        log = running.log
         if log is None:
             return info.call(*args, **kwargs)
         with Unwatched():
-            communicates = info.kind is Kind.COLLECTIVE
-            places = written_places(info, args, kwargs) if info.kind is not Kind.RESHAPE_IN_PLACE else ()
-            targets = args if communicates and not info.functional else [argument(at, args, kwargs) for at in places]
-            for tensor in _plain_in(targets):
-                log.written.add(ref(tensor.untyped_storage()))
+            for tensor in log.before(info, args, kwargs):
                 self._secure(running, tensor)
-            if info.kind is not Kind.VIEW:
-                log.read.update(ref(t.untyped_storage()) for t in _plain_in([args[info.reads_shape_only :], kwargs]))
-        if communicates:
-            log.info.opaque = COMMUNICATES
-            log.info.peers += [argument(info.group, args, kwargs)] if info.group is not None else []
-        elif info.generator is not None and argument(info.generator, args, kwargs) is not None:
-            log.info.opaque = "a custom autograd Function draws from a generator of its own"
-        log.info.intensive |= info.kind in (Kind.ATTENTION, Kind.INTENSIVE)
-        result = info.call(*args, **kwargs)
-        if info.kind is not Kind.VIEW or info.wraps_array:
-            made = {ref(tensor.untyped_storage()) for tensor in _plain_in(result)}
-            log.born |= made - (log.read if info.kind is not Kind.VIEW else set())
+        log.after(info, result := info.call(*args, **kwargs))
         return result
 
     def identify(self, tensor: Tensor) -> None:
@@ -182,7 +144,7 @@ class Functions:
 
     def _start(self, running: RunningFunction) -> None:
         running.seen = True
-        if running.calls and running.operators is not None:  # its variables may have been bound anew since
+        if running.calls and running.log is not None:  # its variables may have been bound anew since
             running.calls = [call for call in frames.running_functions() if not functions.is_transparent(call.function)]
         calls = running.calls
         self._note_arguments(running)
@@ -191,28 +153,29 @@ class Functions:
             return
         function, args, kwargs, _, rebound = calls[0]
         if internals.is_compiled(function):
-            running.opaque = "a part of the layer is compiled"
+            running.opaque = Opaque("a part of the layer is compiled")
             return
         node = running.node = FunctionNode(function, args, kwargs)
         node.function_modes = [mode for mode in node.function_modes if type(mode) is not CallMode]
         node.fp8 = transformer_engine.state_of_function(function, node.snapshot.shared)
         running.site = Site(node.traits, self.recording.path())
         if not running.read_only and (rebound or any(getattr(f, "__closure__", None) for f in node.snapshot.shared)):
-            running.opaque = f"the Function {function.__name__} has an argument that cannot be put back as it was"
+            running.opaque = Opaque(
+                f"the Function {function.__name__} has an argument that cannot be put back as it was"
+            )
         running.occurrence = self.recording.occurrence(running.site.path, node.traits.label)
-        running.key = function, backends.autocast_state(), node.fp8 and node.fp8.recipe, *map(_kind_of, args), *kwargs
+        running.key = function, backends.autocast_state(), node.fp8 and node.fp8.recipe, *map(kind_of, args), *kwargs
         running.info = self.kinds.get(running.key)
         self._bind(running, node, {id(item) for item in args})
         running.index = self.tape.add_node(node, node.inputs)
         self.tape.sites[running.index] = running.site
         device = node.snapshot.tokens[0].device if node.snapshot.tokens else torch.device("cpu")
-        if functions.never_draws(function):
-            pass
-        elif (generator := randomness.default_generator(device)) is not None:
-            node.draw = randomness.Draw(generator)
-            node.draw.start()
-        else:
-            running.opaque = running.opaque or ""
+        if not functions.never_draws(function):
+            if (generator := randomness.default_generator(device)) is None:
+                running.opaque = running.opaque or UNREPEATABLE_DRAW
+            else:
+                node.draw = randomness.Draw(generator)
+                node.draw.start()
         for tensor in running.at_risk.values() if running.info and running.info.writes else ():
             self._secure(running, tensor)
 
@@ -248,7 +211,7 @@ class Functions:
                 continue
             slot = self._note_argument(running, tensor)
             if slot.exposed or self.storages.version_moved(slot, tensor) or slot.value in self.storages.blank:
-                running.opaque = slot.exposed or f"{node.traits.label} writes to a tensor before it can be seen"
+                running.opaque = slot.exposed or Opaque(f"{node.traits.label} writes to a tensor before it can be seen")
             self.storages.watch(slot, tensor)
             stand_in.bind(slot.value)
             node.inputs.append(slot.value)
@@ -261,7 +224,9 @@ class Functions:
         slot = self.storages.find(tensor)
         not_given = running.seen and not running.read_only and ref(tensor.untyped_storage()) not in running.given
         if slot is not None and not_given and not slot.parameter:
-            running.opaque = running.opaque or "a custom autograd Function touches a tensor that it is not given"
+            running.opaque = running.opaque or Opaque(
+                "a custom autograd Function touches a tensor that it is not given"
+            )
             running.at_risk.setdefault(slot, tensor)
         if slot is not None and slot in running.at_risk and slot not in running.secured:
             running.secured.add(slot)
@@ -276,7 +241,7 @@ class Functions:
             running.function = internals.function_of(internals.grad_fn_of(running.returned))
             if running.function is not None and functions.is_transparent(running.function):
                 return
-            for tensor in _plain_in(running.returned):
+            for tensor in plain_in(running.returned):
                 self._note_argument(running, tensor)
         if not running.seen:
             recording.needs_operators, running.opaque = True, _UNKNOWN
@@ -317,42 +282,35 @@ class Functions:
         if running.made is None:
             self.ended[running.number - 1] = running
         self._find_only_result(running)
-        running.at_risk, running.saves, running.operators = {}, [], None
+        running.at_risk, running.saves, running.log = {}, [], None
 
     def _learn(self, running: RunningFunction) -> FunctionInfo | None:
-        log = running.operators
+        log = running.log
         if log is None or running.node is None:
             self.recording.needs_check |= running.node is not None
             self.recording.peers += [(group, False) for group in log.info.peers] if log else []
             return None
-        info, at_risk = log.info, {ref(tensor.untyped_storage()) for tensor in running.at_risk.values()}
-        info.writes = not at_risk.isdisjoint(log.written)
-        if not running.read_only:
-            info.overwrites = not at_risk <= log.read  # then a kernel that runs no operator must be what reads it
-            if not log.read <= log.born | running.given or not log.written <= log.born | at_risk:
-                info.opaque = (
-                    info.opaque or f"the Function {running.node.traits.label} uses a tensor that it is not given"
-                )
+        info = log.conclude(running.node.traits.label, running.given, running.at_risk.values(), running.read_only)
         self.kinds[running.key] = info
         self.recording.learnt = True
         return info
 
-    def _reason_to_save(self, running: RunningFunction, info: FunctionInfo | None) -> str | None:
+    def _reason_to_save(self, running: RunningFunction, info: FunctionInfo | None) -> Opaque | None:
         name = f"the Function {running.function.__name__}" if running.function else "a custom autograd Function"
         if info is not None:
             self.recording.peers += [(group, False) for group in info.peers]
         if running.opaque is not None or running.node is None:
-            return _UNKNOWN if running.opaque is None else running.opaque
+            return running.opaque or _UNKNOWN
         if info is None:
-            return f"{name} is met for the first time, and is checked on the next call"
+            return Opaque(f"{name} is met for the first time, and is checked on the next call")
         if (verdict := info.verdicts[len(running.made or ())]).passed is False:
             self.storages.met_unordered |= verdict.unordered
             return verdict.reason_to_save(name)
         if running.node.draw is not None and running.node.draw.is_in_graph():
             self.recording.drew_in_graph = True
-            return ""
+            return UNREPEATABLE_DRAW
         if info.opaque is None and not all(map(self.tape.has_source, running.node.inputs)):
-            return f"{name} may overwrite its arguments"
+            return Opaque(f"{name} may overwrite its arguments")
         return info.opaque
 
     def _complete(self, node: FunctionNode, site: Site, info: FunctionInfo, written: list[Slot]) -> None:
@@ -369,12 +327,12 @@ class Functions:
         kernel = running.function and functions.fused_attention(running.function)
         if kernel := kernel or (attention.FLEX if running.in_flex else None):
             self.recording.attention.add(kernel)
-            self.recording.raw_attention = True
+            self.recording.cannot_skip = True
 
     def _product(self, running: RunningFunction, position: int, tensor: Tensor) -> int:
         node, tape, nbytes = running.node, self.tape, tensor.untyped_storage().nbytes()
         if running.opaque is not None or node is None:
-            value = self.storages.opaque_value(tensor, running.opaque or "")
+            value = self.storages.opaque_value(tensor, running.opaque or _UNKNOWN)
         else:
             value = tape.add_product(running.index, position, nbytes)
             tape.names[value] = running.site.path, node.traits.label, running.occurrence, position
@@ -396,19 +354,7 @@ class Functions:
         }
         for held in alive:
             tensor = storage.bytes_in(held)
-            if len(alive) > 1:
-                running.opaque = running.opaque or f"the results of {running.function} have no gradient to tell them by"
+            if len(alive) > 1 and running.opaque is None:
+                running.opaque = Opaque(f"the results of {running.function} have no gradient to tell them by")
             self.storages.add(tensor, self._product(running, ONLY_RESULT, tensor)).own = NO_TENSOR
         running.made = None
-
-
-def _plain_in(item: Any) -> Iterable[Tensor]:
-    return filter(storage.is_plain, map(local_of, storage.tensors_in(item)))
-
-
-def _kind_of(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return item.dtype, item.requires_grad
-    if item is None or isinstance(item, bool | str):
-        return item
-    return "a number" if isinstance(item, int | float) else getattr(item, "__code__", type(item))

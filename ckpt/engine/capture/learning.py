@@ -24,10 +24,10 @@ from torch import Tensor
 
 from ckpt.compat import backends, internals
 from ckpt.engine.capture.operator_log import Entry, OperatorLog
-from ckpt.engine.capture.recording import COMMUNICATES
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import TENSOR, Nested
 from ckpt.engine.graph.op_info import Kind, OpInfo
+from ckpt.engine.graph.opaque import COMMUNICATES, ERRATIC, Opaque
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Verdict
 from ckpt.engine.runtime.call_node import Recipe
 from ckpt.engine.runtime.settings import EVERY_SWITCH, Switches, call_settings
@@ -114,7 +114,7 @@ class How(NamedTuple):
     tag: Any = None  # sets its kinds apart
     is_operator: bool = False
     watchers: Sequence[Any] = ()  # the user's dispatch modes, which are off the stack and must see each operator
-    opaque: str | None = None  # if set, its products are saved and not recomputed
+    opaque: Opaque | None = None  # if set, its products are saved and not recomputed
     occurrence: int = 0  # of its function in the layer, if a rerun can be answered for it
 
 
@@ -154,7 +154,7 @@ class CallInfo:
         if Kind.COLLECTIVE in kinds and not call.how.is_operator:
             self.opaque = COMMUNICATES
         elif self.differs_under_modes or any(info.never_replayed for info in operators):
-            self.opaque = self.opaque or ""
+            self.opaque = self.opaque or ERRATIC
         self.switches: dict[bool, Switches] | None = None  # by whether it runs on a CPU
         softmax = any(info.softmax for info in operators)
         if foreign or kinds & {Kind.ATTENTION, Kind.INTENSIVE} or (softmax and Kind.MATMUL in kinds):

@@ -10,9 +10,9 @@ from weakref import ref
 from torch import Tensor
 
 from ckpt.compat import internals
-from ckpt.engine.capture.storages import SUBCLASS
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument, draws, written_places
+from ckpt.engine.graph.opaque import SUBCLASS, UNREPEATABLE_DRAW, Opaque
 from ckpt.engine.runtime import outer_modes
 
 _NONE: frozenset[int] = frozenset()
@@ -46,7 +46,7 @@ class OperatorLog(outer_modes.OwnMode):
         self.written: set[int] = set()
         self.reshaped: set[int] = set()
         self.drew = self.altered = False
-        self.opaque: str | None = None
+        self.opaque: Opaque | None = None
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ class OperatorLog(outer_modes.OwnMode):
             first = next((index for index, tensor in enumerate(self.tensors) if args and tensor is args[0]), None)
             self.entries.append(Entry(info, inputs, operands, len(self.saves), first))
             if info.own_dropout is not None and argument(info.own_dropout, args, kwargs):
-                self.opaque = self.opaque or ""
+                self.opaque = self.opaque or UNREPEATABLE_DRAW
             self.drew = self.drew or draws(info, args, kwargs)
             result = self._call(info, args, kwargs)
             sources = _NONE.union(*(self.sources.get(key, _NONE) for key in inputs))
@@ -103,7 +103,7 @@ class OperatorLog(outer_modes.OwnMode):
     def _note_writes(self, targets: Any, info: OpInfo, noted: set[int]) -> None:
         for key in self._storages(targets):
             if key not in self.given and key not in self.origins and noted is self.written:
-                self.opaque = self.opaque or "a call writes to a tensor that it is not given"
+                self.opaque = self.opaque or Opaque("a call writes to a tensor that it is not given")
             for index in self.given.get(key, ()):
                 if index not in noted and self.before_write is not None:
                     self.before_write(index, info)

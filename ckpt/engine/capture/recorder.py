@@ -16,12 +16,12 @@ from ckpt.engine.capture.calls import CallRecorder
 from ckpt.engine.capture.functions import Functions, RunningFunction
 from ckpt.engine.capture.learning import How
 from ckpt.engine.capture.modes import CallMode, OperatorMode
-from ckpt.engine.capture.recording import COMMUNICATES, Recording
+from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.routes import Route, name_of
-from ckpt.engine.capture.storages import SUBCLASS
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
+from ckpt.engine.graph.opaque import COLLECTIVE, COMMUNICATES, INFERENCE, SUBCLASS, Opaque
 from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.saved import Saved
@@ -30,6 +30,7 @@ from ckpt.integrations import transformer_engine
 _version = internals.counter_of
 _CALLS = Route.CALL, Route.VIEW_OR_CALL
 _HARMLESS = Route.QUERY, Route.VIEW, *_CALLS  # inside a custom Function
+_BACKWARDS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 DISTRIBUTED = "the layer has DTensors, or gathers weights inside itself"
 
 
@@ -160,6 +161,7 @@ class Recorder:
     def on_unsupported(self, why: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call by its operators. The dispatch mode goes below any that the layer has entered."""
         self.by_operator = self.by_operator or why
+        self.recording.cannot_skip |= function in _BACKWARDS
         self.delegating, before = True, self.delegating
         try:
             if self.sees_operators:
@@ -199,17 +201,17 @@ class Recorder:
         opaque = self._reason_to_save_collective(info, args, kwargs) if info.kind is Kind.COLLECTIVE else None
         with Unwatched() as watchers, internals.views_tracked(True):
             if info.higher_order or (info.kind is Kind.COLLECTIVE and not info.functional):
-                why = f"{info.name} is a higher-order operator" if info.higher_order else ""
+                why = Opaque(f"{info.name} is a higher-order operator") if info.higher_order else COLLECTIVE
             else:
                 again = functools.partial(_collect, info) if info.functional else info.call
                 # A checksum must not read a pending result.
                 invoke = functools.partial(_untracked, again if self.recording.checked else info.call)
                 occurrence = self.operator_mode.counts[info.op] if self.serves_operators else 0
-                how = How(invoke, again, "operator", True, watchers, "" if inference else opaque, occurrence)
+                how = How(invoke, again, "operator", True, watchers, INFERENCE if inference else opaque, occurrence)
                 try:
                     return self.calls.record(info.op, args, kwargs, how)
                 except Unsupported as unsupported:
-                    why = str(unsupported)
+                    why = Opaque(str(unsupported))
             self._before_opaque_operator(info, args, kwargs, why)
         result = info.call(*args, **kwargs)
         with Unwatched(), internals.views_tracked(True):
@@ -218,7 +220,7 @@ class Recorder:
                     self.storages.add(tensor, self.storages.opaque_value(tensor, why))
         return result
 
-    def _before_opaque_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any], why: str) -> None:
+    def _before_opaque_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any], why: Opaque) -> None:
         """A collective that is not functional writes in place, undeclared and later."""
         places = written_places(info, args, kwargs)
         targets = [args, kwargs] if info.kind is Kind.COLLECTIVE else [argument(at, args, kwargs) for at in places]
@@ -229,15 +231,15 @@ class Recorder:
                 self.storages.uncounted += filter(None, [self.storages.residual_of(self.storages.slot_of(tensor))])
             elif tensor.grad_fn is None and not tensor.requires_grad and not info.fills:
                 self.storages.rerunnable = False  # it may be a buffer, which a rerun would advance again
-        self.storages.opaque = self.storages.opaque or why or None
+        self.storages.note_opaque(why)
         if info.attention:
             self.recording.attention.add(info.attention)
 
-    def _reason_to_save_collective(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> str | None:
+    def _reason_to_save_collective(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Opaque | None:
         """Ranks that run one program replay in one order. Only DTensor promises that, so the others need a rerun."""
         opaque = None
         if not (info.functional and self.redoes_collectives):
-            opaque = ""
+            opaque = COLLECTIVE
         elif not frames.is_called_by_dtensor():
             opaque = COMMUNICATES
         if info.group is not None:
@@ -247,7 +249,7 @@ class Recorder:
     def _expose(self, tensor: Tensor, method: str) -> None:
         with internals.no_torch_function(), Unwatched():
             if storage.is_plain(tensor) and not transformer_engine.only_compares_pointers(frames.calling_package()):
-                self.storages.expose(tensor, f"a tensor's memory is exposed through {method}")
+                self.storages.expose(tensor, Opaque(f"a tensor's memory is exposed through {method}"))
 
     def _assign_data(self, tensor: Tensor, data: Tensor) -> None:
         self._before_assigning(tensor, data)
@@ -289,7 +291,7 @@ class Recorder:
             self.recording.last_unsettled = len(self.saves)
             self.recording.needs_operators |= not (self.delegating or self.sees_operators or frames.running_functions())
         else:
-            self.storages.opaque = self.storages.opaque or SUBCLASS
+            self.storages.note_opaque(SUBCLASS)
 
 
 def _matters(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -11,16 +11,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ckpt.compat import frames, internals
-from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, UNSEEN_WRITE, Slot, Storages
+from ckpt.engine.capture.storages import NO_TENSOR, Slot, Storages
 from ckpt.engine.graph import storage
+from ckpt.engine.graph.opaque import EVICTED, RAW_FILL, UNSEEN_WRITE
 from ckpt.engine.graph.values import SAVE, Site
-from ckpt.engine.parallel.evicted import EVICTED, WeightView
+from ckpt.engine.parallel.evicted import WeightView
 from ckpt.engine.partition.partitioners import Partitioner
 from ckpt.engine.runtime.randomness import Draw
 from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.saved import Group, Saved
-
-COMMUNICATES = "the layer exchanges tensors with other ranks"
 
 
 class Result(NamedTuple):
@@ -41,7 +40,8 @@ class Intensive(NamedTuple):
 
 class Recording:
     intensive: list[Intensive] | None = None  # listed only for a rerun that will skip them
-    raw_attention = False  # a fused kernel ran inside a Function, so a rerun could not skip it
+    # A rerun could not skip them: a fused kernel ran inside a Function, or the layer took a gradient through them.
+    cannot_skip = False
     altered = False  # an outer dispatch mode changed a result
     learnt = False  # a new kind of call ran under the dispatch mode
     has_untried = False  # some custom Function or operator has yet to be tried out
@@ -59,9 +59,7 @@ class Recording:
         self.saves: list[weakref.ref[Saved]] = []
         self.dropped_handles: list[weakref.ref[Saved]] = []  # before the layer ended
         self.dropped: list[int] = []  # the values of those that `early_drops.py` chose
-        self.read_later: list[
-            int
-        ] = []  # and of those that were dropped so that the backward gets them as they were read
+        self.read_later: list[int] = []  # and of those dropped so that the backward gets them as they were read
         self.redone: list[int] = []  # those of compute-intensive nodes that are not saved
         self.draws: list[Draw] = []
         self.evicted: set[int] = set()  # the `id` of each weight that its hooks must bring back
@@ -147,7 +145,7 @@ class Recording:
         storages.give_up(slot.value)
         slot.origin = None
         storages.entered = [other for other in storages.entered if other is not slot]
-        storages.opaque = storages.opaque or EVICTED
+        storages.note_opaque(EVICTED)
 
     def close(self, outputs: Iterable[Tensor]) -> tuple[list[Saved], list[Saved]]:
         """Look for writes that no later read has shown, since a saved tensor means its storage's last content.

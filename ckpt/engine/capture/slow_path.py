@@ -13,10 +13,11 @@ from ckpt.compat import backends, frames, internals
 from ckpt.engine.capture.learning import CallInfo, Outcome, TorchCall
 from ckpt.engine.capture.operator_log import OperatorLog
 from ckpt.engine.capture.recording import Intensive, Recording, Result
-from ckpt.engine.capture.storages import NO_TENSOR, RAW_FILL, SUBCLASS, Fresh, Slot
+from ckpt.engine.capture.storages import NO_TENSOR, Fresh, Slot
 from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.arguments import Unsupported
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo
+from ckpt.engine.graph.opaque import ALTERED, HOST_COPY, RAW_FILL, STALE_CAST, SUBCLASS, UNREPEATABLE_DRAW, Opaque
 from ckpt.engine.graph.values import ARGUMENTS, SAVES
 from ckpt.engine.runtime import randomness
 from ckpt.engine.runtime.call_node import results_of, run_with_autograd
@@ -47,13 +48,8 @@ class SlowCall:
     def __init__(
         self, recording: Recording, kinds: dict[Any, Any], kind: tuple[Any, ...], call: TorchCall, inputs: list[int]
     ) -> None:
-        self.recording, self.storages, self.kinds, self.call, self.inputs = (
-            recording,
-            recording.storages,
-            kinds,
-            call,
-            inputs,
-        )
+        self.recording, self.storages, self.kinds = recording, recording.storages, kinds
+        self.call, self.inputs = call, inputs
         self.args, self.kwargs, self.tensors, self.how = call.args, call.kwargs, call.tensors, call.how
         how, tensors = call.how, call.tensors
         # Found before the call runs, since `set_` and `resize_` give a tensor another storage.
@@ -87,7 +83,7 @@ class SlowCall:
         finally:
             self.log.before_write = None  # or the two would hold each other, and the call's tensors
         if self.log.altered:
-            self.recording.altered, self.opaque = True, self.opaque or ""
+            self.recording.altered, self.opaque = True, self.opaque or ALTERED
         if info is None and self._learn(self.log).differs_under_modes and not (how.watchers or how.is_operator):
             del result
             self._forget(packed)
@@ -121,7 +117,7 @@ class SlowCall:
         if all(map(storage.is_plain, made)):
             return False
         storages = self.storages
-        storages.opaque = storages.opaque or SUBCLASS
+        storages.note_opaque(SUBCLASS)
         for index in self.info.writes:
             storages.make_opaque(self.slots[index], self.tensors[index], SUBCLASS)
         for tensor in filter(storage.is_plain, made):
@@ -212,7 +208,7 @@ class SlowCall:
         if not info.draws:
             self.draw = None
         elif not self.how.is_operator and self._shares_generator():
-            self.opaque = self.opaque or ""  # another thread may have drawn just before this call did
+            self.opaque = self.opaque or UNREPEATABLE_DRAW  # another thread may have drawn just before this call did
         return info
 
     def _outcome(self, info: CallInfo, key: Any, result: Any, packed: Sequence[Saved], fresh: Any) -> Outcome:
@@ -263,9 +259,9 @@ class SlowCall:
         finally:
             Settings.revert(moved)
 
-    def _reason_to_save(self, info: CallInfo, outcome: Outcome, fresh: list[Fresh]) -> str | None:
-        """None if the call can be repeated. Empty if it cannot, and running the whole layer again would not help."""
-        opaque = self.opaque if info.opaque is None else self.opaque or info.opaque
+    def _reason_to_save(self, info: CallInfo, outcome: Outcome, fresh: list[Fresh]) -> Opaque | None:
+        """None if the call can be repeated."""
+        opaque = self.opaque or info.opaque
         for index, value in enumerate(self.inputs):
             slot = self.slots[index]
             if index in info.shape_only:
@@ -285,13 +281,14 @@ class SlowCall:
         first = fresh[0][0]
         if info.draws and (self.draw is None or not _draws_on(self.draw.generator, first.device)):
             self.storages.rerunnable = False
-            return ""
+            return UNREPEATABLE_DRAW
         if self.draw is not None and self.draw.is_in_graph():
             self.recording.drew_in_graph = True
-            return ""
+            return UNREPEATABLE_DRAW
         if outcome.may_leave_device and first.is_cpu and not all(tensor.is_cpu for tensor in self.tensors):
-            return ""  # a copy to the host may be asynchronous
-        return None if all(is_cast_of(fresh[place][0], self.tensors[at]) for place, at, _ in outcome.casts) else ""
+            return HOST_COPY
+        are_casts = all(is_cast_of(fresh[place][0], self.tensors[at]) for place, at, _ in outcome.casts)
+        return None if are_casts else STALE_CAST
 
     def _list_for_rerun(self, listed: list[Intensive], new: set[Slot]) -> None:
         """A compute-intensive call whose results are all saved need not run again when the layer does."""

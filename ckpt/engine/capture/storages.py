@@ -18,6 +18,7 @@ from torch.nn import Parameter
 from ckpt.compat import internals
 from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.op_info import custom_kernels_may_differ
+from ckpt.engine.graph.opaque import SHARED_MEMORY, UNSEEN_MAKER, UNSEEN_WRITE, Opaque
 from ckpt.engine.graph.sketch import tolerance_for
 from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.parallel.wrappers import local_of
@@ -27,11 +28,6 @@ from ckpt.engine.runtime.pending_residuals import copy_for_earlier_forwards
 from ckpt.engine.runtime.residual import Residual
 from ckpt.engine.runtime.tape import Tape
 
-SUBCLASS = "a tensor is sparse, nested, quantized or of a subclass"
-UNSEEN_WRITE = "a tensor changed with no operator to account for it"
-UNSEEN_MAKER = "a tensor is made by code that runs no operator"
-RAW_FILL = "a tensor from `empty` is filled by a kernel that runs no operator"
-_SHARED_MEMORY = "a tensor's memory is shared through DLPack"
 NO_TENSOR: Callable[[], Tensor | None] = type(None)  # calling it gives None, as a dead reference does
 
 
@@ -43,7 +39,7 @@ class Slot:
     # The value's own tensor, unless reading it needs care. While that has this version, a read needs no other look.
     own: Callable[[], Tensor | None] = NO_TENSOR
     written = False
-    exposed: str | None = None  # a raw pointer to it is about, so it may change at any time
+    exposed: Opaque | None = None  # a raw pointer to it is about, so it may change at any time
     # For a storage that the layer did not allocate:
     first: int | None = None
     external = False  # it was there before the layer's group began
@@ -77,7 +73,7 @@ class _Read(NamedTuple):
 
 class Storages:
     compares_at_once = False  # on a GPU too, for a layer that is known to write with no operator
-    opaque: str | None = None  # the first reason that any value had
+    rerun_reason: str | None = None  # that of the first opaque value that a rerun could make
     caught_write = False  # only a checksum showed it
     met_unseen_maker = False
     met_unordered = False  # a kernel that adds in no fixed order
@@ -114,9 +110,15 @@ class Storages:
             return self.add(tensor, self.opaque_value(tensor, UNSEEN_MAKER))
         return self.enter(tensor, argument=False)
 
-    def opaque_value(self, tensor: Tensor, why: str) -> int:
-        value = self.tape.add_source(tensor.untyped_storage().nbytes())
-        self.tape.opaque[value], self.opaque = why, self.opaque or why or None
+    def note_opaque(self, why: Opaque, value: int | None = None) -> None:
+        """With no `value`, it is of a tensor that the tape does not follow."""
+        if value is not None:
+            self.tape.opaque[value] = why
+        if why.rerun_helps:
+            self.rerun_reason = self.rerun_reason or why.reason
+
+    def opaque_value(self, tensor: Tensor, why: Opaque) -> int:
+        self.note_opaque(why, value := self.tape.add_source(tensor.untyped_storage().nbytes()))
         if self.checked and (self.met_unordered or custom_kernels_may_differ(tensor.is_cpu)):
             self.digests[value].tolerance = tolerance_for(tensor.dtype)  # nothing is known of the kernel that made it
         self.hold(value, tensor)
@@ -242,7 +244,8 @@ class Storages:
                 continue
             if any(self._changed_before.get(value, math.inf) <= node for value in tape.inputs_of(node)):
                 tape.forget_maker(product)
-                tape.opaque[product], self.opaque, is_misled = UNSEEN_WRITE, self.opaque or UNSEEN_WRITE, True
+                self.note_opaque(UNSEEN_WRITE, product)
+                is_misled = True
             if is_misled:  # nothing is known of the kernel that wrote, so a rerun may differ from here on
                 self.digests[product].waive()
 
@@ -321,19 +324,19 @@ class Storages:
         self.set_to_themselves.append(weight)
         self._unmoved.append(internals.version_of(weight))
 
-    def overwritten(self, slot: Slot, tensor: Tensor, why: str) -> None:
+    def overwritten(self, slot: Slot, tensor: Tensor, why: Opaque) -> None:
         """Something that cannot be repeated has written to this storage."""
         self.after_unseen_write(slot)
         self.make_opaque(slot, tensor, why)
 
-    def make_opaque(self, slot: Slot, tensor: Tensor, why: str) -> None:
+    def make_opaque(self, slot: Slot, tensor: Tensor, why: Opaque) -> None:
         """From here on the storage's content can only be saved."""
         value = self.opaque_value(tensor, why)
         if slot.external and slot.value in self.tape.weights:
             self.tape.weights.add(value)
         self.replace(slot, tensor, value)
 
-    def expose(self, tensor: Tensor, why: str, lasting: bool = True) -> None:
+    def expose(self, tensor: Tensor, why: Opaque, lasting: bool = True) -> None:
         """A raw kernel may be about to write to it. If `lasting`, a pointer was taken, and so it may at any time."""
         slot = self.slot_of(tensor)
         is_trusted = slot.parameter and self.tape.sizes[slot.value] > SMALL_BUFFER
@@ -352,6 +355,6 @@ class Storages:
             held = known()
             if other is not slot and held is not None and 0 <= address - held.data_ptr() < held.nbytes():
                 self.entered.remove(slot)  # it is no input, so a rerun has nothing to restore
-                slot.external, slot.exposed = False, _SHARED_MEMORY
-                self.expose(storage.bytes_in(held), _SHARED_MEMORY)
+                slot.external, slot.exposed = False, SHARED_MEMORY
+                self.expose(storage.bytes_in(held), SHARED_MEMORY)
                 return

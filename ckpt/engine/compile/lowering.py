@@ -25,7 +25,7 @@ def recipe_of(layer: Layer) -> str:
     spec, stack = layer.spec, layer.stack
     listed = None if spec.listed is None else sorted(spec.listed)
     inputs = stack.group_size, stack.split is not None, spec.grouped, bool(spec.rebuilds)
-    return sys.intern(repr((spec.selective, listed, spec.parts, inputs)))
+    return sys.intern(repr((spec.keeps_values, listed, spec.parts, inputs)))
 
 
 def call_lowered(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:

@@ -84,7 +84,7 @@ def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
     """A backend such as "eager" has no partitioner, so the graph is recorded, as a layer with no submodules."""
     if region.stand_in is None:
         layer, stack = region.layer, region.layer.stack
-        policy = Policy("selective" if layer.spec.selective and layer.spec.listed is None else "full")
+        policy = Policy("selective" if layer.spec.keeps_values and layer.spec.listed is None else "full")
         if layer.spec.parts is not None or layer.spec.listed is not None or wants_group(layer):
             warn_of_nearest(layer, str(policy), "this backend has no partitioner", "Use inductor or aot_eager.")
         region.stand_in = Layer(layer.name, Stack(policy, stack.engine, stack.check, stack.notices, stack.split), None)
@@ -171,7 +171,7 @@ class _Marking(fx.Interpreter):
             )
         elif layer.spec.parts is not None:
             traced.recompute_parts(layer.spec.parts)
-        elif layer.spec.selective:
+        elif layer.spec.keeps_values:
             traced.recompute_cheap(saved)
         else:
             traced.recompute_all()

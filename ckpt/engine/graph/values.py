@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt.engine.graph.op_info import Kind
+from ckpt.engine.graph.opaque import ERRATIC, Opaque
 from ckpt.engine.graph.storage import Layout
 from ckpt.plans import ValueName
 
@@ -32,11 +33,10 @@ class Verdict:
     passed: bool | None = None
     unordered = False  # the two results differed by rounding alone, as sums in no fixed order do
 
-    def reason_to_save(self, name: str) -> str:
-        """Empty where running the whole layer again would do no better."""
+    def reason_to_save(self, name: str) -> Opaque:
         if self.passed is None:
-            return f"{name} has not been tried out"
-        return "" if self.unordered else f"{name} gives other results when it is called again"
+            return Opaque(f"{name} has not been tried out")
+        return ERRATIC if self.unordered else Opaque(f"{name} gives other results when it is called again")
 
 
 @dataclass(kw_only=True, eq=False)

@@ -16,8 +16,6 @@ from torch import Size, Tensor
 from ckpt.compat import internals
 from ckpt.errors import RecomputeError
 
-EVICTED = "hooks bring its weights in for each pass"
-
 
 class WeightView(NamedTuple):
     """How to take what autograd saved from a weight, once a hook has filled that again for the backward."""

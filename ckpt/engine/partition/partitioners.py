@@ -29,7 +29,7 @@ class Placements(dict[ValueName, Placement]):
 
 
 class Partitioner:
-    """Recomputes all that can be recomputed."""
+    """That of `full`, `block` and `uniform`, and the base of the others. It recomputes all that can be recomputed."""
 
     needs_names = False
     labels: frozenset[str] | None = None  # if set, it recomputes whatever a cheap operator that is not among them makes

@@ -24,6 +24,7 @@ from typing import Any
 from weakref import ref
 
 from ckpt.engine.graph.checksums import Checksum
+from ckpt.engine.graph.opaque import Opaque
 from ckpt.engine.graph.sketch import Sketch
 from ckpt.engine.graph.storage import Layout
 from ckpt.engine.graph.values import Site
@@ -60,7 +61,7 @@ class Tape:
         self.positions: dict[int, int] = {}  # of each value among its node's products, unless it is the first result
         self.parts: list[int] = []  # nodes that run only a part of a call; the next node runs more of it
         self.other_makers: dict[int, int | None] = {}  # values that their own entry is not to make again
-        self.opaque: dict[int, str] = {}  # why no node can make a value; empty if a rerun would do no better
+        self.opaque: dict[int, Opaque] = {}  # why no node can make a value
         # While the layer runs, the tape holds these. From then on, the dropped tensors that need them do.
         self.residuals: dict[int, Residual] = {}
         self.earlier_outputs: dict[int, EarlierOutput] = {}

@@ -16,6 +16,7 @@ from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind, custom_kernels_may_differ
+from ckpt.engine.graph.opaque import Opaque
 from ckpt.engine.graph.values import Site, Traits
 from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.saved import Saved
@@ -107,7 +108,8 @@ class Recorded(Unrecorded):
         occurrence = recording.occurrence("", LABEL)
         for position, tensor in enumerate(results):
             if not can_repeat:
-                storages.add(tensor, storages.opaque_value(tensor, "a tiled call reads memory that a raw kernel has"))
+                why = Opaque("a tiled call reads memory that a raw kernel has")
+                storages.add(tensor, storages.opaque_value(tensor, why))
                 continue
             value = tape.add_product(node, position, tensor.untyped_storage().nbytes())
             tape.names[value], tape.layouts[value] = ("", LABEL, occurrence, position), storage.layout_of(tensor)

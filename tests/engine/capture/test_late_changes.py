@@ -185,6 +185,16 @@ def test_a_gradient_inside_the_layer_with_dropout_that_starts_late_is_exact(poli
     toys.assert_same_training(changing(change, calls=range(CHANGES_AT, 9)), toys.one_step, policy, steps=6)
 
 
+@pytest.mark.parametrize("policy", ["selective", "full"])
+def test_a_gradient_through_a_matmul_inside_the_layer_is_exact_when_a_rerun_is_asked_for(policy):
+    class Forces(toys.Layer):
+        def mlp(self, x):
+            energy = super().mlp(x)
+            return energy + torch.autograd.grad(energy.sum(), x, create_graph=True)[0]
+
+    toys.assert_same_training(lambda: toys.Net(Forces), toys.one_step, policy, engine="rerun")
+
+
 @every_policy
 def test_a_subclass_view_of_either_of_two_tensors_is_exact(policy):
     def change(layer, h, g):
