@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpt.errors import PolicyError
+from ckpt.overwriting import require_replaceable
 from ckpt.policy import Policy
 from ckpt.sizes import format_bytes
 
 FORMAT, FORMAT_VERSION = "ckpt plan", 2  # a plan that neither offloads nor tiles is written as version 1
+SIGNATURE = rb'"format"\s*:\s*"ckpt plan"'  # also of a plan that is cut off, and so has to be made again
 # A module's path in the layer, an operator, its occurrence in that module, and which of its results.
 ValueName = tuple[str, str, int, int]
 _KEEPS_IN_WORDS = {
@@ -132,10 +134,11 @@ class Plan(Policy):
             raise PolicyError("--distribute-saved-activations cannot go with a plan. Drop the flag.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON. An earlier file is replaced whole or not at all."""
+        """Write JSON. An earlier plan is replaced whole or not at all, and any other file never."""
         path = Path(os.path.realpath(path))
         if not path.parent.is_dir() or path.is_dir():
             raise OSError(f"A plan cannot be written to {path}. Name a file in a folder that exists.")
+        require_replaceable(path, "plan", SIGNATURE)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ckpt-") as folder:
             (draft := Path(folder, "plan")).write_text(self._as_text(), encoding="utf-8")
             draft.replace(path)

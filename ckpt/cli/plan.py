@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
+from pathlib import Path
 
 from ckpt.cli import plot, workload_flags
+from ckpt.overwriting import require_replaceable
+from ckpt.plans import SIGNATURE
 from ckpt.sizes import parse_bytes
 
 SUMMARY = "find the quickest way to fit a model in a memory budget, with no GPU"
@@ -37,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         plot.require_writable(args.plot)
     if args.output is not None:
         plot.require_folder("--output", args.output)
+        require_replaceable(Path(args.output), "plan", SIGNATURE)
         if (args.pipeline_model_parallel_size or 1) > 1:
             raise ValueError("Each pipeline stage has a plan of its own, so --output cannot hold them. Drop the flag.")
     workload_flags.check(args)

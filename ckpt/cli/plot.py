@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_SUFFIXES = (".png", ".svg", ".pdf")
+from ckpt.overwriting import require_replaceable
+
+_SIGNATURES = {".png": rb"^\x89PNG", ".svg": rb"<svg", ".pdf": rb"^%PDF"}
 
 
 def require_writable(file: str) -> None:
@@ -16,9 +18,10 @@ def require_writable(file: str) -> None:
     path = Path(file)
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib. Install it with: pip install matplotlib")
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ValueError(f"--plot {file!r} must end in {', '.join(_SUFFIXES)}.")
+    if path.suffix.lower() not in _SIGNATURES:
+        raise ValueError(f"--plot {file!r} must end in {', '.join(_SIGNATURES)}.")
     require_folder("--plot", file)
+    require_replaceable(path, f"{path.suffix[1:].upper()} file", _SIGNATURES[path.suffix.lower()])
 
 
 def require_folder(flag: str, file: str) -> None:

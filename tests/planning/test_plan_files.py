@@ -100,6 +100,26 @@ def test_a_plan_for_another_model_is_refused_and_the_policy_stays():
     ckpt.apply(torch.nn.DataParallel(Net(depth=8).bfloat16()), plan)
 
 
+@pytest.mark.parametrize(("flag", "name"), [("--output", "config.json"), ("--plot", "a.png"), ("--plot", "a.SVG")])
+def test_the_command_leaves_a_file_of_another_kind_alone(flag, name, tmp_path):
+    config = Path(config_file(tmp_path))
+    (file := tmp_path / name).write_bytes(content := config.read_bytes())
+    assert_refused("is left alone", f"plan --model {config} --seq-length 16 {flag} {file}")
+    assert file.read_bytes() == content
+
+
+def test_save_replaces_a_plan_even_if_it_is_cut_off_or_sorted_or_empty_and_nothing_else(tmp_path):
+    plan, file, text = ckpt.Plan.load(STORED), tmp_path / "plan.json", STORED.read_text()
+    for earlier in (text, text[:60], json.dumps(json.loads(text), sort_keys=True), ""):
+        file.write_text(earlier)
+        plan.save(file)
+        assert ckpt.Plan.load(file) == plan
+    file.write_text(script := "ckpt plan --model gpt2")
+    with pytest.raises(FileExistsError, match="is no plan"):
+        plan.save(file)
+    assert file.read_text() == script
+
+
 def test_the_commands_plan_fits_the_real_model(tmp_path):
     config, file = config_file(tmp_path), tmp_path / "plan.json"
     flags = f"--model {config} --target cpu --seq-length 256 --micro-batch-size 2"
