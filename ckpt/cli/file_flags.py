@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 
 from ckpt.cli import ignored_flags, megatron_flags, trainer_flags
 from ckpt.cli.launch_script import NO, YES, Flag, NoTrainingCommand, Script, Word, read_script
@@ -43,6 +44,17 @@ _ALTERNATIVES = (
 _AMENDING = {"--recompute-method", "--recompute-num-layers", "--recompute-modules", "--distribute-saved-activations"}
 _MAY_HOLD_FLAGS = re.compile(r"ARG|OPT|FLAG|PARAM|EXTRA", re.IGNORECASE)
 _MOST_NAMED = 6
+# What to say of a file that is given as a launch script and cannot be one, by its suffix.
+_PROGRAM = (
+    "is a Python program, and not a bash script or a list of flags. It is never run. Describe the run with --model "
+    "and its flags, or call ckpt.estimate(model, step) inside the program."
+)
+_RECIPE = (
+    "is a file of settings, and not a bash script or a list of flags. Give its settings as flags, as in --model NAME "
+    "--seq-length 2048 --micro-batch-size 4 --lora-rank 16."
+)
+_JSON = "is JSON, and not a bash script. Give a model's config with --model, and DeepSpeed's with --deepspeed."
+_NO_SCRIPTS = {".py": _PROGRAM, ".ipynb": _PROGRAM, ".yaml": _RECIPE, ".yml": _RECIPE, ".toml": _RECIPE, ".json": _JSON}
 
 Typed = Mapping[str, Sequence[str]]  # the flags of the command line and of later files, with their values
 
@@ -63,7 +75,8 @@ def flags_in(
     try:
         script, cautious = _read_both_ways(name, variables)
     except ScriptError as error:
-        raise ValueError(f"{name} {error}. Give the flags themselves, or a model's config with --model.") from None
+        usual = f"{error}. Give the flags themselves, or a model's config with --model."
+        raise ValueError(f"{name} {_NO_SCRIPTS.get(Path(name).suffix.lower(), usual)}") from None
     result = classifier.classify(script, spec)
     if result.unresolved:
         raise ValueError(_unresolved_message(name, result.unresolved))

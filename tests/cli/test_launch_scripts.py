@@ -8,6 +8,7 @@ import time
 import pytest
 
 from ckpt.cli import argv, estimate, plan
+from tests.commands import assert_refused
 
 TRAIN = "python pretrain_gpt.py --lr 1e-4"
 TP = "--tensor-model-parallel-size"
@@ -275,6 +276,20 @@ def test_nothing_is_run_or_written(read, tmp_path):
 def test_a_file_that_cannot_be_followed_is_refused(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("train.py", 'import torch\nprint("it\'s", f(x))\ndef main():\n    pass\n', "is a Python program"),
+        ("train.PY", "import torch\n", "is a Python program"),
+        ("sft.yaml", "model_name_or_path: gpt2\nmax_length: 512\n", "Give its settings as flags"),
+        ("config.json", '{"hidden_size": 64}', "is JSON"),
+    ],
+)
+def test_a_file_that_is_no_launch_script_is_named_for_what_it_is(name, text, message, tmp_path):
+    (file := tmp_path / name).write_text(text)
+    assert_refused(message, f"estimate @{file}")
 
 
 @pytest.mark.parametrize(
