@@ -30,13 +30,16 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that a CPU runs too takes four times as long on the software GPU. So most of its cases there are long."""
+    """A test that a CPU runs too takes four times as long on the software GPU. So most of its cases there are long.
+
+    Ranks are slower still, so of their tests only the first in each file is not.
+    """
     cases = collections.Counter()
     for item in items:
         is_twin = item.get_closest_marker("gpu") and not EITHER_DEVICE.isdisjoint(item.fixturenames)
         if is_twin and not (item.get_closest_marker("long") or item.path.parent.name == "packages"):
-            cases[item.function] += 1
-            if cases[item.function] > 1:
+            cases[key := item.function if "device" in item.fixturenames else item.path] += 1
+            if cases[key] > 1:
                 item.add_marker(pytest.mark.long)
     if only := config.getoption("--only"):
         items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == (only == "gpu")]

@@ -53,7 +53,7 @@ def test_the_kernels_give_the_gradients_of_torchs_operators(family, dtype, toler
     assert 0 < (actual - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("policy", ["full", "selective", toys.long("uniform:2"), toys.long("full+offload")])
+@pytest.mark.parametrize("policy", ["full", toys.long("selective"), toys.long("uniform:2"), toys.long("full+offload")])
 @pytest.mark.filterwarnings("ignore:.*peak cannot fall")
 def test_six_padded_steps_with_lora_in_bf16_are_bit_identical_and_steady(family, policy):
     def make():
