@@ -195,6 +195,34 @@ def test_a_gradient_through_a_matmul_inside_the_layer_is_exact_when_a_rerun_is_a
     toys.assert_same_training(lambda: toys.Net(Forces), toys.one_step, policy, engine="rerun")
 
 
+@pytest.mark.parametrize("policy", ["selective", "full"])
+@pytest.mark.parametrize("source", ["the input", "an attribute"])
+def test_a_rerun_leaves_alone_what_a_new_function_might_have_written_to(source, policy):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].cos()
+
+    class Late(toys.Layer):
+        def forward(self, x):
+            given = x if source == "the input" else self._scale
+            return super().forward(x + (Sine.apply(given) if self.steps == 3 else given.sin()))
+
+    def program(model):
+        for layer in model.layers:
+            layer.steps, layer._scale = getattr(layer, "steps", 0) + 1, layer.norm1.weight.exp()
+        loss = toys.loss_of(model(toys.batch()))
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    toys.assert_same_training(lambda: toys.Net(Late), program, policy, steps=4, engine="rerun")
+
+
 @every_policy
 def test_a_subclass_view_of_either_of_two_tensors_is_exact(policy):
     def change(layer, h, g):
