@@ -85,7 +85,7 @@ def saved(folder, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2_5_vl", "gemma3", "whisper", *map(toys.long, ("qwen3_vl", "llava", "idefics3", "t5"))]
+    "name", ["gemma3", "whisper", *map(toys.long, ("qwen2_5_vl", "qwen3_vl", "llava", "idefics3", "t5"))]
 )
 def test_the_whole_model_is_within_3_percent_of_the_measured_peak(tmp_path, name):
     config = hf.AutoConfig.from_pretrained(saved(tmp_path, name), decoder_start_token_id=1)

@@ -162,7 +162,7 @@ def measured_and_estimated(run, stage, policy, options):
 @pytest.mark.parametrize(
     ("run", "stage", "policy", "options"),
     [
-        (WIDE, 3, "none", {}),
+        toys.long(WIDE, 3, "none", {}),
         (LONG, 3, "full", RELEASING),
         toys.long(LONG, 3, "selective", FEW_LIVE),
         toys.long(WIDE, 3, "full", FEW_LIVE),
