@@ -101,6 +101,7 @@ def _path(layer: Layer, recorder: Recorder) -> tuple[Path, str]:
 
 def _warn(layer: Layer, result: CallResult, dropped_any: bool, could_rerun: bool) -> None:
     stack, spec, recording = layer.stack, layer.spec, result.recording
+    could_rerun = could_rerun and not recording.needs_check  # the next call is checked, and may well be rerun
     if recording.altered:
         layer.stand_aside(
             "outer-mode",

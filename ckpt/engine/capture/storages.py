@@ -296,7 +296,11 @@ class Storages:
             if not (depended_on or value in tape.temporary):
                 tape.forget_maker(value)
             self.give_up(value)
-            self.rerunnable = self.rerunnable and not (original and certain)
+            if original and self.rerunnable:
+                # An argument gets a spare on the next call. Nothing else does, so that is taken to be as it was.
+                if not (certain or slot.argument):
+                    residual.copy()
+                self.rerunnable = residual.copied
 
     def replace(self, slot: Slot, tensor: Tensor, value: int, uncounted_writes: int = 0) -> None:
         """Below autograd a write is seen before it moves the version counter."""

@@ -157,7 +157,7 @@ class LayerNode(TapeNode):
         )
 
     def _bind_inputs(self, storages: Storages) -> None:
-        tape, overwrites, writable = storages.tape, [], set()
+        tape, overwrites = storages.tape, []
         for slot in storages.entered:
             value = slot.first
             assert value is not None
@@ -168,9 +168,7 @@ class LayerNode(TapeNode):
                 value = slot.first = tape.add_source(tape.sizes[value])
                 tape.residuals[value] = slot.origin
             self.inputs.append(value)
-            # One with no copy may only be suspected of a write. An argument is copied for the rerun all the same.
-            if slot.written and (slot.argument or value not in tape.residuals or tape.residuals[value].copied):
-                writable.add(slot)
+            if slot.written and (value not in tape.residuals or tape.residuals[value].copied):
                 if slot.argument:
                     overwrites.append(value)
                 elif slot.pin is not None:
@@ -180,7 +178,7 @@ class LayerNode(TapeNode):
             if stand_in.layout is None or stand_in.tensor is None:
                 continue
             found = storages.find(wrappers.local_of(stand_in.tensor))
-            stand_in.overwritten = found in writable
+            stand_in.overwritten = found is not None and found.written
             if found is not None and found.argument and found.first is not None:
                 stand_in.bind(found.first)
             elif found is None and not stand_in.leaf:  # never read, as the other layers' entries in a cache

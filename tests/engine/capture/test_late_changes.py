@@ -197,25 +197,29 @@ def test_a_gradient_through_a_matmul_inside_the_layer_is_exact_when_a_rerun_is_a
 
 @pytest.mark.parametrize("policy", ["selective", "full"])
 @pytest.mark.parametrize("source", ["the input", "an attribute"])
-def test_a_rerun_leaves_alone_what_a_new_function_might_have_written_to(source, policy):
+@pytest.mark.parametrize("is_written_next", [False, True])
+def test_a_rerun_is_exact_when_a_new_function_might_have_written_to_its_source(source, is_written_next, policy):
     class Sine(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.save_for_backward(x)
+            ctx.save_for_backward(x.cos())
             return x.sin()
 
         @staticmethod
         def backward(ctx, grad):
-            return grad * ctx.saved_tensors[0].cos()
+            return grad * ctx.saved_tensors[0]
 
     class Late(toys.Layer):
         def forward(self, x):
             given = x if source == "the input" else self._scale
-            return super().forward(x + (Sine.apply(given) if self.steps == 3 else given.sin()))
+            sine = Sine.apply(given) if self.steps == 3 else given.clone().sin()
+            if self.steps == 3 and is_written_next:
+                given.mul_(2)
+            return super().forward(x + sine)
 
     def program(model):
         for layer in model.layers:
-            layer.steps, layer._scale = getattr(layer, "steps", 0) + 1, layer.norm1.weight.exp()
+            layer.steps, layer._scale = getattr(layer, "steps", 0) + 1, layer.norm1.weight * 2
         loss = toys.loss_of(model(toys.batch()))
         loss.backward(retain_graph=True)
         loss.backward()
