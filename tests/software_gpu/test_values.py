@@ -65,6 +65,16 @@ def test_attention_with_dropout_has_the_gradients_of_autograd_under_the_same_mas
     assert max(distance([out], [expected]), distance(*gradients)) < 0.005
 
 
+@sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+def test_packed_attention_has_the_output_and_gradients_of_each_sequence_alone():
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    packed, ends = torch.randn(3, 12, 2, 16, requires_grad=True), torch.tensor([0, 5, 12], dtype=torch.int32).cuda()
+    parts = (F.scaled_dot_product_attention(*part.transpose(1, 2)) for part in packed.split([5, 7], 1))
+    outs = torch.cat(list(parts), 1).transpose(0, 1), varlen.varlen_attn(*packed.cuda().half(), ends, ends, 7, 7)
+    expected, found = ([out, *torch.autograd.grad(out.square().sum(), packed)] for out in outs)
+    assert max(map(distance, found, expected)) < 0.01
+
+
 def test_draws_follow_the_devices_generator_alone():
     ones, state, on_cpu = torch.ones(256, device="cuda"), torch.cuda.get_rng_state(), torch.get_rng_state()
     first, second = F.dropout(ones), F.dropout(ones)
@@ -91,6 +101,7 @@ def test_a_graph_computes_nothing_until_it_is_replayed_and_then_draws_what_eager
     graph, x, total = torch.cuda.CUDAGraph(), torch.ones(64, device="cuda"), torch.zeros(64, device="cuda")
     with torch.cuda.graph(graph):
         total += F.dropout(x) + 4 * F.dropout(x)
+    torch.cuda.synchronize()  # torch 2.11 fills in the generator's state on the capture's stream, with no wait
     assert not total.any()
     x.fill_(3)
     toys.seed()

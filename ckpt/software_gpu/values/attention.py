@@ -1,4 +1,4 @@
-"""SDPA's three fused kernels, on tensors of [batch, head, token, width].
+"""SDPA's three fused kernels, on tensors of [batch, head, token, width], and flash attention of a packed batch.
 
 As the real ones do, the backward takes its probabilities from the saved log-sum-exp, and its dropout mask from the
 saved seed and offset. So a fault in any saved tensor reaches the gradients.
@@ -6,7 +6,9 @@ saved seed and offset. So a fault in any saved tensor reaches the gradients.
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -92,9 +94,45 @@ def _backward(out: Tensor, logsumexp: Tensor, philox_seed: Tensor, philox_offset
     return Attention(philox=philox, **call).backward(gradient, out, logsumexp)
 
 
+def _sequences(call: dict[str, Any]) -> Iterator[tuple[slice, Attention]]:
+    """Of a packed batch, whose tensors are [token, head, width]: each one's queries' rows, and its own call."""
+    window = call["window_size_left"], 0 if call["is_causal"] else call["window_size_right"]
+    limited = window[0] not in (None, -1) or window[1] not in (None, -1, 0)
+    extras = (call.get(name) is not None for name in ("seqused_k", "alibi_slopes", "block_table"))
+    if call["cum_seq_q"] is None or call["dropout_p"] or limited or any(extras):
+        raise NotImplementedError("The software GPU has values for plain packed attention only. Use --values none.")
+    ends = (itertools.starmap(slice, itertools.pairwise(call[name].tolist())) for name in ("cum_seq_q", "cum_seq_k"))
+    for rows, columns in zip(*ends, strict=True):
+        query, key, value = map(_by_head, (call["query"][rows], call["key"][columns], call["value"][columns]))
+        yield rows, Attention(query, key, value, 0, window[1] == 0, call["scale"], None, aligns_ends=True)
+
+
+def _by_head(packed: Tensor) -> Tensor:
+    return packed.transpose(0, 1)[None]
+
+
+def _repacked(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat(list(parts), 2)[0].transpose(0, 1)
+
+
+def _packed(**call: Any) -> Any:
+    outs, log_sums = zip(*(attention.forward() for _, attention in _sequences(call)), strict=True)
+    return _repacked(outs), torch.cat(log_sums, 2)[0]
+
+
+def _packed_backward(grad_out: Tensor, out: Tensor, logsumexp: Tensor, **call: Any) -> Any:
+    each = [
+        attention.backward(_by_head(grad_out[rows]), _by_head(out[rows]), logsumexp[None, :, rows])[:3]
+        for rows, attention in _sequences(call)
+    ]
+    return tuple(map(_repacked, zip(*each, strict=True)))
+
+
 BY_OPERATOR: dict[str, Formula] = {
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_efficient_attention": _efficient,
+    "_flash_attention_forward": _packed,
+    "_flash_attention_backward": _packed_backward,
     "_scaled_dot_product_cudnn_attention": _cudnn,
     "_scaled_dot_product_flash_attention_backward": lambda **call: _backward(aligns_ends=True, **call),
     "_scaled_dot_product_efficient_attention_backward": _backward,

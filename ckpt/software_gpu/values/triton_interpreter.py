@@ -30,6 +30,7 @@ _BUILDER = interpreter.interpreter_builder
 # A compiled kernel checks no sum for overflow either, and the check takes half of the interpreter's time.
 _BUILDER.options = dataclasses.replace(_BUILDER.options, sanitize_overflow=False)
 _numpy_dtype, _converted = interpreter._get_np_dtype, interpreter._implicit_cvt
+_patch_tensor = interpreter._patch_lang_tensor
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 # libdevice's functions are known only to the compiler. These are the ones whose name in NumPy is another.
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
@@ -95,6 +96,12 @@ def _interpreting(note: Callable[[int, int, bool], None]) -> Iterator[None]:
 
             return store
 
+        def patch_tensor(tensor: Any, scope: Any) -> None:
+            """Triton 3.6 takes `int` of an array for a loop's bound, which NumPy refuses from 2.4."""
+            _patch_tensor(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        undo.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor))
         # It patches the modules among a function's globals. Triton's own helpers use `core`, and kernels use `tl`.
         undo.callback(interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         undo.enter_context(mock.patch.object(triton.JITFunction, "__call__", call_from_kernel))
@@ -128,7 +135,29 @@ def _dot(a: Any, b: Any, total: Any, *options: Any) -> Any:
     return type(_BUILDER).create_dot(_BUILDER, a, b, total, *options)
 
 
-interpreter._get_np_dtype = _dtype_with_bfloat16
+def _as_bits(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return item.view(np.uint16) if item.dtype == bfloat16 else item
+    return np.dtype(np.uint16) if isinstance(item, np.dtype) and item == bfloat16 else item
+
+
+class _Memory:
+    """The interpreter's C++ part. From Triton 3.9 it takes only NumPy's own dtypes."""
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    def load(self, pointers: Any, mask: Any, other: Any, dtype: Any) -> Any:
+        return self.real.load(pointers, mask, _as_bits(other), _as_bits(dtype)).view(dtype)
+
+    def store(self, pointers: Any, values: Any, mask: Any) -> Any:
+        return self.real.store(pointers, _as_bits(values), mask)
+
+
+interpreter._get_np_dtype, interpreter._interpreter = _dtype_with_bfloat16, _Memory(interpreter._interpreter)
 _BUILDER.cast_impl, _BUILDER.create_dot = _cast, _dot
 _BUILDER.get_bf16 = lambda number: interpreter.TensorHandle(np.array([number], bfloat16), tl.bfloat16)
 
