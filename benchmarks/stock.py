@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ckpt
 from ckpt.attach.find import find_stacks
-from ckpt.integrations.attention import FUSED_OPERATORS
+from ckpt.integrations.attention import fused_operator
 from ckpt.memory.cost import count_flops
 from ckpt.memory.isolated_step import StepFunction
 
@@ -23,7 +23,9 @@ def _name(op: Any) -> str:
 
 
 def all_matmuls() -> Any:
-    return create_selective_checkpoint_contexts(lambda context, op, *a, **k: _name(op) in (*_MATMULS, *FUSED_OPERATORS))
+    return create_selective_checkpoint_contexts(
+        lambda context, op, *a, **k: _name(op) in _MATMULS or bool(fused_operator(_name(op)))
+    )
 
 
 def alternate_matmuls() -> Any:
@@ -32,7 +34,7 @@ def alternate_matmuls() -> Any:
 
     def keeps(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
         if _name(op) not in _MATMULS:
-            return _name(op) in FUSED_OPERATORS
+            return bool(fused_operator(_name(op)))
         counts[context.is_recompute] += 1
         return counts[context.is_recompute] % 2 == 1
 

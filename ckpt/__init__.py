@@ -47,6 +47,7 @@ __all__ = [
     "plan",
     "remove",
     "status",
+    "token_wise",
     "verify",
     "wrap",
 ]

@@ -127,6 +127,7 @@ class Plan(Policy):
     sizes: Sizes | None = None  # optional in a file
     host: int = 0  # the most bytes that it offloads at once
     host_budget: int | None = None
+    caveat: str = ""  # on what the peak leaves out; it is not in the file
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "offload", any(layer.offloads for layer in self.layers))
@@ -204,14 +205,19 @@ class Plan(Policy):
         rows = [dataclasses.astuple(layer)[:fields] for layer in self.layers]
         return hashlib.sha256(repr([self.weights, *rows]).encode()).hexdigest()[:12]
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         return f"plan:{self._digest}"
+
+    def __str__(self) -> str:
+        return f"{repr(self)[1:-1]} Use it with ckpt.apply(model, plan), and keep it with plan.save(path)."
 
     def __repr__(self) -> str:
         return (
-            f"<{self} for {printable(self.model)} on {printable(self.target)}: "
+            f"<{self.name} for {printable(self.model)} on {printable(self.target)}: "
             f"a peak of {format_bytes(self.peak)} in a budget of "
-            f"{format_bytes(self.budget)}, {self.extra_time:.1%} extra time (predicted). {self.describe()}>"
+            f"{format_bytes(self.budget)}, {self.extra_time:.1%} extra time (predicted). {self.describe()}"
+            f"{' ' * bool(self.caveat)}{self.caveat}>"
         )
 
 

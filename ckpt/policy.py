@@ -93,18 +93,26 @@ class Policy:
     def _options(self) -> str:
         return "".join(f"+{option}" for option in _OPTIONS if getattr(self, option))
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
+        """What `parse` reads, and what reports and messages call it."""
         detail = ",".join(self.parts) or self.count or _spell_limit(self.limit)
         return self.kind + (f":{detail}" if detail else "") + self._options
 
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, spec: str) -> str:
+        return format(self.name, spec)
+
     def __eq__(self, other: object) -> bool:
-        return str(self) == str(other) if isinstance(other, Policy | str) else NotImplemented
+        return self.name == f"{other}" if isinstance(other, Policy | str) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(self.name)
 
     def __repr__(self) -> str:
-        return f"Policy.parse({str(self)!r})"
+        return f"Policy.parse({self.name!r})"
 
 
 def _split_options(text: str) -> tuple[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ from ckpt.attach.cross_entropy import chunked_cross_entropy
 from ckpt.attach.forward import Checkpointed
 from ckpt.attach.status import status
 from ckpt.engine.runtime.function_node import is_recomputing
+from ckpt.engine.tiling.functions import token_wise
 from ckpt.memory.estimate import estimate
 from ckpt.memory.measure import measure
 from ckpt.memory.report import Report
@@ -24,6 +25,7 @@ __all__ = [
     "plan",
     "remove",
     "status",
+    "token_wise",
     "verify",
     "wrap",
 ]

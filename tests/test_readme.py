@@ -25,7 +25,12 @@ def test_the_snippets_run_in_order_with_no_warning(capsys, recwarn):
     for snippet in LATER:
         exec(snippet, names)
     assert "predicted for h100" in capsys.readouterr().out
-    assert ckpt.measure(model, names["step"]).peak <= 60 * 2**20 < ckpt.measure(ckpt.remove(model), names["step"]).peak
+    planned, plain = (
+        ckpt.measure(each(model), names["step"], optimizer="adamw") for each in (lambda m: m, ckpt.remove)
+    )
+    assert planned.peak <= 70 * 2**20 < plain.peak
+    exec(FIRST, names)  # a reader may go back, and then on again
+    exec(LATER[-1], names)
     assert not [warning for warning in recwarn if warning.category is ckpt.RecomputeWarning]
 
 

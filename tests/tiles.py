@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import ckpt
 from ckpt.engine.tiling import sizes
@@ -16,12 +15,6 @@ def small_tiles(monkeypatch):
     """The toy models' batches are otherwise left whole."""
     monkeypatch.setattr(sizes, "_LEAST_ON_CPU", 8)
     monkeypatch.setattr(sizes, "_LEAST_ON_ACCELERATOR", 8)
-
-
-@pytest.fixture
-def no_dropout(monkeypatch):
-    """Tiles draw other masks than a plain run does."""
-    monkeypatch.setattr(F, "dropout", lambda input, *args, **kwargs: input)
 
 
 def is_close(one, other, tolerance, floor=0.0):

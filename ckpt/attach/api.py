@@ -150,7 +150,7 @@ def install(
     controller = Controller(policy.limit) if policy.kind == "auto" else None
     if controller is not None and policy.limit is None and not torch.accelerator.is_available():
         raise PolicyError(NEEDS_BUDGET)
-    notices, host = Notices(), Host(host_budget) if policy.offload else None
+    notices, host = Notices(has_several_stacks=len(stacks) > 1), Host(host_budget) if policy.offload else None
     for stack in stacks:  # a warning may be set to raise, so these come before any change
         if stack:  # a plan for a model with no stack has no layers
             _warn_of_count(policy, len(stack), names[id(stack[0])], notices)

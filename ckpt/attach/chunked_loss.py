@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 
 from ckpt.attach import cross_entropy, forward, heads
 from ckpt.attach.deferred_logits import LogitsFirst, computed, is_deferred
-from ckpt.compat import internals
-from ckpt.errors import PolicyError
+from ckpt.compat import compiler, internals
+from ckpt.compat.thread_state import guarded
+from ckpt.errors import PolicyError, RecomputeWarning
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _CHUNKED = "_ckpt_chunked_loss"
@@ -26,6 +28,11 @@ _LOSS_FUNCTION = "_loss_function"  # where Transformers looks first
 _OWN_LOSS = (
     "the model has a loss_function of its own, which takes the logits whole. Set the library's back, or compute yours "
     "from the hidden states with ckpt.chunked_cross_entropy."
+)
+_OWN_HEAD = (
+    "chunk_loss has no effect, as the layers are trained without the model's own head and loss. TRL's trainers have a "
+    "fused head that never holds all the logits: leave chunk_loss out there. In a loop of your own, call the model "
+    "with labels=, or use ckpt.chunked_cross_entropy."
 )
 
 
@@ -45,6 +52,8 @@ def chunk_loss(model: _Module) -> _Module:
         )
     if not is_chunked(lm):
         forward.put_in_front(lm, ChunkedForward(lm, None, vars(lm).get("forward")))
+        if (backbone := _backbone_of(lm)) is not lm:
+            forward.put_in_front(backbone, BackboneWatch(backbone, None, vars(backbone).get("forward")))
     return model
 
 
@@ -55,6 +64,8 @@ def is_chunked(module: nn.Module) -> bool:
 def unchunk(module: nn.Module) -> None:
     if (chunked := forward.take_away(module, _CHUNKED)) is not None:
         chunked.removed = True  # type: ignore[attr-defined]
+    if (watch := forward.take_away(module, BackboneWatch.attribute)) is not None:
+        watch.is_settled = True  # type: ignore[attr-defined]
 
 
 def _is_causal_lm(module: Any) -> bool:
@@ -65,8 +76,28 @@ def _is_causal_lm(module: Any) -> bool:
     return calls_it and _has_usual_loss(module)
 
 
+def _backbone_of(lm: Any) -> Any:
+    return getattr(lm, "base_model", lm)
+
+
 def _has_usual_loss(model: Any) -> bool:
     return getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
+
+
+class BackboneWatch(forward.Attachment):
+    """Notices a trainer that computes the head itself, as TRL's do, and so never calls the model's own forward."""
+
+    attribute = "_ckpt_backbone_watch"
+    is_settled = False  # it has warned, or the model's forward has run with gradients
+
+    @compiler.only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        backbone = self.owner()
+        is_eager = not torch.compiler.is_compiling() and compiler.frame_compiler() is None
+        if is_eager and not self.is_settled and torch.is_grad_enabled():
+            self.is_settled = True
+            warnings.warn(f"{type(backbone).__name__}: {_OWN_HEAD}", RecomputeWarning, stacklevel=2)
+        return (self.previous or functools.partial(type(backbone).forward, backbone))(*args, **kwargs)
 
 
 class ChunkedForward(forward.Attachment):
@@ -76,6 +107,9 @@ class ChunkedForward(forward.Attachment):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.owner()
         call = self.previous or functools.partial(type(model).forward, model)
+        is_training = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        if is_training and (watch := vars(_backbone_of(model)).get(BackboneWatch.attribute)) is not None:
+            watch.is_settled = True
         if self.removed or kwargs.get("labels") is None or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         head, who = model.get_output_embeddings(), f"{type(model).__name__}: chunk_loss"
@@ -85,11 +119,20 @@ class ChunkedForward(forward.Attachment):
         owner, name = next((m, name) for m in model.modules() for name, child in m.named_children() if child is head)
         deferring = _DeferringHead(head)
         loss_function = functools.partial(_loss, who, deferring, model.loss_function)
-        with heads.shadowed([(owner, name, deferring), (model, _LOSS_FUNCTION, loss_function)]):
-            try:
-                return _without_deferred(call(*args, **kwargs))
-            finally:
-                deferring.leave_mode()
+
+        def run() -> Any:
+            with heads.shadowed([(owner, name, deferring), (model, _LOSS_FUNCTION, loss_function)]):
+                try:
+                    return _without_deferred(call(*args, **kwargs))
+                finally:
+                    deferring.leave_mode()
+
+        if torch.compiler.is_compiling():
+            return run()
+        output = guarded(run)
+        if not deferring.was_called:
+            forward.loss_layer(head)[0].stack.notices.warn("own-head", f"{type(model).__name__}: {_OWN_HEAD}")
+        return output
 
 
 def _loss(
@@ -109,7 +152,7 @@ def _loss(
     deferring.leave_mode()
     head = deferring.head
     if not is_deferred(logits):
-        cross_entropy.warn_of_whole_logits(head, who, cross_entropy.NEEDED_WHOLE)
+        cross_entropy.warn_of_whole_logits(head, who, cross_entropy.why_whole())
         return usual(computed(logits), labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
     total = cross_entropy.summed_loss(head, logits, targets, ignore_index)
@@ -120,9 +163,10 @@ def _loss(
 class _DeferringHead:
     def __init__(self, head: nn.Module) -> None:
         self.head = head
-        self.in_mode = False
+        self.in_mode = self.was_called = False
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        self.was_called = True
         logits = heads.deferred_logits(self.head, hidden)
         if not torch.compiler.is_compiling() and internals.count_function_modes() and not self.in_mode:
             internals.push_function_mode(LogitsFirst())  # until the loss; around the layers it would slow the engine

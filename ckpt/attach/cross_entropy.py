@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckpt.attach import forward, heads
-from ckpt.attach.deferred_logits import DeferredLogits, Formula, Rows, computed, is_deferred
+from ckpt.attach.deferred_logits import LAST, DeferredLogits, Formula, Rows, computed, is_deferred
 from ckpt.compat import internals
+from ckpt.compat.thread_state import guarded
 from ckpt.engine import entry
 from ckpt.engine.auto import head_memory
 from ckpt.engine.tiling.loops import current_loops
@@ -20,10 +21,7 @@ from ckpt.errors import RecomputeWarning
 
 _CHUNKS = 8  # at least
 _CHUNK_ELEMENTS = 2**26  # at most; in float32, 256 MiB
-NEEDED_WHOLE = (
-    "the head or the model does more to its logits than scale, shift or cap them, or a hook reads them, and so needs "
-    "them whole. Remove that, or use a smaller micro-batch."
-)
+_BYTES_PER_LOGIT = 4  # that chunks save at the least, at the moment when the weight gets its gradient
 
 
 def chunked_cross_entropy(
@@ -44,6 +42,11 @@ def chunked_cross_entropy(
         labels: class indices of shape `[...]`. They are not shifted.
     """
     _require_arguments(hidden, head, labels, reduction)
+    arguments = hidden, head, labels, ignore_index, reduction
+    return _cross_entropy(*arguments) if torch.compiler.is_compiling() else guarded(_cross_entropy, *arguments)
+
+
+def _cross_entropy(hidden: Tensor, head: nn.Module, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
     cause = heads.obstacle(head)
     logits = head(hidden) if cause else heads.deferred_logits(head, hidden)
     like = logits.blank if isinstance(logits, DeferredLogits) else logits
@@ -53,7 +56,7 @@ def chunked_cross_entropy(
     if is_deferred(logits):
         total = summed_loss(head, logits, labels, ignore_index)
     else:
-        warn_of_whole_logits(head, "chunked_cross_entropy", cause or NEEDED_WHOLE)
+        warn_of_whole_logits(head, "chunked_cross_entropy", cause or why_whole())
         total = _loss_of(computed(logits).flatten(0, -2), labels.flatten(), ignore_index)
     return total if reduction == "sum" else total / (labels != ignore_index).sum().to(total.device)
 
@@ -84,6 +87,9 @@ def _require_arguments(hidden: object, head: object, labels: object, reduction: 
 def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_index: int) -> Tensor:
     formula = logits.formula
     formula.require_unchanged()
+    logits.is_passed_over = True
+    if _is_smaller_whole(formula, len(labels.flatten())):
+        return _loss_of(formula.compute(lambda rows: rows.tensor).flatten(0, -2), labels.flatten(), ignore_index)
     targets = labels.flatten().to(formula.rows()[0].tensor.device)
     size = max(min(-(-len(targets) // _CHUNKS), _CHUNK_ELEMENTS // logits.blank.shape[-1]), 1)
     first_node = None if torch.compiler.is_compiling() else internals.nodes_created()
@@ -96,6 +102,12 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
     if first_node is not None:
         head_memory.declare(total, first_node, 4 * size * logits.blank.shape[-1])  # one chunk's logits, in float32
     return total
+
+
+def _is_smaller_whole(formula: Formula, tokens: int) -> bool:
+    """Each chunk makes a gradient for the head's weight, beside their sum. That can outweigh few logits."""
+    weights = [tensor for tensor in formula.weights() if tensor.requires_grad and tensor.dim() == 2]
+    return torch.is_grad_enabled() and any(_BYTES_PER_LOGIT * tokens < min(w.shape) * w.itemsize for w in weights)
 
 
 def _by_chunks(head: nn.Module, formula: Formula, targets: Tensor, ignore_index: int, size: int) -> Tensor:
@@ -178,6 +190,16 @@ class _LinearLoss(torch.autograd.Function):
         wanted = [tensor for tensor, needs in zip(inputs, needed, strict=True) if needs]
         found = iter(torch.autograd.grad(total, wanted, scale, create_graph=create_graph))
         return None, None, None, None, *(next(found) if needs else None for needs in needed)
+
+
+def why_whole() -> str:
+    """For logits that are not deferred when the loss gets them."""
+    call = None if torch.compiler.is_compiling() else LAST.needed_by
+    found = f"the head, the model or a hook {call}" if call else "the head does more than multiply by its weights"
+    return (
+        f"{found}, and so needs them whole. Only scaling, shifting and capping can go chunk by chunk. Remove that, or "
+        "use a smaller micro-batch."
+    )
 
 
 def warn_of_whole_logits(head: nn.Module, who: str, cause: str) -> None:

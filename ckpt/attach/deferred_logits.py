@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
@@ -24,7 +25,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ckpt.compat import internals
-from ckpt.engine.tiling import metadata
+from ckpt.engine.capture.routes import GET_DATA, name_of
+from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.tiling import gradients, metadata
 from ckpt.errors import RecomputeError
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "tanh", "clamp")
@@ -42,6 +45,13 @@ _ELEMENTWISE = (
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _METHODS = tuple(getattr(Tensor, name) for name in metadata.METHODS)
 _GETTERS = {getattr(Tensor, name).__get__: name for name in metadata.PROPERTIES}
+
+
+class _Last(threading.local):
+    needed_by = ""  # the call that last had logits computed whole in this thread, for a warning
+
+
+LAST = _Last()
 
 
 class Rows:
@@ -72,6 +82,15 @@ class Formula:
         with torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None):
             return self.function(*operands, **self.options)
 
+    def reads(self, tensor: Tensor) -> bool:
+        if any(state[1] is _state_of(tensor)[1] for state in self.states):
+            return True
+        return any(item.reads(tensor) for item in self.operands if isinstance(item, Formula))
+
+    def weights(self) -> list[Tensor]:
+        found = [item for item in self.operands if isinstance(item, Tensor)]
+        return found + [weight for item in self.operands if isinstance(item, Formula) for weight in item.weights()]
+
     def rows(self) -> list[Rows]:
         found = []
         for item in self.operands:
@@ -97,6 +116,7 @@ class DeferredLogits(Tensor):
     formula: Formula
     blank: Tensor  # with the result's shape, dtype and device
     with_gradients: bool
+    is_passed_over: bool  # see NOTE [Passed over]
     computed: Tensor | None  # once this is set, it is the truth: something may have written to it
 
     @classmethod
@@ -105,6 +125,10 @@ class DeferredLogits(Tensor):
         if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
             with internals.no_torch_function():  # after a graph break, Dynamo looks at the stand-in itself
                 return func(*args, **kwargs)
+        request, asked = gradients.request_in(func, args, kwargs)
+        for tensor in asked:
+            if isinstance(tensor, DeferredLogits) and tensor.is_passed_over:
+                raise gradients.too_late("The chunked loss", request)
         if func in _METHODS:
             return func(args[0].blank, *args[1:], **kwargs)
         if func in _GETTERS and args[0].computed is None:
@@ -112,7 +136,11 @@ class DeferredLogits(Tensor):
             return args[0].with_gradients if name == "requires_grad" else getattr(args[0].blank, name)
         if func in _ELEMENTWISE and (result := _elementwise(func, args, kwargs)) is not None:
             return result
-        return func(*computed(args), **{key: computed(item) for key, item in kwargs.items()})
+        if not torch.compiler.is_compiling() and any(map(is_deferred, tensors_in([args, kwargs]))):
+            LAST.needed_by = f"calls {name_of(func)} on the logits"
+        result = func(*computed(args), **{key: computed(item) for key, item in kwargs.items()})
+        is_guarded = args and isinstance(args[0], DeferredLogits) and args[0].is_passed_over
+        return args[0] if is_guarded and result is args[0].computed else result
 
     def whole(self) -> Tensor:
         if self.computed is None:
@@ -145,23 +173,38 @@ class DeferringMatmuls(LogitsFirst):
     def __init__(self) -> None:
         super().__init__()
         self.with_gradients = torch.is_grad_enabled()
+        self.made: list[DeferredLogits] = []
+        if not torch.compiler.is_compiling():
+            LAST.needed_by = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func == GET_DATA and not isinstance(args[0], DeferredLogits):
+            for logits in filter(is_deferred, self.made):  # a write may follow that moves no version counter
+                if logits.formula.reads(args[0]):
+                    LAST.needed_by = "takes the .data of a tensor that the logits are made from"
+                    logits.whole()
         if (func is F.linear or func in _MATMULS) and torch.is_grad_enabled() == self.with_gradients:
-            args = computed(args)
-            if len(args) > 1 and args[0].dim() > 1 and args[1].dim() == 2 and set(kwargs) <= {"bias"}:
-                width = args[1].shape[0 if func is F.linear else 1]
-                return deferred(func, width, *args, *kwargs.values())
-            return func(*args, **kwargs)
-        return super().__torch_function__(func, types, args, kwargs)
+            names = ("input", "weight", "bias") if func is F.linear else ("input", "other")
+            given = dict(zip(names, args, strict=False)) | kwargs
+            operands = computed([given.get(name) for name in names if name in given or name != "bias"])
+            if given.keys() - names or any(item is None for item in operands[:2]):
+                return func(*computed(args), **kwargs)
+            if operands[0].dim() < 2 or operands[1].dim() != 2:
+                return func(*operands)
+            result = deferred(func, operands[1].shape[0 if func is F.linear else 1], *operands)
+        else:
+            result = super().__torch_function__(func, types, args, kwargs)
+        if not torch.compiler.is_compiling() and is_deferred(result):
+            self.made.append(result)
+        return result
 
 
 def deferred(function: Callable[..., Tensor], width: int, hidden: Tensor, *weights: Any) -> DeferredLogits:
     """Stands for `function(hidden, *weights)`, a projection of each token to `width` numbers."""
     hidden = computed(hidden)
     lowered = None if hidden.dtype is torch.float64 else autocast_dtype(hidden.device.type)
-    formula = Formula(function, [Rows(hidden), *weights], {})
+    formula = Formula(function, [Rows(hidden), *map(_as_it_is_now, weights)], {})
     return _stand_in(formula, (*hidden.shape[:-1], width), lowered or hidden.dtype, hidden.device)
 
 
@@ -198,15 +241,25 @@ def _elementwise(function: Any, args: Any, options: dict[str, Any]) -> DeferredL
                 operand = item.formula if isinstance(item, DeferredLogits) else Rows(item)
             elif isinstance(item, DeferredLogits) or tuple(item.shape) not in ((), (1,), shape[-1:], (1, shape[-1])):
                 return None
+            else:
+                operand = _as_it_is_now(item)
             sample = torch.empty((0,) if sample.dim() else (), dtype=sample.dtype, device=sample.device)
         operands.append(operand)
         samples.append(sample)
     result = function(*samples, **options)  # on empty tensors, for its dtype and device
     if in_place:
         first.formula = Formula(function, operands, options)
-    elif result is not samples[0]:  # as it is when a cast has nothing to do
-        return _stand_in(Formula(function, operands, options), shape, result.dtype, result.device)
-    return first
+    elif result is samples[0]:  # a cast had nothing to do
+        return first
+    for item in args:
+        if is_deferred(item):
+            item.is_passed_over = not (in_place and item is first)
+    return first if in_place else _stand_in(Formula(function, operands, options), shape, result.dtype, result.device)
+
+
+def _as_it_is_now(item: Any) -> Any:
+    """A bias or a scale is copied. Plain autograd may not save it, and then allows any later write to it."""
+    return item.clone() if isinstance(item, Tensor) and item.dim() < 2 else item
 
 
 def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.device) -> DeferredLogits:
@@ -221,7 +274,7 @@ def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.de
                 leaf.register_hook(_refuse_gradient)
             logits = leaf.as_subclass(DeferredLogits if torch.is_grad_enabled() else _WithoutGradients)
     logits.formula, logits.blank, logits.computed = formula, blank, None
-    logits.with_gradients = torch.is_grad_enabled()
+    logits.with_gradients, logits.is_passed_over = torch.is_grad_enabled(), False
     return logits
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import forward
 from ckpt.compat import compiler, frames, internals
+from ckpt.compat.thread_state import guarded
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import BESIDE, Layer, Stack
 from ckpt.engine.tiling.extension import TilingState
@@ -59,4 +60,4 @@ class TiledNorm(forward.Attachment):
             return call(*args, **kwargs)
         if (tokens := tokens_in(next(iter(tensors_in([args, kwargs])), None))) is not None:
             call = TiledForward(self.layer.name, call, tokens, state.rules)
-        return frames.call_layer(call, args, kwargs)
+        return guarded(frames.call_layer, call, args, kwargs)

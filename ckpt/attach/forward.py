@@ -29,6 +29,7 @@ from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.offload.arena import Host
 from ckpt.plans import Plan
 from ckpt.policy import Policy
+from ckpt.undo import Undo
 
 _ATTACHMENT = "_ckpt_attachment"
 _REPLICATE = "_replicate_for_data_parallel"
@@ -248,15 +249,17 @@ def suspended(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def renewed(model: nn.Module) -> Iterator[None]:
     """The model runs under a copy of its policy for a while, so that the real one learns nothing from it."""
-    learnt = {module: _LOSS_LAYERS.pop(module, None) for module in model.modules()}
-    try:
-        with _with_other_layers(model, _copies):
-            yield
-    finally:
-        for module, layer in learnt.items():
-            _LOSS_LAYERS.pop(module, None)
-            if layer is not None:
-                _LOSS_LAYERS[module] = layer
+    with Undo() as undo, _with_other_layers(model, _copies):
+        for module in model.modules():
+            undo.callback(_set_loss_layer, module, _LOSS_LAYERS.get(module))
+            _set_loss_layer(module, None)
+        yield
+
+
+def _set_loss_layer(head: nn.Module, layer: Layer | None) -> None:
+    _LOSS_LAYERS.pop(head, None)
+    if layer is not None:
+        _LOSS_LAYERS[head] = layer
 
 
 def _copies(layers: list[Any]) -> list[Any]:
@@ -270,13 +273,11 @@ def _copies(layers: list[Any]) -> list[Any]:
 def _with_other_layers(model: nn.Module, others: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
     attachments = [vars(module)[name] for module in model.modules() for name in _attachments_of(module)]
     layers = [attachment.layer for attachment in attachments]
-    try:
+    with Undo() as undo:
         for attachment, layer in zip(attachments, others(layers), strict=True):
+            undo.callback(attachment.use, attachment.layer)
             attachment.use(layer)
         yield
-    finally:
-        for attachment, layer in zip(attachments, layers, strict=True):
-            attachment.use(layer)
 
 
 def _new_loss_layer() -> Layer:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ckpt.attach import forward
 from ckpt.attach.deferred_logits import DeferringMatmuls, deferred
 from ckpt.compat import distributed, internals, nn_modules
+from ckpt.undo import Undo
 
 _NOT_TOKENWISE = (nn.Dropout, nn.BatchNorm1d, nn.SyncBatchNorm)
 
@@ -81,18 +82,11 @@ def _can_gather_once(head: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def shadowed(changes: Sequence[tuple[nn.Module, str, Any]]) -> Iterator[None]:
-    """Set attributes for a while. An instance's own attribute is found before a submodule of that name, which stays."""
-    before = [vars(module).get(name) for module, name, _ in changes]
-    for module, name, value in changes:
-        vars(module)[name] = value
-    try:
+    """Set attributes for a while."""
+    with Undo() as undo:
+        for module, name, value in changes:
+            nn_modules.set_for_now(undo, module, name, value)
         yield
-    finally:
-        for (module, name, _), value in zip(changes, before, strict=True):
-            if value is None:
-                del vars(module)[name]
-            else:
-                vars(module)[name] = value
 
 
 def _is_sealed(head: nn.Module) -> bool:

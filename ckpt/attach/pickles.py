@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckpt.attach.chunked_loss import ChunkedForward
+from ckpt.attach.chunked_loss import BackboneWatch, ChunkedForward
 from ckpt.attach.final_norms import TiledNorm
 from ckpt.attach.forward import Attachment, ControllerLink, ModuleMaker
 from ckpt.attach.switches import Switch, TimmSwitch
@@ -95,6 +95,7 @@ _RECORDS = {
     "module maker": _Record(ModuleMaker, _attributes()),
     "forward": _Record(Attachment, _attachment_fields),
     "chunked forward": _Record(ChunkedForward, _attachment_fields),
+    "backbone watch": _Record(BackboneWatch, _attachment_fields),
     "tiled norm": _Record(TiledNorm, _attachment_fields),
     "switch": _Record(Switch, _attachment_fields),
     "timm switch": _Record(TimmSwitch, _attachment_fields),
@@ -103,7 +104,7 @@ _RECORDS = {
     "parts": _Record(Parts, dataclasses.asdict),
     "stack": _Record(Stack, _stack_fields, _stack),
     "plan": _Record(Plan, _plan_fields, _plan),
-    "notices": _Record(Notices, _attributes("given")),
+    "notices": _Record(Notices, _attributes("given", "has_several_stacks")),
     "host": _Record(Host, _attributes("budget")),
     "controller": _Record(Controller, lambda controller: {"limit": controller.memory.limit}),
     "controller link": _Record(

@@ -16,6 +16,13 @@ from ckpt.policy import Policy
 from ckpt.sizes import format_bytes
 
 FORMAT_VERSION = 1
+_PATHS = {
+    "steady": "the quickest way of recording the layer, so there is nothing to change",
+    "learning": "the call was checked or met something new; it should be steady after a step or two",
+    "operators": "each operator is recorded, which is exact but takes more host time",
+    "rerun": "the layer's Python runs again in the backward",
+    "compiled": "the compiler does the recomputing",
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class Status:
         layers = [dataclasses.asdict(layer) for layer in self.layers]
         figures = figures if self.policy.kind == "auto" else {}
         schedules = {"schedule_hits": self.schedule_hits, "schedule_misses": self.schedule_misses}
-        return {"policy": str(self.policy), **figures, **schedules, "layers": layers}
+        return {"policy": self.policy.name, **figures, **schedules, "layers": layers}
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)
@@ -65,7 +72,10 @@ class Status:
         columns = "{0:<{width}}  {1:<9}  {2:>11}  {3:>11}" + "  {4:>11}" * self.policy.offload
         columns += "  {5:>5}" * self.policy.tile + "  {6}"
         lines = (columns.format(*row, width=max(len(row[0]) for row in rows)).rstrip() for row in rows)
-        return "\n".join([f"policy {self.policy}: the last call of each layer, and its bytes", *lines, *self._totals()])
+        legend = (f"{path}: {text}" for path, text in _PATHS.items() if any(x.path == path for x in self.layers))
+        return "\n".join(
+            [f"policy {self.policy}: the last call of each layer, and its bytes", *lines, *legend, *self._totals()]
+        )
 
     def _totals(self) -> list[str]:
         hits, misses = self.schedule_hits, self.schedule_misses

@@ -41,8 +41,8 @@ def warn_of_lost_offload(layer: nn.Module, policy: Policy, notices: Notices) -> 
         remedy = "Plan with offload=True." if policy.kind == "plan" else f"Use {policy}+offload."
         notices.warn(
             "not-offloaded",
-            f"{policy} takes the place of the model's own checkpointing with offload=True, but keeps its tensors on "
-            f"the device. {remedy}",
+            f"{policy} takes the place of the model's own checkpointing, which offloads (offload=True, or the "
+            f"trainer's setting), but keeps its tensors on the device. {remedy}",
         )
 
 

@@ -34,7 +34,7 @@ def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> No
         print_paragraph(_BARELY, "  ")
     print_findings(report.to_dict() for report in reports)
     for assumption in dict.fromkeys(text for report in reports for text in report.assumptions):
-        policies = [str(report.policy) for report in reports for text in report.assumptions if text == assumption]
+        policies = [report.policy.name for report in reports for text in report.assumptions if text == assumption]
         which = "" if len(policies) == len(reports) else f" ({', '.join(policies)})"
         print()
         print_paragraph(f"Note{which}: {assumption}", "  ")
@@ -45,7 +45,7 @@ def show(title: str, reports: Sequence[Estimate], list_kept: bool = False) -> No
 def _row(report: Estimate) -> list[str]:
     fits = report.fits or ""
     sizes = (report.activations, report.highest_peak, report.reserved, report.process, report.host or None)
-    return [str(report.policy), *("" if n is None else size(n) for n in sizes), f"{report.extra_time:.1%}", fits]
+    return [report.policy.name, *("" if n is None else size(n) for n in sizes), f"{report.extra_time:.1%}", fits]
 
 
 def _show_kept(report: Estimate) -> None:

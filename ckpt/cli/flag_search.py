@@ -150,7 +150,8 @@ def _for_states(now: Candidate, states: int, limit: int) -> Iterator[Settings]:
 
 def _for_activations(now: Candidate, states: int, limit: int) -> Iterator[Settings]:
     work, policy, timeline = now.work, now.policy, now.summary.timeline
-    if work.hub_run and not work.args.chunk_loss and timeline.place_of_peak == "the head and the loss":
+    has_chunks = work.args.chunk_loss or work.args.spec.program == "trl"
+    if work.hub_run and not has_chunks and timeline.place_of_peak == "the head and the loss":
         yield {"chunk_loss": True}
     if (batch := work.args.micro_batch_size or 1) > 1:
         yield {"micro_batch_size": max(min(batch * (limit - states) // max(now.peak - states, 1), batch - 1), 1)}

@@ -45,9 +45,13 @@ class HubRun:
             finetune.adapt(hub, args.lora_rank, workload_flags.lora_targets(args), args.lora_dropout or 0, under_zero)
         elif self.quantized:
             raise ValueError(f"{hub.name} has a quantization_config. {workload_flags.FROZEN}")
+        self.notes, self.unmodelled = hub.assumptions + self.inputs.assumptions, hub.unmodelled + self.inputs.unmodelled
         if args.chunk_loss:
             ckpt.chunk_loss(hub.model)
-        self.notes, self.unmodelled = hub.assumptions + self.inputs.assumptions, hub.unmodelled + self.inputs.unmodelled
+        elif args.spec.program == "trl":
+            with contextlib.suppress(ckpt.PolicyError):  # it is no causal LM
+                ckpt.chunk_loss(hub.model)
+                self.notes.append("TRL's fused head never holds all the logits, so it is counted as a chunked loss.")
         if args.spec.uses_trainer and not (weights or args.loaded_dtype) and hub.dtype.itemsize == 2:
             self.notes.append(
                 "The weights have the config's dtype. If the script loads them in float32, add --dtype float32."

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import contextlib
 import gc
 import importlib
 import os
@@ -53,6 +55,16 @@ def main(words: Sequence[str] | None = None, owns_process: bool = False) -> int:
 def run_process() -> NoReturn:
     """The console script. It holds off the garbage collector, which would take a fifth of an estimate's time."""
     gc.set_threshold(2_000_000)
-    status = main(owns_process=True)
-    gc.freeze()
-    sys.exit(status)
+    status: list[int] = []
+    atexit.register(_leave_at_once, status)  # before any other handler, so it runs after them all
+    status.append(main(owns_process=True))
+    sys.exit(status[0])
+
+
+def _leave_at_once(status: list[int]) -> None:
+    """Python's own shutdown would spend a second on collecting torch's objects."""
+    if status:
+        with contextlib.suppress(OSError):  # a reader has closed the pipe
+            sys.stderr.flush()
+            sys.stdout.flush()
+        os._exit(status[0])

@@ -98,7 +98,8 @@ def _with_workspaces(target: Target, launch: Launch, index: int) -> Target:
         context += _OVERLAP_BUFFERS * launch.local_seq * launch.batch * launch.hidden * launch.dtype.itemsize
     each = 32 * 2**20 + 1024 if target.capability >= 9 else 4 * 2**20
     torch_multiplies = index == launch.stages - 1 or launch.attention == "unfused" or not launch.transformer_engine
-    return dataclasses.replace(target, context=context, workspace=count * each + target.workspace * torch_multiplies)
+    workspace = count * each + (target.workspace or target.matmul_workspace) * torch_multiplies
+    return dataclasses.replace(target, context=context, workspace=workspace, matmul_workspace=0)
 
 
 def _state_layout(args: argparse.Namespace, launch: Launch, notes: list[str]) -> StateLayout | None:

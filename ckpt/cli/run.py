@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from ckpt.flags import POLICIES
 from ckpt.policy import Policy
@@ -20,6 +21,11 @@ def define(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if Policy.parse(args.recompute).distribute:
         raise ValueError("+distribute needs a process group. Drop it, or call ckpt.apply(model, policy, group=...).")
+    if sys.platform == "win32":
+        raise ValueError(
+            "ckpt run replaces its own process by the command, which Windows cannot do. Run it under WSL, or call "
+            "ckpt.apply(model, policy) in the program."
+        )
     from ckpt.launch import command  # POSIX only, and the other commands' help loads this module
 
     words = command.require_program(args.words, f"ckpt run --recompute {args.recompute} python train.py")

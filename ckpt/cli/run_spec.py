@@ -49,10 +49,7 @@ class RunSpec:
         ]:
             self.notes.append(f"Where the run's flags are silent, its trainer's defaults are taken: {' '.join(shown)}.")
         if self.program == "trl":
-            self.notes.append(
-                "TRL loads float32 weights unless --dtype says otherwise, and computes in bfloat16. Its recent "
-                "releases never hold all the logits: for those, add --chunk-loss."
-            )
+            self.notes.append("TRL loads float32 weights unless --dtype says otherwise, and computes in bfloat16.")
 
     def precision(self, args: argparse.Namespace) -> tuple[str | None, str | None]:
         """The weights' dtype, with None for the config's, and autocast's dtype.

@@ -18,6 +18,7 @@ _COLORS = {
     "recompute": "#e69f00",
     "logits": "#cc4f6b",
     "temporaries": "#7fc4e8",
+    "others": "#8d7b68",
     "optimizer temporaries": "#5aa581",
 }
 _LIMIT_IN_VIEW = 4  # times the highest peak; a limit further up would flatten the picture

@@ -99,3 +99,7 @@ def uses_onednn(dtype: torch.dtype) -> bool:
     if dtype is torch.float32:
         return _C._get_fp32_precision_getter("mkldnn", "matmul") in ("bf16", "tf32") and _onednn_has("bf16")
     return (dtype is torch.bfloat16 and _onednn_has("bf16")) or (dtype is torch.float16 and _onednn_has("fp16"))
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()

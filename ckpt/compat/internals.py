@@ -108,7 +108,9 @@ def count_tensors_on(tensor: torch.Tensor) -> int:
 
 
 def overrides_functions(kind: type[torch.Tensor]) -> bool:
-    return kind is not torch.Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
+    """False too for a subclass of ours that changes no result."""
+    overrides = kind is not torch.Tensor and kind.__torch_function__ is not _C._disabled_torch_function_impl
+    return overrides and not hasattr(kind, "only_watches")
 
 
 def same_state(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -171,6 +173,7 @@ function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_
 count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+no_subclass_functions: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 
 
 def pop_mode() -> TorchDispatchMode:
@@ -244,10 +247,21 @@ def without_overrides(function: Any) -> Callable[..., Any]:
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
-@contextlib.contextmanager
-def outside_modes() -> Iterator[None]:
-    with only_function_modes(), no_dispatch(), _C._DisableAutocast():
-        yield
+class outside_modes(only_function_modes):
+    """No function mode, dispatch mode or autocast."""
+
+    __slots__ = ("guards",)
+
+    def __enter__(self) -> list[Any]:
+        self.guards = no_dispatch(), _C._DisableAutocast()
+        for guard in self.guards:
+            guard.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        for guard in reversed(self.guards):
+            guard.__exit__(None, None, None)
 
 
 class Mode(TorchDispatchMode):
@@ -353,10 +367,6 @@ def results_of_node(node: Any) -> list[tuple[Sequence[int], torch.dtype]]:
 
 
 tree_map_only = torch.utils._pytree.tree_map_only
-
-
-def has_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
 
 
 def grad_fn_of(tensor: torch.Tensor) -> Any:

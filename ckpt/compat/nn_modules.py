@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ckpt.undo import Undo
+
 MODULE_CONTAINERS = tuple(name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set))
 # The method that runs a module's hooks and its forward. An attribute of this name on the module takes its place.
 CALL = "_call_impl"
@@ -16,7 +18,7 @@ CHECKPOINT_FUNCTION = "checkpoint_fn"
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    inner = next(filter(lambda found: found is not None, map(module._modules.get, WRAPPED)), None)
+    inner = next((module._modules[name] for name in WRAPPED if name in module._modules), None)
     return module if inner is None else unwrapped(inner)
 
 
@@ -58,3 +60,13 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 def replace_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     """In place of its forward and of all its hooks."""
     vars(module)[CALL] = call
+
+
+def set_for_now(undo: Undo, module: torch.nn.Module, name: str, value: Any) -> None:
+    """An instance's own attribute is found before a submodule or a method of that name, which stays."""
+    attributes = vars(module)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name, None)
+    attributes[name] = value

@@ -33,6 +33,8 @@ def report(recorder: Recorder, result: CallResult, could_rerun: bool) -> None:
     if nn_modules.CALL in vars(result.module) and (held := _evicted_bytes(result)):
         cause = "; ".join(filter(None, (cause, _warn_of_evicted(layer, held))))
     tiles = result.tiling.tiles if result.tiling else 0
+    if result.tiling and result.tiling.untiled:
+        cause = "; ".join(filter(None, (cause, f"+tile runs these whole: {', '.join(result.tiling.untiled)}")))
     sizes = result.bytes_of(kept), result.bytes_of(dropped), result.bytes_of(result.moved)
     layer.note(LastCall(path, cause, *sizes, tiles), engine, why)
     _warn(layer, result, bool(dropped or tiles), could_rerun)

@@ -43,8 +43,17 @@ def log_change(layer: str, before: LastCall, now: LastCall) -> None:
 class Notices:
     """Warns once per cause for a whole model, and remembers the causes for reports."""
 
-    def __init__(self, given: dict[str, str] | None = None) -> None:
-        self.given = dict(given or {})
+    def __init__(self, given: dict[str, str] | None = None, has_several_stacks: bool = False) -> None:
+        self.given, self.has_several_stacks = dict(given or {}), has_several_stacks
+        self.doubted: set[tuple[str, str]] = set()
+        self.refuted: set[str] = set()
+
+    def warn_unless_refuted(self, code: str, message: str) -> None:
+        """For an option that one stack finds useless. Another may yet gain from it, so each gets a turn first."""
+        if code not in self.refuted:
+            if not self.has_several_stacks or (code, message) in self.doubted:
+                self.warn(code, message)
+            self.doubted.add((code, message))
 
     def warn(self, code: str, message: str) -> None:
         if code not in self.given:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ckpt.compat import compiler, internals
+from ckpt.compat.thread_state import guarded
 from ckpt.engine.call import needs_gradient
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
@@ -40,8 +41,10 @@ def run(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: An
     if torch.is_grad_enabled() not in layer.stack.has_looked_around and _displaces_another(layer, module):
         return forward(*args, **kwargs)
     if not torch.is_grad_enabled():
+        if not (internals.outside_function() or torch.is_inference_mode_enabled()):
+            layer.state.function_around = internals.nodes_created()
         if layer.stack.controller is not None:
-            layer.stack.controller.before_inference(layer, args, kwargs)
+            guarded(layer.stack.controller.before_inference, layer, args, kwargs)
         if layer.state.set_to_themselves:
             return _run_keeping_versions(layer, module, forward, args, kwargs)
         return forward(*args, **kwargs)
@@ -123,11 +126,19 @@ def _run_eagerly(
         if obstacle is not _TWICE or not (internals.current_backward() >= 0 or _displaces_another(layer, module)):
             layer.stand_aside(*obstacle)
         return forward(*args, **kwargs)
+    if layer.state.function_around is not None and _is_recomputed_alone(layer):
+        layer.stand_aside(*_TWICE)
+        return forward(*args, **kwargs)
     if not needs_gradient(module, args, kwargs):
         return forward(*args, **kwargs)
-    if layer.stack.controller is not None:
-        return layer.stack.controller.run(layer, module, forward, args, kwargs, broken)
-    return run_layer(layer, module, forward, args, kwargs, sees_operators=broken)
+    controller = layer.stack.controller
+    return guarded(run_layer if controller is None else controller.run, layer, module, forward, args, kwargs, broken)
+
+
+def _is_recomputed_alone(layer: Layer) -> bool:
+    """By a reentrant checkpoint, which is a Function. Around several layers one still leaves work for the policy."""
+    numbers = [state.function_around for state in layer.stack.states.values()]
+    return internals.current_backward() >= 0 and numbers.count(layer.state.function_around) == 1
 
 
 def is_recording(layer: Layer) -> bool:

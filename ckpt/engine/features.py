@@ -44,7 +44,7 @@ def run_layer(
         stack.check_torch(layer.name)
     if layer.is_due_for_check or state.stale:
         state.paths = {id(submodule): path for path, submodule in module.named_modules()}
-        state.fusing = fused_modules.inside(module)
+        state.fusing = fused_modules.within_reach(module, args, kwargs)
     if state.fusing and not sees_operators:
         forward = fused_modules.allowing(state.fusing, forward)
     weights = weight_source_of(layer, module, layer.is_due_for_check)

@@ -16,6 +16,7 @@ from weakref import ref
 from torch import Tensor, nn
 
 from ckpt.compat import internals
+from ckpt.compat.thread_state import guarded
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.storages import Slot
 from ckpt.engine.graph import checksums, storage
@@ -26,7 +27,7 @@ from ckpt.engine.partition.parts import attention_cores
 from ckpt.engine.placement import Placer
 from ckpt.engine.rerun.layer_node import LayerNode
 from ckpt.engine.result import CallResult
-from ckpt.engine.runtime import randomness
+from ckpt.engine.runtime import randomness, variables
 from ckpt.engine.runtime.handover import Handover, Output
 from ckpt.engine.runtime.pending_residuals import publish
 from ckpt.engine.runtime.saved import Group, Saved
@@ -114,6 +115,7 @@ class Finalizer:
             _forget_dead_branches(recording.handles())
         self.handles, self.others = recording.close(filter(storage.is_plain, outputs))
         recording.group.length += 1
+        self.tape.variables = variables.current()
 
     def _attention(self) -> set[str]:
         return self.recording.attention | ({UNFUSED} if attention_cores(graph_of(self.tape)) else set())
@@ -294,7 +296,7 @@ def _hidden_states(outputs: Sequence[Tensor], slots: Sequence[Slot | None]) -> s
 def _rerun_now(group_ref: ref[Group], tape_ref: ref[Tape], _: Any) -> None:
     """Ahead of the layer's backward. Later, its hooks would empty the weights of a module whose backward has begun."""
     if (group := group_ref()) is not None and (tape := tape_ref()) is not None:
-        executor = group.begin()
+        executor = guarded(group.begin)
         executor.replay_of(tape).rerun_now()
 
 

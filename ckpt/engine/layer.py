@@ -65,7 +65,7 @@ class Stack:
         """Without the names of submodules training is still exact. Without anything else it might not be."""
         failures = self_check.failures()
         found = f"{layer}: torch {torch.__version__} does not work as ckpt assumes: {', and '.join(failures)}."
-        remedy = "Use a torch from 2.11 to 2.14, and remove any library that patches that part of torch"
+        remedy = "Use a torch from 2.11 to 2.16, and remove any library that patches that part of torch"
         if set(failures) - {self_check.MODULE_FRAMES}:
             raise RecomputeError(f"{found} {remedy}, or call ckpt.remove(model).")
         self.has_checked_torch = True
@@ -139,6 +139,7 @@ class LayerState:
     always_check: bool = False  # only a checksum has shown a write, so only checksums will show the next
     resets_generator: bool = False  # and a rerun of it has been checked since
     fusing: Sequence[Any] = ()  # see `capture/fused_modules.py`
+    function_around: int | None = None  # the number of the last custom Function that ran it with no gradients
     attention: set[str] = field(default_factory=set)
     # What the last call needed. The next one gets it too, and the one after only if it is needed again.
     needs_snapshot: bool = False

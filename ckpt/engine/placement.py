@@ -33,6 +33,8 @@ class Placer:
         """The first are kept if autograd saved them. The others are offered to the next layer of a group."""
         recording, tape, partitioner = self.recording, self.tape, self.recording.partitioner
         wanted = [*self.saved, *recording.dropped, *recording.read_later, *(slot.value for slot in passed_on)]
+        if recording.storages.in_doubt:
+            determinism_check.settle_doubts(recording)
         for slot in kept_outputs:
             if slot.value in self.saved and not slot.argument and self._hold(slot.value):
                 tape.forget_maker(slot.value)

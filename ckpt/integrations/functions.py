@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from ckpt.compat import internals
-from ckpt.integrations import deepspeed
-from ckpt.integrations.attention import FUSED_FUNCTIONS
+from ckpt.integrations import attention, deepspeed
 
 # Functions in these modules touch tensors only through torch's calls, which are recorded in the Function's place.
 _TRANSPARENT = (*internals.BOOKKEEPING_MODULES, "ckpt.", deepspeed.PACKAGE)
@@ -17,8 +16,19 @@ _GENERATED = "GeneratedBackwardFor_"  # `torch.library` makes one around each cu
 # The raw kernels of these write only to what their Function allocates, and to their package's own state. Liger's rotary
 # embedding and losses work in place, so they are not here.
 _LIGER = tuple(f"liger_kernel.ops.{name}." for name in ("rms_norm", "layer_norm", "swiglu", "geglu"))
-_READ_ONLY = "bitsandbytes.", "transformer_engine.", "flash_attn.cute.", *_LIGER
+_READ_ONLY = "bitsandbytes.", "transformer_engine.", *_LIGER
 _NEVER_DRAW = "bitsandbytes.", "liger_kernel.ops.rope.", *_LIGER
+# Those that treat each token alone, with the number of their first arguments that have tokens. The 8-bit matmul is not
+# one, since it picks outliers across all tokens.
+TOKEN_WISE = {
+    ("bitsandbytes.autograd._functions", "MatMul4Bit"): 1,
+    ("liger_kernel.ops.rms_norm", "LigerRMSNormFunction"): 1,
+    ("liger_kernel.ops.layer_norm", "LigerLayerNormFunction"): 1,
+    ("liger_kernel.ops.swiglu", "LigerSiLUMulFunction"): 2,
+    ("liger_kernel.ops.swiglu", "LigerFusedGateUpSiLUMulFunction"): 1,
+    ("liger_kernel.ops.geglu", "LigerGELUMulFunction"): 2,
+    ("liger_kernel.ops.rope", "LigerRopeFunction"): 4,
+}
 QUANTIZED_MATMUL = "bitsandbytes::gemm_4bit"  # the operator; with no gradient to find, it runs outside any Function
 
 
@@ -33,7 +43,8 @@ def is_transparent(function: type) -> bool:
 @functools.lru_cache(256)
 def leaves_arguments_alone(function: type) -> bool:
     """Or else moves their version counters, as compiled code does."""
-    return f"{function.__module__}.".startswith(_READ_ONLY) or internals.is_compiled(function)
+    is_known = f"{function.__module__}.".startswith(_READ_ONLY) or fused_attention(function) is not None
+    return is_known or internals.is_compiled(function)
 
 
 def never_draws(function: type) -> bool:
@@ -46,15 +57,18 @@ def is_constant(kind: type) -> bool:
 
 
 def is_quantized_matmul(function: type) -> bool:
-    """Its backward reads only the weight. The 8-bit one is not here, since it picks outliers across all tokens."""
+    """Its backward reads only the weight."""
     return function.__module__.startswith("bitsandbytes.") and function.__name__ == "MatMul4Bit"
 
 
-def is_token_wise(function: type) -> bool | None:
-    """Whether it treats each token alone. None if only a trial can tell."""
-    if is_transparent(function) or fused_attention(function) or internals.is_compiled(function):
-        return False
-    return is_quantized_matmul(function) or None
+def is_rotation(function: type) -> bool:
+    """Of queries and keys, each `[batch, heads, tokens, width]`, by cosines and sines. It writes over the first two."""
+    return (function.__module__, function.__name__) == ("liger_kernel.ops.rope", "LigerRopeFunction")
+
+
+def is_quantized_operator(function: Any) -> bool:
+    """For a function from `torch.ops`."""
+    return f"{internals.namespace_of(function)}::{function.__name__}".partition(".")[0] == QUANTIZED_MATMUL
 
 
 def weight_shape(arguments: Sequence[Any]) -> Any:
@@ -67,8 +81,9 @@ def shape_of_product(args: Sequence[Any]) -> Sequence[int]:
     return *args[0].shape[:-1], args[2][0]
 
 
+@functools.lru_cache(256)
 def fused_attention(function: type) -> str | None:
-    return FUSED_FUNCTIONS.get(f"{function.__module__}.{function.__name__}")
+    return attention.fused_function(function)
 
 
 def _wraps_flash_operator(module: str) -> bool:

@@ -12,10 +12,14 @@ turns its cache off and a trainer finds what it has set. A flag with no function
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch.utils.checkpoint
 from torch import nn
 
 from ckpt.compat import nn_modules
@@ -24,6 +28,7 @@ SWITCHES = "_set_gradient_checkpointing", "set_grad_checkpointing"
 FUNCTION = "_gradient_checkpointing_func"
 FLAG = "gradient_checkpointing"
 _FLAGS = FLAG, "grad_checkpointing"
+_OFFLOADING = re.compile("offload|unsloth", re.IGNORECASE)
 _CLAIMED, _SWITCHED_OFF = "_ckpt_claimed", "_ckpt_switched_off"
 
 
@@ -68,11 +73,30 @@ def is_switched_on(model: nn.Module) -> bool:
 
 
 def offloads(module: nn.Module) -> bool:
-    """Whether its switch is on with Transformers' `offload=True`, which shows only in the function that it sets."""
+    """Whether its switch is on with offloading, which shows only in the function that the switch has set.
+
+    Transformers' uses `save_on_cpu`. axolotl's and LLaMA-Factory's wrap a function of their own, known by its name, or
+    replace the Function behind torch's reentrant checkpoint.
+    """
     function = vars(module).get(FUNCTION) if vars(module).get(FLAG) else None
-    function = function.original if type(function) is Bypass else function
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    return code is not None and "save_on_cpu" in code.co_names
+    parts = [*_parts_of(function.original if type(function) is Bypass else function, depth=3)]
+    if any(isinstance(part, functools.partial) and part.keywords.get("use_reentrant") for part in parts):
+        parts.append(torch.utils.checkpoint.CheckpointFunction)
+    codes = [part.__code__ for part in parts if inspect.isfunction(part)]
+    names = [getattr(part, "__name__", "") for part in parts] + [code.co_qualname for code in codes]
+    return any("save_on_cpu" in code.co_names for code in codes) or any(map(_OFFLOADING.search, names))
+
+
+def _parts_of(function: Any, depth: int) -> Iterator[Any]:
+    """The function, and those that it wraps."""
+    if depth and callable(function) and not isinstance(function, nn.Module):
+        yield function
+        if isinstance(function, functools.partial):
+            inner = [function.func, *function.keywords.values()]
+        else:
+            inner = [getattr(function, name, None) for name in ("__wrapped__", "__self__")]
+        for item in inner:
+            yield from _parts_of(item, depth - 1)
 
 
 def bypass(model: nn.Module) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckpt.errors import RecomputeError
+from ckpt.undo import Undo
 
 _PACKAGE = "transformer_engine.pytorch"
 _QUANTIZATION = "transformer_engine.pytorch.quantization"
@@ -96,7 +97,7 @@ class Fp8State:
                 f"{self.name}: a later forward with is_first_microbatch=True has refilled the FP8 weight cache under "
                 "other scales. Finish a step's backwards before the next step's first forward, or leave that flag out."
             )
-        with contextlib.ExitStack() as undo:
+        with Undo() as undo:
             _swap(undo, _manager(), "quantization_state", self._detached_settings())
             # `checkpoint_core_attention` queues a flag here, for a backward that the rerun never gets.
             _swap(undo, sys.modules[_DISTRIBUTED].activation_recompute_forward, "_is_first_fp8_module", [])
@@ -120,6 +121,6 @@ def _manager() -> Any:
     return sys.modules[_QUANTIZATION].FP8GlobalStateManager
 
 
-def _swap(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+def _swap(undo: Undo, owner: Any, name: str, value: Any) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch import nn
 
+from ckpt.compat.thread_state import guarding
 from ckpt.memory.isolated_step import StepFunction, require_step
 from ckpt.memory.measure import main_device
 from ckpt.memory.optimizers import MakeOptimizer, optimizer_maker
@@ -17,6 +19,7 @@ from ckpt.policy import Policy
 from ckpt.simulation.targets import Description, find_target
 
 
+@guarding
 def estimate(
     model: nn.Module,
     step: StepFunction,
@@ -65,7 +68,8 @@ def job_for(
 ) -> Job:
     require_step(model, step)
     device = find_target(main_device(model) if target is None else target)
-    return Job(model, step, device, optimizer_maker(optimizer), accumulate, attention, layers, fsdp, zero=zero)
+    job = Job(model, step, device, optimizer_maker(optimizer), accumulate, attention, layers, fsdp, zero=zero)
+    return dataclasses.replace(job, names_optimizer=optimizer is not None)
 
 
 def zero_for(model: nn.Module, stage: int | None, ranks: int | None, config: Config | None) -> Zero | None:

@@ -66,7 +66,9 @@ class Evidence:
 
 
 def find(evidence: Evidence) -> tuple[Finding, ...]:
-    return (*_warnings(evidence), *(Finding(code, text) for code, rule in _RULES.items() if (text := rule(evidence))))
+    """Figures that leave out something which could change them give no advice."""
+    rules = {} if isinstance(evidence.report, Estimate) and evidence.report.unmodelled else _RULES
+    return (*_warnings(evidence), *(Finding(code, text) for code, rule in rules.items() if (text := rule(evidence))))
 
 
 def _warnings(evidence: Evidence) -> Iterator[Finding]:
@@ -141,6 +143,14 @@ def remedy(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool
 
     After a failed plan, `planned_with` has the planner's `offload` and `tile` options.
     """
+    report = evidence.report
+    own = _remedy_for_the_model(evidence, limit, planned_with)
+    if report.others < _WORTH_NAMING * report.peak:
+        return own
+    return remedies.for_others(report) + ("" if report.others > (limit or report.peak) else f" {own}")
+
+
+def _remedy_for_the_model(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool] | None) -> str:
     report, place, states = evidence.report, evidence.timeline.place_of_peak, evidence.states
     goal = _SAME * report.peak if limit is None or limit >= report.peak else limit
     for_states = remedies.for_states(report, evidence.setup)
@@ -149,7 +159,7 @@ def remedy(evidence: Evidence, limit: int | None, planned_with: tuple[bool, bool
     elif place == "the optimizer's step":
         return f"Use a fused optimizer (fused-adamw), which needs no temporaries. {for_states}"
 
-    rest = report.peak - states
+    rest = report.peak - states - report.others
     if evidence.logits_dominate and place == "the head and the loss":
         for_rest = remedies.for_logits(evidence.setup)
     elif "one-group" in evidence.notices:

@@ -15,6 +15,7 @@ from ckpt.engine.graph.storage import is_plain, layout_of
 from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.pending_residuals import steps_undone
 from ckpt.engine.runtime.snapshot import Snapshot
+from ckpt.undo import Undo
 
 StepFunction = Callable[[Any], Tensor]
 
@@ -74,7 +75,8 @@ class IsolatedStep:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         versions = [internals.version_of(tensor) for tensor in self._tensors]
-        try:
+        with Undo() as undo:
+            undo.callback(self._restore, versions)
             for parameter in self.model.parameters():
                 self._set_gradient_aside(parameter)
             with (
@@ -84,18 +86,19 @@ class IsolatedStep:
                 steps_undone(),
             ):
                 yield
-        finally:
-            for tensor, data, requires_grad in self._identities:
-                if tensor.untyped_storage() is not data.untyped_storage() or layout_of(tensor) != layout_of(data):
-                    tensor.data = data
-                tensor.requires_grad = requires_grad
-            for tensor, content in zip(self._tensors, self._contents, strict=True):
-                if 0 not in tensor.stride() or tensor.numel() < 2:  # an expanded tensor cannot be written to
-                    tensor.copy_(content)
-            internals.set_versions(self._tensors, versions)
-            for leaf, gradient in self._gradients.items():
-                leaf.grad = gradient
-            self._gradients = {}
+
+    def _restore(self, versions: list[int]) -> None:
+        for tensor, data, requires_grad in self._identities:
+            if tensor.untyped_storage() is not data.untyped_storage() or layout_of(tensor) != layout_of(data):
+                tensor.data = data
+            tensor.requires_grad = requires_grad
+        for tensor, content in zip(self._tensors, self._contents, strict=True):
+            if 0 not in tensor.stride() or tensor.numel() < 2:  # an expanded tensor cannot be written to
+                tensor.copy_(content)
+        internals.set_versions(self._tensors, versions)
+        for leaf, gradient in self._gradients.items():
+            leaf.grad = gradient
+        self._gradients = {}
 
     def forward(self) -> Tensor:
         loss = require_loss(self.step(self.model))

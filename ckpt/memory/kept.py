@@ -7,7 +7,7 @@ import collections
 import numpy as np
 
 from ckpt.engine.graph.op_info import DECIDES, MATMULS
-from ckpt.integrations.attention import FUSED_OPERATORS
+from ckpt.integrations import attention
 from ckpt.memory.report import Kept
 from ckpt.memory.trace import Trace
 from ckpt.simulation.allocation_log import Block
@@ -46,7 +46,7 @@ def _why(block: Block, saved_for: str | None, is_input: bool, recomputed: bool) 
         return "held by the program, as in a cache"
     if recomputed and is_input:
         return "recomputing starts from it"
-    if recomputed and block.op in FUSED_OPERATORS:
+    if recomputed and attention.fused_operator(block.op):
         return "fused attention is dear to redo"
     if recomputed and (block.op in MATMULS or block.op == "aten::_grouped_mm"):
         return "a matmul is dear to redo"

@@ -16,6 +16,7 @@ from ckpt.attach.chunked_loss import is_chunked
 from ckpt.attach.deferred_logits import is_deferred
 from ckpt.attach.forward import layer_of
 from ckpt.compat import internals
+from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import is_plain, tensors_in
 from ckpt.engine.tiling.tiler import tokens_in
 from ckpt.errors import PolicyError
@@ -49,6 +50,7 @@ class LayerHooks:
         self.logits: tuple[torch.Size, torch.dtype] | None = None
         self.cache = 0  # bytes that the layers put in a key-value cache, or on themselves
         self.one_sequence = self.is_long = False
+        self.is_cross_entropy = True  # nothing else in the loss reads the logits
         self._results: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._width = 0  # of the last layer's output
         self._output: weakref.ref[Tensor] | None = None
@@ -111,6 +113,13 @@ class LayerHooks:
                 wide = tensor.requires_grad and tensor.dim() > 1 and tensor.size(-1) > self._width
                 if wide and (self.logits is None or tensor.numel() > self.logits[0].numel()):
                     self.logits = tensor.shape, tensor.dtype
+
+    def note_losses(self, losses: Sequence[Tensor]) -> None:
+        """A cross-entropy ends in `nll_loss`. Any other way back from the loss to the vocabulary's width is not one."""
+        if self.logits is not None:
+            nodes = nodes_behind(losses, stops_at=lambda node: node.name().startswith("NllLoss"))
+            shapes = (shape for node in nodes if node.next_functions for shape, _ in internals.results_of_node(node))
+            self.is_cross_entropy = not any(len(shape) > 1 and shape[-1] == self.logits[0][-1] for shape in shapes)
 
     def stored(self) -> set[torch.UntypedStorage]:
         """The storages from the last forward that the program may still hold: its outputs, and modules' attributes."""

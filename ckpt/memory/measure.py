@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ckpt.attach.forward import hosts_in
 from ckpt.compat import internals
+from ckpt.compat.thread_state import guarding
 from ckpt.integrations import bitsandbytes
 from ckpt.memory import findings
 from ckpt.memory.isolated_step import IsolatedStep, StepFunction
@@ -20,6 +22,7 @@ from ckpt.memory.layer_hooks import LayerHooks, stacks_of
 from ckpt.memory.meter import Meter, capacity_of
 from ckpt.memory.optimizers import MakeOptimizer, gradients_of, optimizer_maker, state_of
 from ckpt.memory.policy_state import PolicyState
+from ckpt.memory.reads import Reads
 from ckpt.memory.remedies import RunTraits, weights_of
 from ckpt.memory.report import Report
 from ckpt.memory.survey import Survey
@@ -27,6 +30,7 @@ from ckpt.memory.timeline import Mark, Phase, Timeline
 from ckpt.simulation.targets import CUDA_BLOCK
 
 
+@guarding
 def measure(
     model: nn.Module, step: StepFunction, *, optimizer: MakeOptimizer | str | None = None, accumulate: bool = False
 ) -> Report:
@@ -42,6 +46,7 @@ def measure(
     device = main_device(model)
     meter = Meter(device)
     marks: list[Mark] = []
+    reads = Reads()
 
     def mark(place: Mark) -> None:
         read(str(len(marks)))
@@ -52,22 +57,25 @@ def measure(
     with isolated.running(), hooks.hooked(), meter as read:
         stepper = make_optimizer([p for p in model.parameters() if p.requires_grad]) if make_optimizer else None
         older = weakref.WeakSet(hooks.stored())
-        for _ in ("warm-up", "steady"):
+        for is_warm_up in (True, False):
             for leaf in () if accumulate else isolated.leaves:
                 leaf.grad = None
             state = _bytes_on(device, state_of(stepper))
-            resident = state + _bytes_on(
-                device, [*_weights_of(model), *model.buffers(), *gradients_of(isolated.leaves)]
-            )
-            resident += sum(held.nbytes() for held in hooks.stored() if held.device == device and held not in older)
+            owned = [*state_of(stepper), *_weights_of(model), *model.buffers(), *gradients_of(isolated.leaves)]
+            stored = {held for held in hooks.stored() if held.device == device and held not in older}
+            others = _rounded(device, {*reads.storages} - _storages_of(owned) - stored)
+            resident = _bytes_on(device, owned) + sum(held.nbytes() for held in stored) + others
+            del owned, stored
             first = len(marks)
             for host in hosts_in(model):
                 host.peak = host.in_use
             mark(Mark("start"))
-            loss = isolated.forward()
-            mark(Mark("forward"))
-            spared = Survey([loss]).spared
-            loss.backward()
+            with reads if is_warm_up else contextlib.nullcontext():
+                loss = isolated.forward()
+                mark(Mark("forward"))
+                hooks.note_losses([loss])
+                spared = Survey([loss]).spared
+                loss.backward()
             del loss
             mark(Mark("optimizer"))
             if stepper is not None:
@@ -92,9 +100,10 @@ def measure(
         layers=attached.layers,
         reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else None,
         host=attached.host,
+        others=others,
     )
     is_sharded = any(hasattr(weight, "device_mesh") for weight in model.parameters())
-    setup = RunTraits(hooks.one_sequence, is_sharded, hooks.is_long, weights_of(model))
+    setup = RunTraits(hooks.one_sequence, is_sharded, hooks.is_long, weights_of(model), hooks.is_cross_entropy)
     baseline, limit = _baseline(timeline, spared), capacity_of(device)
     evidence = findings.Evidence(report, timeline, baseline, attached.notices, hooks.logits, hooks.cache, limit, setup)
     return dataclasses.replace(report, findings=findings.find(evidence))
@@ -122,10 +131,17 @@ def _weights_of(model: nn.Module) -> list[Tensor]:
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     """Each storage counts once, however many tensors share it, and in the allocator's whole blocks."""
-    parts = (inner for tensor in tensors for inner in internals.inner_tensors(tensor) if inner.device == device)
-    storages = {part.untyped_storage() for part in parts if part.layout is torch.strided}
+    return _rounded(device, _storages_of(tensors))
+
+
+def _storages_of(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
+    parts = (inner for tensor in tensors for inner in internals.inner_tensors(tensor))
+    return {part.untyped_storage() for part in parts if part.layout is torch.strided}
+
+
+def _rounded(device: torch.device, storages: Iterable[torch.UntypedStorage]) -> int:
     block = CUDA_BLOCK if device.type == "cuda" else 1
-    return sum(-(-storage.nbytes() // block) * block for storage in storages)
+    return sum(-(-held.nbytes() // block) * block for held in storages if held.device == device)
 
 
 def main_device(model: nn.Module) -> torch.device:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from ckpt.compat import profiling
@@ -96,5 +97,4 @@ def capacity_of(device: torch.device) -> int | None:
     """The bytes that a device of this machine has for tensors, or None if that is not known."""
     if device.type == "cuda":
         return find_target(device).usable
-    known = device.type == "cpu" and hasattr(os, "sysconf")
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else None
+    return int(psutil.virtual_memory().total) if device.type == "cpu" else None

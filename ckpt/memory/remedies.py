@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from ckpt.memory.report import Report
+from ckpt.sizes import format_bytes
 
 _MOSTLY = 0.5  # of the weights' bytes
 Weights = Literal["trained", "frozen", "quantized"]
@@ -19,6 +20,7 @@ class RunTraits(NamedTuple):
     sharded: bool
     is_long: bool  # the batch has enough tokens to be cut into tiles
     weights: Weights  # what most of them are
+    is_cross_entropy: bool  # nothing else in the loss reads the logits
     is_megatron: bool = False
 
 
@@ -35,6 +37,11 @@ def for_logits(setup: RunTraits) -> str:
             "Fuse the loss, with --cross-entropy-loss-fusion --cross-entropy-fusion-impl te, or split the logits over "
             "more tensor-parallel ranks."
         )
+    if not setup.is_cross_entropy:
+        return (
+            "The loss is more than a cross-entropy, so chunk_loss cannot help. Compute the head and the loss on a "
+            "slice of the hidden states at a time, each under torch.utils.checkpoint."
+        )
     return "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
 
 
@@ -48,6 +55,13 @@ def for_states(report: Report, setup: RunTraits) -> str:
     how = "over more devices" if setup.sharded else "(FSDP, or the distributed optimizer)"
     leaner = "a leaner optimizer or " if report.optimizer else ""
     return f"Shard the states {how}, or use {leaner}adapters."
+
+
+def for_others(report: Report) -> str:
+    return (
+        f"The step also reads {format_bytes(report.others)} that the model does not own, such as a teacher's weights. "
+        "No policy reaches those: quantize them, move them to another device, or compute their results beforehand."
+    )
 
 
 def for_activations(setup: RunTraits) -> str:

@@ -58,10 +58,11 @@ class Report:
     layers: tuple[LayerReport, ...] = ()
     reserved: int | None = None
     host: int = field(default=0, kw_only=True)  # the most bytes that are offloaded at once
+    others: int = field(default=0, kw_only=True)  # what the step reads and the model does not own: a teacher, the batch
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: _plain(value) for name, value in vars(self).items() if name != "timeline"}
-        return {**fields, "policy": str(self.policy)}
+        return {**fields, "policy": self.policy.name}
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **self.to_dict()}, indent=2)
@@ -76,7 +77,7 @@ class Report:
 
     def _figures(self, source: str) -> Iterator[str]:
         yield f"{'policy':<13}{self.policy}, {source} {self.device}"
-        for name in (*_SIZES, *(name for name in ("reserved", "host") if getattr(self, name))):
+        for name in (*_SIZES, *(name for name in ("others", "reserved", "host") if getattr(self, name))):
             yield f"{name:<13}{format_bytes(getattr(self, name)):>11}"
 
     def _notes(self) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ckpt.memory.report import Estimate
 from ckpt.memory.timeline import Timeline
 from ckpt.memory.trace import ComputeCost, Trace
 from ckpt.memory.tracer import Job, Tracer
+from ckpt.sizes import format_bytes
 
 
 class Summary(NamedTuple):
@@ -40,6 +41,7 @@ class Summary(NamedTuple):
             layers=trace.attached.layers,
             reserved=reserved,
             host=trace.attached.host,
+            others=trace.states.others,
             buffers=trace.states.buffers,
             process=None if reserved is None else reserved + target.context,
             limit=target.usable,
@@ -51,7 +53,8 @@ class Summary(NamedTuple):
             first_peak=max(phase.peak for phase in trace.first_forward),
             unmodelled=tuple(dict.fromkeys([*job.unmodelled, *(job.zero.unmodelled if job.zero else ())])),
         )
-        setup = RunTraits(trace.one_sequence, job.is_sharded, trace.is_long, weights_of(job.model), job.is_megatron)
+        weights, is_cross_entropy = weights_of(job.model), trace.is_cross_entropy
+        setup = RunTraits(trace.one_sequence, job.is_sharded, trace.is_long, weights, is_cross_entropy, job.is_megatron)
         return Summary(figures, timeline, trace.work, trace.attached.notices, trace.logits, trace.cache, setup)
 
     def report(self, plain: Summary | Trace) -> Estimate:
@@ -68,4 +71,20 @@ class Summary(NamedTuple):
 
 
 def report_on(tracer: Tracer, trace: Trace) -> Estimate:
-    return Summary.of(tracer.job, trace).report(tracer.plain if trace.attached.layers else trace)
+    report = Summary.of(tracer.job, trace).report(tracer.plain if trace.attached.layers else trace)
+    if not (allowance := tracer.job.optimizer_allowance()) or report.limit is None or report.fits == "no":
+        return report
+    if max(report.highest_peak, report.reserved or 0) + allowance <= report.limit:
+        note = f"No optimizer is counted. AdamW would add up to {format_bytes(allowance)}, and that fits too."
+        return dataclasses.replace(report, assumptions=(*report.assumptions, note))
+    unmodelled = (*report.unmodelled, "the optimizer")
+    return dataclasses.replace(
+        report, unmodelled=unmodelled, assumptions=(*report.assumptions, no_optimizer(allowance))
+    )
+
+
+def no_optimizer(allowance: int) -> str:
+    return (
+        f"No optimizer is counted, and AdamW would add up to {format_bytes(allowance)}. Name yours, as in "
+        'optimizer="adamw", or pass optimizer="none".'
+    )

@@ -19,7 +19,7 @@ from ckpt.simulation.allocation_log import AllocationLog, Block
 from ckpt.simulation.reserved import Ticks, reserved_for
 
 CATEGORIES = (
-    "parameters", "buffers", "optimizer", "gradients", "gathered", "activations",
+    "parameters", "buffers", "optimizer", "gradients", "others", "gathered", "activations",
     "recompute", "logits", "temporaries", "optimizer temporaries", "workspaces",
 )  # fmt: skip
 
@@ -29,6 +29,7 @@ class States(NamedTuple):
     buffers: int
     gradients: int
     optimizer: int
+    others: int  # what the step reads and the model does not own
     at_start: int  # those of them that are there when the step begins
     stored: Sequence[Block]  # what else the step before left allocated, such as an output that it put on the model
 
@@ -58,6 +59,7 @@ class Trace:
         self.log, self.attached, self.assumptions = log, attached, assumptions
         self.states, self.reads_batch = states, reads_batch
         self.logits, self.cache = hooks.logits, hooks.cache
+        self.is_cross_entropy = hooks.is_cross_entropy
         self.one_sequence, self.is_long = hooks.one_sequence, hooks.is_long
         self.inputs, self.saved_for = inputs, saved_for
         marks = cast(list[tuple[Mark, int]], log.marks)

@@ -37,7 +37,7 @@ from ckpt.memory.zero_settings import Zero
 from ckpt.policy import Policy
 from ckpt.simulation import quantized
 from ckpt.simulation.allocation_log import NEVER, Block
-from ckpt.simulation.kernels import Kernels
+from ckpt.simulation.kernels import OTHERS, Kernels
 from ckpt.simulation.link import SimulatedLink
 from ckpt.simulation.outcomes import Outcomes
 from ckpt.simulation.session import simulating
@@ -67,6 +67,7 @@ class Job:
     zero: Zero | None = None
     unmodelled: tuple[str, ...] = ()  # what the real run has and this job lacks, and could change whether it fits
     is_megatron: bool = False  # so remedies are to be given in its flags
+    names_optimizer: bool = True  # if only as "none"
 
     def __post_init__(self) -> None:
         require_step(self.model, self.step)
@@ -76,6 +77,14 @@ class Job:
             raise ValueError(f"fsdp= is the number of ranks, a whole number of at least 1, not {self.fsdp!r}.")
         if self.zero is not None and self.fsdp > 1:
             raise ValueError("ZeRO and FSDP2 are two ways to shard a model. Give one of the two.")
+
+    def optimizer_allowance(self) -> int:
+        """If the optimizer was left out: the most that AdamW would add, with its two states and a temporary."""
+        ranks = self.zero.ranks if self.zero else self.fsdp
+        trained = (weight for weight in self.model.parameters() if weight.requires_grad)
+        # ZeRO keeps a float32 copy as well, and all in that dtype.
+        each = (weight.numel() * (16 if self.zero else 3 * weight.itemsize) for weight in trained)
+        return 0 if self.names_optimizer else sum(each) // ranks
 
     @property
     def is_sharded(self) -> bool:
@@ -233,6 +242,8 @@ class _SimulatedTraining:
         with self.skipping.running_model():
             losses = [require_loss(job.step(job.model)) for _ in range(job.in_flight)]
         self.mark(Mark("forward"))
+        with internals.no_torch_function():
+            self.hooks.note_losses(losses)
         reached = dict.fromkeys(self._prepare_backward(losses))
         skipped = [weight for weight, like in self.skipping.weights.items() if like in reached]
         kernels.in_backward = True
@@ -272,7 +283,8 @@ class _SimulatedTraining:
     def close(self) -> Trace:
         weights = [*self.weights, *self.scales]
         tensors = weights, self.job.model.buffers(), gradients_of(self.weights), state_of(self.optimizer)
-        states = States._make([*map(_bytes, tensors), self.resident, self.left_over])
+        others = sum(block.nbytes for block in self.kernels.others if block.role == OTHERS)
+        states = States._make([*map(_bytes, tensors), others, self.resident + others, self.left_over])
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions), *filter(None, [self.job.target.note]))
         notes += (quantized.PAGED.format(format_bytes(self.paged)),) if self.paged else ()
         attached = PolicyState.of(self.job.model)

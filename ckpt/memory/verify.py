@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ckpt.attach.forward import layer_of, renewed, suspended
+from ckpt.attach.forward import layer_of, policy_of, renewed, suspended
 from ckpt.attach.status import status
 from ckpt.compat import distributed, internals
+from ckpt.compat.thread_state import guarding
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.runtime.function_node import is_recomputing
 from ckpt.errors import RecomputeError
 from ckpt.memory.isolated_step import IsolatedStep, StepFunction, require_step
+from ckpt.policy import Policy
+from ckpt.undo import Undo
 
 
 class Key(NamedTuple):
@@ -35,11 +38,12 @@ _SPREADS = 4
 _EXTRA_PLAIN_RUNS = 4
 
 
+@guarding
 def verify(model: nn.Module, step: StepFunction, *, steps: int = 2) -> None:
     """Raise `RecomputeError` at the first tensor that the model's policy changes. The model ends as it began.
 
     Compares the layers' outputs, the loss, every gradient, the buffers, the numbers that modules hold and the
-    generators. The step also runs with no checkpointing, so give it a batch that fits that way.
+    generators, and prints one line on that. The step also runs with no checkpointing, so its batch must fit that way.
 
     Args:
         steps: how many to run in a row, with no update of the weights. A layer's first call takes another path than
@@ -49,7 +53,20 @@ def verify(model: nn.Module, step: StepFunction, *, steps: int = 2) -> None:
     if type(steps) is not int or steps < 1:
         raise ValueError(f"steps= is how many steps to compare, 1 or more, not {steps!r}.")
     layers = [name for name, module in model.named_modules() if layer_of(module) is not None]
-    PlainReference(model, step, layers, steps).compare()
+    reference = PlainReference(model, step, layers, steps)
+    print(_verdict(policy_of(model), reference, is_identical=reference.compare()))
+
+
+def _verdict(policy: Policy, reference: PlainReference, is_identical: bool) -> str:
+    gradients = sum(key.what.startswith("gradient") and key.step == 1 for key in reference.expected)
+    compared = (
+        f"Compared over {reference.steps} step{'s' * (reference.steps > 1)}: the loss, {gradients} gradients, the "
+        f"outputs of {len(reference.layers)} layers, buffers and generators."
+    )
+    if not reference.layers:
+        return f"{compared} No layer is under a policy, so that shows little. Call ckpt.apply first."
+    how = "are bit-identical to" if is_identical else "differ by rounding alone from"
+    return f"{compared} Under {policy} they {how} those with no checkpointing. ckpt.measure shows the memory."
 
 
 class PlainReference:
@@ -88,9 +105,8 @@ class PlainReference:
             if self._first_excess(excesses) is not None:
                 self._add_plain_run(isolated)
         if (excess := self._first_excess(excesses)) is not None:
-            dropout = " If the model has dropout, tiles draw other masks, so set dropout to 0 for this check."
             raise RecomputeError(
-                f"{excess}{dropout * is_tiled} If the layer has custom kernels or depends on global state, try "
+                f"{excess} If the layer has custom kernels or depends on global state, try "
                 "check='always' or engine='replay', or leave it out with layers=."
             )
         return not any(distances.values())
@@ -176,7 +192,7 @@ class _VerifiedStep(IsolatedStep):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with super().running(), contextlib.ExitStack() as undo:
+        with super().running(), Undo() as undo:
             for tensor, copied in zip(self.tensors, vars(self.model)["attributes"], strict=True):
                 undo.callback(setattr, tensor, "__dict__", vars(tensor))
                 tensor.__dict__ = copied

@@ -43,6 +43,8 @@ class Inputs:
             raise ValueError(f"{hub.name} reads no images. Drop --image-size and --images.")
         self.images = (1 if sizes.images is None else sizes.images) if sees and not self.classifies_images else 0
         self.image = self._find_image() if self.images else None
+        # These say which tokens are an image's. A model may need them for text alone too.
+        self.image_marks = [name for name in names if name.endswith("token_type_ids")] if sees else []
         if sees and sizes.images == 0:
             self.assumptions.append(
                 "With no images the vision tower is unused, and has no gradients or optimizer state."
@@ -93,7 +95,7 @@ class Inputs:
         # No special token, so that nothing is taken for padding or an image.
         inputs["input_ids"] = torch.tensor(getattr(hub.text, "vocab_size", 2) // 2).expand(batch, seq).clone()
         if self.image is None:
-            return inputs
+            return inputs | {name: torch.zeros_like(inputs["input_ids"]) for name in self.image_marks}
         if seq < self.least_seq:
             raise ValueError(
                 f"The images take {self.images * self.image.tokens} tokens, which --seq-length {seq} must include. "

@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from ckpt.compat.thread_state import guarding
 from ckpt.engine.graph import checksums
 from ckpt.errors import BudgetError
 from ckpt.memory import findings
 from ckpt.memory.estimate import job_for, zero_for
 from ckpt.memory.isolated_step import StepFunction
 from ckpt.memory.optimizers import MakeOptimizer
-from ckpt.memory.summary import Summary
+from ckpt.memory.summary import Summary, no_optimizer
 from ckpt.memory.trace import Trace
 from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.zero_settings import Config
@@ -32,6 +34,7 @@ _TILES_GAIN = 0.02  # of the step's time. Tiles change the rounding, so a plan w
 _NOTABLY_MORE = 1.02  # a refusal names the case that sets the peak if it needs this much more than the given one
 
 
+@guarding
 def plan(
     model: nn.Module,
     step: StepFunction,
@@ -67,7 +70,13 @@ def plan(
     nbytes, options = parse_budget(budget), Options.of(offload, tile, host_budget)
     zero = zero_for(model, zero_stage, ranks, deepspeed)
     job = job_for(model, step, target, optimizer, accumulate, layers, attention, fsdp, zero)
-    return Planner(job, options).fit(nbytes).plan
+    found = Planner(job, options).fit(nbytes).plan
+    if not (allowance := job.optimizer_allowance()):
+        return found
+    caveat = no_optimizer(allowance)
+    if found.peak <= (job.target.usable or math.inf) < found.peak + allowance:
+        warnings.warn(f"This plan may not fit {job.target.name} in training. {caveat}", stacklevel=4)
+    return dataclasses.replace(found, caveat=caveat)
 
 
 def parse_budget(budget: object, what: str = "A budget") -> int:

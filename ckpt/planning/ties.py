@@ -10,7 +10,7 @@ import collections
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ckpt.integrations.attention import FUSED_OPERATORS
+from ckpt.integrations.attention import fused_operator
 from ckpt.plans import ValueName
 from ckpt.simulation.variations import Routing, Variation
 
@@ -47,7 +47,7 @@ def _across_kernels(sizes: Sizes, others: Sequence[Sizes]) -> dict[ValueName, Va
     tied = {}
     for name in dict.fromkeys(itertools.chain(sizes, *others)):
         path, operator, occurrence, result = name
-        if "::".join(operator.split(".")[:2]) in FUSED_OPERATORS:  # from aten.name.overload
+        if fused_operator("::".join(operator.split(".")[:2])):  # from aten.name.overload
             place = path, occurrence, result == 0  # the output, or else the statistics and the random state
             if name in sizes:
                 leaders.setdefault(place, name)

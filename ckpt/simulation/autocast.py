@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import backends
+from ckpt.undo import Undo
 
 # From `autocast_mode.h`, under the names that Python calls them by. The losses are on the CPU's list too.
 WIDENED = frozenset(
@@ -51,7 +52,8 @@ def cast(item: Any, dtype: torch.dtype) -> Any:
 @contextlib.contextmanager
 def cuda_means_cpu() -> Iterator[None]:
     """In this thread, for a while. With no GPU, `torch.autocast("cuda")` would switch itself off before a mode knew."""
-    with _LOCK:
+    with Undo() as undo:
+        undo.hold(_LOCK)
         original, thread = torch.autocast.__init__, threading.get_ident()
 
         @functools.wraps(original)
@@ -66,10 +68,8 @@ def cuda_means_cpu() -> Iterator[None]:
             return bool(query("cpu") if means_cpu else query(*device, **named))
 
         query: Any = torch.is_autocast_enabled
+        undo.callback(setattr, torch.autocast, "__init__", original)
+        undo.callback(setattr, torch, "is_autocast_enabled", query)
         torch.autocast.__init__ = redirected  # type: ignore[method-assign]
         torch.is_autocast_enabled = is_enabled
-        try:
-            yield
-        finally:
-            torch.autocast.__init__ = original  # type: ignore[method-assign]
-            torch.is_autocast_enabled = query
+        yield

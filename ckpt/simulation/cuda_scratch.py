@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ckpt.engine.graph.op_info import Kind, OpInfo
 from ckpt.simulation.roofline import Extent
 from ckpt.simulation.targets import Target
 
@@ -116,3 +117,11 @@ RULES: dict[str, Callable[..., int]] = {
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
 }
+
+
+def blas_workspace(target: Target, info: OpInfo, inputs: Sequence[Extent]) -> int:
+    """A product with a bias goes to cuBLASLt, whose own is 1 MiB."""
+    if info.kind is not Kind.MATMUL and info.name != "aten::dot":
+        return 0
+    has_bias = info.name == "aten::addmm" and len(inputs[0].shape) == 1
+    return min(target.matmul_workspace, 2**20) if has_bias else target.matmul_workspace

@@ -32,6 +32,7 @@ _BYTES_PER_NUMBER = 8
 _SAVES_NUMBER = frozenset((_aten.mul.Tensor, _aten.mul_.Tensor, _aten.div.Tensor, _aten.div_.Tensor))
 # To draw again from the CPU's default generator, the engine holds four of its states.
 _GENERATOR_STATES = 4 * 5056
+OTHERS = "others"
 _ONLY_SIMULATED = frozenset({SimulatedTensor})
 
 
@@ -42,6 +43,9 @@ class Kernels(internals.Mode):
         self.outcomes, self.variation = outcomes, variation
         self.batch: list[contents.Batch] = []
         self.in_step = False  # the model's own tensors have their stand-ins, so any other is an input
+        # Of the tensors that the model does not own: their bytes, and whether only slices of them count.
+        self.others: dict[Block, tuple[int, bool]] = {}
+        self.host_is_apart = False  # the model is on a real accelerator, so a CPU's tensor is not on the target
         self.is_cuda = outcomes.target.is_cuda
         self.log = AllocationLog(CUDA_BLOCK if self.is_cuda else 1)
         self.assumptions: set[str] = set()
@@ -57,7 +61,7 @@ class Kernels(internals.Mode):
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
     def simulate(self, tensor: Tensor, role: str = "") -> Tensor:
-        """The stand-in for a real, meta or fake tensor. Its bytes count only if it has a `role`."""
+        """The stand-in for a real, meta or fake tensor. With no `role`, the model does not own it."""
         if (found := self._simulated.get(id(tensor))) is not None:
             return found[1]
         if dataless.is_batched(tensor):  # inside a vmap; its operators come here with the tensor that it wraps
@@ -72,7 +76,9 @@ class Kernels(internals.Mode):
             held = tensor.untyped_storage()
             if held not in self._storages:
                 lease = lease_of(row := self._new(Extent(torch.uint8, (held.nbytes(),), (1,)), "input"))
-                lease.block.role, lease.block.nbytes = role, lease.block.nbytes if role else 0
+                lease.block.role = role
+                if not role:
+                    self._note_other(tensor, lease.block)
                 if internals.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
                     lease.content = contents.Given(tensor)
                 elif not tensor.is_floating_point():
@@ -89,11 +95,28 @@ class Kernels(internals.Mode):
         self._simulated[id(tensor)] = tensor, simulated
         return simulated
 
+    def _note_other(self, tensor: Tensor, block: Block) -> None:
+        """It was there before the first step. A module's plain attribute counts only once it is read.
+
+        For a GPU, a CPU's tensor that is no weight may be a data set, so only the largest slice that is read counts.
+        """
+        nbytes, block.nbytes, block.born = block.nbytes, 0, 0
+        on_host = self.is_cuda and tensor.is_cpu
+        if not (on_host and self.host_is_apart):
+            self.others[block] = nbytes, on_host and not isinstance(tensor, nn.Parameter)
+            if self.in_step:
+                self._count_read(block, 0)
+
+    def _count_read(self, block: Block, nbytes: int) -> None:
+        most, by_slices = self.others[block]
+        nbytes = -(-nbytes // self.log.rounding) * self.log.rounding
+        block.role, block.nbytes = OTHERS, min(max(block.nbytes, nbytes), most) if by_slices else most
+
     def note_input(self, simulated: Tensor) -> None:
         """Its values are those of one batch among many."""
         with internals.no_torch_function():
             lease = lease_of(simulated)
-            if lease.content is not None and not lease.block.role and could_hold_padding(simulated):
+            if lease.content is not None and lease.block.role in ("", OTHERS) and could_hold_padding(simulated):
                 lease.content = contents.Batch(simulated, self.variation)
                 self.batch.append(lease.content)
 
@@ -238,6 +261,9 @@ class Kernels(internals.Mode):
     def _perform(self, info: OpInfo, outcome: Outcome, operands: list[Tensor], made: list[Tensor]) -> Any:
         log = self.log
         log.advance(outcome.seconds, outcome.flops)
+        for operand in () if self.in_optimizer else operands:
+            if (block := block_of(operand)) in self.others:
+                self._count_read(block, operand.nbytes)
         if self.reads is not None:
             self.reads.update(map(block_of, operands))
         first = len(log.blocks)

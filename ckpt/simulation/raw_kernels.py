@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ckpt.compat import dataless, internals
 from ckpt.engine.graph.storage import tensors_in
+from ckpt.undo import Undo
 
 _LOCK, _THREAD = threading.RLock(), threading.local()
 # How torch words it when C++ asks for the memory of a tensor that has none.
@@ -38,17 +39,16 @@ def skipping_triton() -> Iterator[None]:
     if interface is None:
         yield
         return
-    with _LOCK:
+    with Undo() as undo:
+        undo.hold(_LOCK)
         original, thread = interface.__getitem__, threading.get_ident()
 
         def launcher(kernel: Any, grid: Any) -> Any:
             return _skip_launch if threading.get_ident() == thread else original(kernel, grid)
 
+        undo.callback(setattr, interface, "__getitem__", original)
         interface.__getitem__ = launcher
-        try:
-            yield
-        finally:
-            interface.__getitem__ = original
+        yield
 
 
 def _skip_launch(*args: Any, **kwargs: Any) -> None:

@@ -58,7 +58,7 @@ def inside(target: Target, info: OpInfo, args: Any, kwargs: dict[str, Any], resu
     if rule := _rule_for(target, name):
         nbytes += rule(results, *args, **kwargs)
     if target.is_cuda:
-        return nbytes
+        return nbytes + cuda_scratch.blas_workspace(target, info, inputs)
     if torch.Tag.pointwise in info.op.tags and results:
         nbytes += _promotion(name, inputs, results[0], bool(info.writes))
     return nbytes + SUNDRIES * bool(inputs and not info.allocates)

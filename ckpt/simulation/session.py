@@ -21,6 +21,7 @@ from ckpt.simulation.functions import Functions
 from ckpt.simulation.kernels import Kernels
 from ckpt.simulation.outcomes import Outcomes
 from ckpt.simulation.variations import Variation
+from ckpt.undo import Undo
 
 
 @contextlib.contextmanager
@@ -29,6 +30,7 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None, vari
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("This model has lazy parameters, whose shapes are not known yet. Run one forward first.")
     kernels = Kernels(outcomes, variation)
+    kernels.host_is_apart = any(not (weight.is_cpu or weight.is_meta) for weight in model.parameters())
     kernels.paths = {id(module): name for name, module in model.named_modules()}
     if not all(map(bitsandbytes.is_packed, bitsandbytes.linears_in(model))):
         raise ValueError(
@@ -36,15 +38,15 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None, vari
             "estimate its config with ckpt estimate --model CONFIG --load-in-4bit."
         )
     roles = {"parameters": [*model.parameters(), *bitsandbytes.scales_of(model)], "buffers": list(model.buffers())}
-    with contextlib.ExitStack() as stack:
+    with Undo() as undo, contextlib.ExitStack() as stack:
         stack.enter_context(dataless.without_fake_mode())
         stack.enter_context(Unwatched())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(warnings.catch_warnings(action="ignore", category=RecomputeWarning))  # they are findings
         if gc.isenabled():  # when it runs is a matter of chance, and a prediction must not be
+            undo.callback(gc.enable)
             gc.disable()
-            stack.callback(gc.enable)
         snapshot = Snapshot(model, None, lambda tensor: tensor, Tensor)
         stack.enter_context(Generators((), snapshot.stateful).restored())
         for role, tensors in roles.items():

@@ -8,6 +8,7 @@ out-of-memory message. `nvidia-smi` shows more, since it counts what the driver 
 from __future__ import annotations
 
 import dataclasses
+import importlib.metadata
 import json
 import math
 import os
@@ -43,6 +44,7 @@ class Target:
     workspace: int = 0  # what cuBLAS takes from torch's allocator, and keeps
     note: str = ""  # what a report has to say of how the target was chosen
     processors: int = 0  # streaming multiprocessors, by which some kernels size their scratch
+    matmul_workspace: int = 0  # what cuBLAS takes for the length of each call, where it keeps none
 
     @property
     def is_cuda(self) -> bool:
@@ -78,11 +80,18 @@ TARGETS = {
         _card("h200", 139.81, 9.0, (989, 67, 4800), link=50, processors=132),
         _card("b200", 178.35, 10.0, (2250, 75, 7700), link=50, processors=148),
         _card("rtx4090", 23.52, 8.9, (165, 82.6, 1008), link=24, processors=128),
+        _card("rtx3090", 23.56, 8.6, (71, 35.6, 936), link=24, processors=82),
+        _card("rtx4080", 15.57, 8.9, (97.5, 48.7, 717), link=24, processors=76),
+        _card("rtx5090", 31.36, 12.0, (209.5, 104.8, 1792), link=50, processors=170),
+        _card("l4", 21.96, 8.9, (121, 30.3, 300), link=24, processors=58),
+        _card("a10", 21.99, 8.6, (125, 31.2, 600), link=24, processors=72),
+        _card("l40s", 44.39, 8.9, (362, 91.6, 864), link=24, processors=142),
     )
 }
-_ALIASES = {"a100": "a10080", "4090": "rtx4090", "h10080": "h100"}
+_ALIASES = {"a100": "a10080", "h10080": "h100"} | {name[3:]: name for name in TARGETS if name.startswith("rtx")}
+_FOR_SIZES = "rtx4090", "a100-40gb", "a100-80gb", "h100", "h200", "b200"  # a bare size is like one of these
 _FIELDS = [field.name for field in dataclasses.fields(Target)]
-_EXAMPLE = '{"name": "l40s", "memory": "45GiB", "capability": 8.9}'
+_EXAMPLE = '{"name": "a40", "memory": "44GiB", "capability": 8.6}'
 
 Description = Union[str, os.PathLike[str], Mapping[str, Any], "torch.device", Target]
 
@@ -91,6 +100,19 @@ def find_target(description: Description) -> Target:
     """A name, a size, a device at hand, a mapping of `Target`'s fields, or a JSON file that holds such a mapping."""
     if isinstance(description, Target):
         return description
+    target = _find(description)
+    if target.workspace and not _keeps_workspaces():
+        return dataclasses.replace(target, workspace=0, matmul_workspace=target.workspace // 2)
+    return target
+
+
+def _keeps_workspaces() -> bool:
+    """From torch 2.15, cuBLAS's workspace is allocated for each call."""
+    release = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    return release < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+
+
+def _find(description: Description) -> Target:
     if isinstance(description, Mapping):
         return _described(description, "The target")
     if not isinstance(description, str | os.PathLike):
@@ -120,11 +142,11 @@ def find_target(description: Description) -> Target:
 
 
 def _of_size(text: str) -> Target:
-    """With the kernels and rates of the nearest card that has bfloat16, as nearly every card in use does."""
+    """With the kernels and rates of the nearest usual card. All of those have bfloat16."""
     memory = parse_bytes(text, "A target's size")
     if memory <= _CONTEXT:
         raise ValueError(f"A target of {format_bytes(memory)} has no more than CUDA takes. Give a size such as 24GB.")
-    cards = (card for card in TARGETS.values() if (card.capability or 0) >= 8)
+    cards = (TARGETS[name] for name in _FOR_SIZES)
     like = min(cards, key=lambda card: abs((card.memory or 0) - memory))
     note = (
         f"The target {text} is taken as {format_bytes(memory)} that CUDA sees, with the kernels and speed of "
@@ -155,6 +177,8 @@ def _at_hand(name: torch.device | str) -> Target:
     fields["processors"] = card.multi_processor_count
     known = _named(card.name.removesuffix(SOFTWARE_GPU))
     target = _described({**fields, **({"like": known.name} if known else {})}, "The device")
+    if not _keeps_workspaces():
+        return dataclasses.replace(target, workspace=2 * torch.backends.cuda.cublas_workspace_size())
     # `measure` counts from the start of a step, so it leaves the workspaces out of the peak. They still take room.
     return dataclasses.replace(target, context=target.context + target.workspace, workspace=0)
 
@@ -183,7 +207,7 @@ def _described(given: Mapping[str, Any], what: str) -> Target:
     fields = {str(key).strip().lower().replace("-", "_"): value for key, value in given.items() if value is not None}
     for key in fields.keys() - {*_FIELDS, "like"}:
         raise ValueError(f"{what} has an unknown field {key!r}.{suggest(key, _FIELDS)} Use like, {', '.join(_FIELDS)}.")
-    for key in fields.keys() & {"memory", "context", "workspace"}:
+    for key in fields.keys() & {"memory", "context", "workspace", "matmul_workspace"}:
         fields[key] = parse_bytes(fields[key], f"{what}: {key}", least=int(key == "memory"))
     for key in fields.keys() & {"capability", "tflops", "tflops_fp32", "bandwidth", "link", "processors"}:
         if not re.fullmatch(r"\d{1,9}(\.\d*)?", text := str(fields[key]).strip()) or not float(text):

@@ -126,3 +126,46 @@ def test_a_model_with_no_causal_head_is_refused():
     for model in (zoo.build("llama")[0], hf.BertForMaskedLM(zoo.CONFIGS["bert"]()), torch.nn.Linear(2, 2), None):
         with pytest.raises(ckpt.PolicyError, match="causal LM"):
             ckpt.chunk_loss(model)
+
+
+def small_llama(**changes):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=4000, use_cache=False, **changes))
+
+
+@pytest.mark.parametrize("tokens", [8, 32, 48, 64, 96])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_with_few_tokens_it_takes_no_more_than_the_whole_loss(dtype, tokens):
+    model, ids = small_llama().to(dtype), torch.full((1, tokens), 5)
+    whole, chunked = (
+        ckpt.measure(change(model), lambda model: model(ids, labels=ids).loss, accumulate=True).peak
+        for change in (ckpt.remove, ckpt.chunk_loss)
+    )
+    assert chunked <= whole + 2048  # a few scalars, and the labels
+
+
+def test_pefts_trainable_tokens_on_a_tied_head_are_chunked():
+    adapters = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1, 5])
+    model, ids = peft.get_peft_model(small_llama(tie_word_embeddings=True), adapters), torch.randint(9, (2, 128))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    expected = torch.autograd.grad(model(ids, labels=ids).loss, trained)
+    output = ckpt.chunk_loss(model)(ids, labels=ids)
+    assert output.logits is None
+    torch.testing.assert_close(torch.autograd.grad(output.loss, trained), expected)
+
+
+def test_a_warning_names_the_call_that_needed_the_logits_whole():
+    model, ids = ckpt.chunk_loss(small_llama()), torch.full((1, 128), 5)
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits.roll(1, 1))
+    with pytest.warns(ckpt.RecomputeWarning, match="calls roll on the logits"):
+        model(ids, labels=ids)
+
+
+@pytest.mark.parametrize("chunks_first", [True, False])
+def test_under_trls_own_fused_head_it_says_that_it_does_nothing(chunks_first):
+    fuse = getattr(pytest.importorskip("trl.trainer.utils"), "add_fused_lm_head", None) or pytest.skip("an older TRL")
+    model, ids = small_llama(), torch.full((1, 16), 5)
+    for change in (ckpt.chunk_loss, fuse)[:: 1 if chunks_first else -1]:
+        change(model)
+    with pytest.warns(ckpt.RecomputeWarning, match="chunk_loss has no effect"):
+        model(ids, labels=ids, fused_lm_head=True)

@@ -236,9 +236,10 @@ def test_a_write_to_the_head_before_the_backward_raises_or_does_no_harm():
         step(model, change)
         return [weight.grad for weight in model.parameters()]
 
-    model = llama()  # torch's kernel has the gradients by the end of the forward
-    expected = gradients(copy.deepcopy(model), lambda model: None)
-    torch.testing.assert_close(gradients(ckpt.chunk_loss(model), double), expected)
+    if hasattr(F, "linear_cross_entropy"):  # that kernel has the gradients by the end of the forward
+        model = llama()
+        expected = gradients(copy.deepcopy(model), lambda model: None)
+        torch.testing.assert_close(gradients(ckpt.chunk_loss(model), double), expected)
 
 
 def test_logits_that_a_hook_kept_cannot_be_read_after_the_weights_moved_unless_it_detached_them():
@@ -246,7 +247,7 @@ def test_logits_that_a_hook_kept_cannot_be_read_after_the_weights_moved_unless_i
     with model.lm_head.register_forward_hook(lambda module, args, output: kept.append(output)):
         step(model)
     model.lm_head.register_forward_hook(lambda module, args, output: kept.append(output.detach()))
-    with pytest.warns(ckpt.RecomputeWarning, match="a hook reads them"):
+    with pytest.warns(ckpt.RecomputeWarning, match="calls detach on the logits"):
         step(model)
     torch.optim.SGD(model.parameters(), lr=1).step()
     with pytest.raises(ckpt.RecomputeError, match=r"logits\.detach"):

@@ -106,6 +106,7 @@ def test_a_custom_function_on_deferred_logits_is_refused_and_the_remedy_works():
 
 
 @pytest.mark.filterwarnings("ignore:.*(saves nothing|jit)")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no jit.script")
 @pytest.mark.parametrize("scripted", ["function", "module"])
 def test_torchscript_in_the_head_gets_real_numbers_in_an_evaluation(scripted):
     def squash(x: torch.Tensor):

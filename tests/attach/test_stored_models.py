@@ -45,7 +45,6 @@ import torch
 import ckpt
 from ckpt.attach import old_pickles
 from tests import stored_classes, tiles, toys
-from tests.tiles import no_dropout  # noqa: F401
 
 FOLDER = Path(__file__).parents[1] / "stored"
 ROWS = 256
@@ -190,9 +189,7 @@ def test_a_stored_lm_has_its_policy_and_saves_memory(name, load_lm, plain_lm):
 
 
 @pytest.mark.parametrize("name", [*STORED_LMS, "auto-budget"])
-def test_a_stored_lm_trains_as_it_does_with_no_policy_and_can_be_stored_again(name, load_lm, request):
-    if name == "tile":
-        request.getfixturevalue("no_dropout")
+def test_a_stored_lm_trains_as_it_does_with_no_policy_and_can_be_stored_again(name, load_lm):
     tolerance = dict.fromkeys(("rtol", "atol"), 1e-3 if name in EQUAL_TO_ROUNDING else 0)
     expected = train(plain_copy(load_lm(name)), lm_step)
     again = pickle.loads(pickle.dumps(load_lm(name)))

@@ -198,6 +198,7 @@ def captured_step(model, warm_up):
     model.zero_grad()
     with torch.cuda.graph(graph, stream=stream):
         toys.loss_of(model(x)).backward()
+    torch.cuda.synchronize()  # torch 2.11 fills in the generator's state on the capture's stream, with no wait
     toys.seed()
     for _ in range(2):
         graph.replay()
@@ -240,6 +241,7 @@ def test_graphed_layers_give_the_plain_gradients_on_every_replay(gpu, training):
         toys.seed()
         model = ckpt.apply(Net(Doubles).to(gpu).train(training), policy)
         graphed = torch.cuda.make_graphed_callables(model, (toys.batch(device=gpu),))
+        torch.cuda.synchronize()  # as above
         toys.seed()
         warmed_up(graphed, STEPS)
         return [parameter.grad for parameter in model.parameters()]

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import ckpt
+from benchmarks.stock import transformers_switch
 from tests import toys
 
 every_engine = pytest.mark.parametrize("engine", ["replay", "rerun"])
@@ -56,7 +57,7 @@ def test_only_the_layers_inputs_are_kept(policy, inputs, engine):
 def test_full_peaks_no_higher_than_the_stock_switch_on_models_that_return_a_softmax(name, sizes):
     config = transformers.AutoConfig.for_model(name, vocab_size=128, use_cache=False, **sizes)
     stock, ours = (transformers.AutoModelForCausalLM.from_config(config).train() for _ in range(2))
-    stock.gradient_checkpointing_enable()
+    transformers_switch(stock)
     tokens = torch.randint(128, (1, 256))
     peaks = [
         ckpt.measure(model, lambda model: model(tokens, labels=tokens).loss).peak

@@ -130,7 +130,7 @@ def long_padded_step(model):
 )
 def test_quantized_weights_under_tiles_match_to_rounding(load, quantization, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(sizes, "_LEAST_ON_ACCELERATOR", sizes._LEAST_ON_CPU)
-    make = functools.partial(load, "llama", quantization, dtype, dropout=0.0)
+    make = functools.partial(load, "llama", quantization, dtype)
     model = tiles.assert_same_to_rounding(make, long_padded_step, "full+tile+offload", tolerance)
     assert min(tiles.tiles_of(model)) > 1
 
@@ -150,3 +150,17 @@ def test_nf4_linears_run_in_tiles_from_the_first_step_with_fulls_flops(load, dev
     (_, peak, flops), (first, steady, tiled_flops) = figures.values()
     assert max(first, steady) < 0.3 * peak
     assert tiled_flops < 1.02 * flops
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("quantization", ["8 bits", "nf4"])
+def test_a_plan_stays_within_its_budget(load, quantization, device):
+    model, ids = load("larger", quantization, dropout=0.0), torch.randint(64, (2, 256), device=device)
+
+    def step(model):
+        return model(ids, labels=ids).loss
+
+    most, least = (ckpt.estimate(model, step, policy=policy).peak for policy in ("none", "full"))
+    for share in (0.1, 0.5):
+        budget = int(least + share * (most - least))
+        assert ckpt.measure(ckpt.apply(model, ckpt.plan(model, step, budget)), step).peak <= budget

@@ -12,7 +12,8 @@ import ckpt
 from benchmarks.gpu_parts.kernels import using
 from benchmarks.real_jobs import RealJob
 from benchmarks.stock import transformers_switch
-from tests import toys
+from ckpt.engine.tiling import sizes
+from tests import tiles, toys
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
@@ -96,3 +97,21 @@ def test_an_estimate_knows_that_the_first_forward_holds_more_and_does_not_say_th
         verdict = ckpt.estimate(model, step, target=between)
     assert (estimate.first_peak, estimate.peak) == pytest.approx((first, steady), rel=0.01)
     assert (verdict.fits, verdict.findings[0].code) == ("no", "does-not-fit")
+
+
+def test_ligers_kernels_run_in_tiles_with_lora_and_dropout_and_are_left_as_they_were(monkeypatch):
+    liger = pytest.importorskip("liger_kernel.ops.rms_norm")
+    monkeypatch.setattr(sizes, "_LEAST_ON_ACCELERATOR", 1)
+    config = hf.LlamaConfig(**CONFIG | {"hidden_size": 12}, vocab_size=64, use_cache=False)
+
+    def make():
+        adapters = peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1, init_lora_weights=False)
+        return peft.get_peft_model(hf.AutoModel.from_config(config), adapters).cuda().train()
+
+    def program(model):
+        toys.loss_of(model(input_ids=torch.randint(64, (1, 13)).cuda()).last_hidden_state).backward()
+
+    with using("liger"):
+        model = tiles.assert_same_to_rounding(make, program, "full+tile", steps=2)
+    assert [(layer.tiles, "whole" in layer.why) for layer in ckpt.status(model).layers] == [(2, False)] * 2
+    assert "apply" not in vars(liger.LigerRMSNormFunction)

@@ -31,7 +31,8 @@ def test_measure_gives_the_bytes_of_a_step_that_can_be_counted_by_hand(device):
     assert (report.policy, report.parameters, report.gradients, report.optimizer) == ("none", WEIGHT, WEIGHT, 0)
     assert report.activations - ACTIVATION == scalars
     # The backward of the product holds its gradient, that times x, and the weight's gradient.
-    assert report.peak - (WEIGHT + 2 * ACTIVATION + WEIGHT) == scalars
+    assert report.others == x.nbytes
+    assert report.peak - (x.nbytes + WEIGHT + 2 * ACTIVATION + WEIGHT) == scalars
 
     accumulating = ckpt.measure(model, lambda model: model(x).sum(), accumulate=True)
     assert accumulating.peak - report.peak == WEIGHT
@@ -78,9 +79,9 @@ def test_a_report_prints_and_converts_to_json_under_the_same_names():
     report = ckpt.measure(ckpt.apply(Net(), "uniform:2"), lambda model: loss_of(model(x)), optimizer="adam")
     stored = json.loads(report.to_json())
     assert (stored["version"], stored["policy"], stored["findings"]) == (1, "uniform:2", [])
-    for name in ("peak", "activations", "parameters", "gradients", "optimizer"):
-        assert stored[name] == getattr(report, name) > 0
-        assert f"{getattr(report, name) / 1024:.2f} KiB" in str(report)
+    for name in ("peak", "activations", "parameters", "gradients", "optimizer", "others"):
+        assert (size := stored[name]) == getattr(report, name) > 0
+        assert (f"{size / 2**10:.2f} KiB" if size < 2**20 else f"{size / 2**20:.2f} MiB") in str(report)
     assert [(layer["engine"], layer["attention"]) for layer in stored["layers"]] == [("replay", "SDPA CPU flash")] * 3
 
 

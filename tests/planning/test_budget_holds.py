@@ -200,7 +200,7 @@ def test_an_output_that_the_step_stores_counts(policy, on_model):
 
     predicted, measured = (report(ckpt.apply(model, policy), step).peak for report in (ckpt.estimate, ckpt.measure))
     outputs.clear()
-    real = peaks_of(model, [step] * 3)[-1]
+    real = x.nbytes + peaks_of(model, [step] * 3)[-1]
     assert measured == real <= predicted <= 1.01 * real
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import ckpt
 from benchmarks import stock
+from benchmarks.stock import transformers_switch
 from ckpt.memory.cost import count_flops
 from ckpt.memory.tracer import Job
 from ckpt.planning.planner import Planner
@@ -164,7 +165,7 @@ def test_frozen_layers_and_the_optimizer_count():
 def test_a_plan_takes_the_place_of_transformers_own_checkpointing():
     model, step = zoo.build("llama")
     budget = ckpt.measure(model, step).peak * 7 // 10
-    model.gradient_checkpointing_enable()
+    transformers_switch(model)
     assert_fits_and_trains_the_same(model, step, budget)
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import ckpt
+from benchmarks.stock import transformers_switch
 from ckpt.memory.meter import Meter
 from tests import budgets, toys
 from tests.ranks.pool import Pool
@@ -64,7 +65,7 @@ def train(run, stage, policy, options, before):
     toys.seed()
     model = run.build()
     if policy == "stock":
-        model.activation_checkpointing_enable()
+        transformers_switch(model)
     elif before:
         ckpt.apply(model, policy)
     engine = initialize(model, stage, options)

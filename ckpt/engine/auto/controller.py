@@ -138,7 +138,7 @@ class Controller:
         memory.take_stock(gauge_for(main.device), anew=self._count == 2 or not self._count % _LOOKS_AGAIN_AFTER)
         ranks = tuple(tensor.ndim for tensor in inputs)
         kind = main.dtype, ranks, module.training, memory.trainable, backends.autocast_state()
-        batch = Batch(kind, (main.numel(),) if main.is_nested or not main.ndim else tuple(main.shape))
+        batch = Batch(kind, _shape_of(main), tuple(side for tensor in inputs[1:] for side in _shape_of(tensor)))
         forecast = self._forecasts.setdefault(layer.stack, Forecast())
         run = ForwardPass(layer.stack, forecast, batch, main)
         if layer.stack.policy.tile and tokens_in(main) is not None:
@@ -154,8 +154,8 @@ class Controller:
         run.began_with = memory.counted(run)
         self._most_waiting = max(self._most_waiting, sum(other.stack is run.stack for other in run.pool.waiting()))
         if run.pool.heap:  # of an earlier forward, or of another model
-            unit = forecast.unit(batch)
-            memory.make_room(run, math.inf if unit is None else forecast.needs(layer.index, unit).work)
+            unit = forecast.unit(batch)  # a generous guess, so it is no figure for `status`
+            memory.drop_for(run, math.inf if unit is None else MARGIN * forecast.needs(layer.index, unit).work)
         return run
 
     def _anchor(self, run: ForwardPass, outputs: Any) -> None:
@@ -294,6 +294,10 @@ class Controller:
             if not run.is_foreseen:
                 run.learn(found)
                 self.memory.foreseen = max(self.memory.foreseen, int(run.peak))
+
+
+def _shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor.numel(),) if tensor.is_nested or not tensor.ndim else tuple(tensor.shape)
 
 
 def _head_has_grown(runs: list[ForwardPass]) -> bool:

@@ -15,11 +15,17 @@ _SIZES_PER_DOUBLING = 2
 class Batch(NamedTuple):
     kind: Hashable  # all else that decides which path the layers take, such as whether there is a mask
     shape: Sequence[int]  # of the stack's input
+    other_sides: Sequence[int]  # of its other inputs, such as the encoder's output that a decoder attends to
 
     def growth_from(self, seen: Batch, squares: bool = True) -> float:
         """The factor for bytes. Where it has grown, attention may have grown with the square."""
         ratios = [now / max(then, 1) for now, then in zip(self.shape, seen.shape, strict=True)]
         return math.prod(ratios) * (max(1, *ratios) if squares else 1)
+
+    def layer_growth_from(self, seen: Batch) -> float:
+        """The factor for a layer's bytes, between batches of one kind. Attention also grows with what it attends to."""
+        sides = zip((*self.shape, *self.other_sides), (*seen.shape, *seen.other_sides), strict=True)
+        return self.growth_from(seen, squares=False) * max(1, *(now / max(then, 1) for now, then in sides))
 
     @property
     def place(self) -> Hashable:
@@ -74,7 +80,7 @@ class Forecast:
 
     def has_seen(self, batch: Batch) -> bool:
         found = self.observed.get(batch.place)
-        return found is not None and batch.growth_from(found.batch) <= 1
+        return found is not None and batch.layer_growth_from(found.batch) <= 1
 
     def note_batch(self, observed: Observed) -> None:
         place = observed.batch.place
@@ -88,7 +94,7 @@ class Forecast:
 
     def unit(self, batch: Batch) -> float | None:
         alike = (seen for seen in self.observed.values() if seen.batch.kind == batch.kind)
-        return min((seen.unit * batch.growth_from(seen.batch) for seen in alike), default=None)
+        return min((seen.unit * batch.layer_growth_from(seen.batch) for seen in alike), default=None)
 
     def outside(self, batch: Batch) -> Outside | None:
         """A mask changes what the layers need, and not what the head does. So any batch of this rank tells."""

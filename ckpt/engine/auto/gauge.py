@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from ckpt.errors import PolicyError
@@ -50,7 +50,7 @@ class Gauge:
         return None
 
     def total(self) -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return int(psutil.virtual_memory().total)
 
     def capacity(self) -> int:
         """The budget if none is given."""

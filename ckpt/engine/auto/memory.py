@@ -62,11 +62,14 @@ class Memory:
 
     def make_room(self, run: ForwardPass, need: float, counted: int = 0) -> bool:
         """Drop values until `need` fits, and tell whether it does. `counted` is the part that is in use already."""
-        wanted = MARGIN * need - counted
-        while run.pool.drop(lacking := wanted - self.room(run)):
-            pass
+        fits = self.drop_for(run, MARGIN * need - counted)
         if need < math.inf:
             self.foresee(run, need - counted)
+        return fits
+
+    def drop_for(self, run: ForwardPass, wanted: float) -> bool:
+        while run.pool.drop(lacking := wanted - self.room(run)):
+            pass
         return lacking <= 0
 
     def foresee(self, run: ForwardPass, need: float) -> None:

@@ -30,6 +30,18 @@ from ckpt.engine.runtime.tape import Tape
 from ckpt.engine.schedule.schedule import Schedule
 
 
+def settle_doubts(recording: Recording) -> None:
+    """For values that a Function may have overwritten. What they hold now serves only to prove an untried node."""
+    tape, storages = recording.tape, recording.storages
+    while storages.in_doubt:
+        value = storages.in_doubt.pop()
+        verdict = (node := tape.maker_of(value)) and tape.nodes[node].traits.verdict
+        can_try = value in tape.residuals and not randomness.is_capturing()
+        if node and verdict and verdict.passed is None and can_try and _difference(tape, node, [value]) == 0:
+            verdict.passed = recording.learnt = True
+        storages.give_up(value)
+
+
 def try_out(recording: Recording, schedule: Schedule) -> bool:
     """True if some value that was to be recomputed has lost its node."""
     tape, storages = recording.tape, recording.storages

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Set
 from typing import Any
 from weakref import ref
 
+import torch.distributed as dist
 from torch import Tensor
+from torch.fx import GraphModule
 
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import Kind, OpInfo, argument, written_places
@@ -60,6 +62,14 @@ class FunctionLog:
         elif operator.wraps_array:
             self.born |= _storages_in(result)
 
+    def note_groups(self, objects: Iterable[Any]) -> None:
+        """Given what is among its arguments. With a process group it may communicate where no operator shows it, as
+        DeepEP and Transformer Engine's userbuffers do.
+        """
+        groups = [item for item in objects if isinstance(item, dist.ProcessGroup) and item.size() > 1]
+        if groups and not self.info.peers:
+            self.info.opaque, self.info.peers = COMMUNICATES, groups
+
     def conclude(self, name: str, given: Set[Any], at_risk: Iterable[Tensor], is_read_only: bool) -> FunctionInfo:
         """`given` has the storages of all its arguments, and `at_risk` the arguments that it might overwrite."""
         info, risked = self.info, _storages_in([*at_risk])
@@ -81,6 +91,8 @@ def kind_of(item: Any) -> Any:
         return item.dtype, item.requires_grad
     if item is None or isinstance(item, bool | str):
         return item
+    if isinstance(item, GraphModule):  # each has a class of its own, and FlexAttention may trace one for each call
+        return item.code
     return "a number" if isinstance(item, int | float) else getattr(item, "__code__", type(item))
 
 

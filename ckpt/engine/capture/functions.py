@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import backends, frames, internals
+from ckpt.engine.capture import saved_weights
 from ckpt.engine.capture.function_learning import FunctionInfo, FunctionLog, kind_of, plain_in
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recording import Recording
@@ -60,6 +61,7 @@ class RunningFunction:
         self.at_risk: dict[Slot, Tensor] = {}  # the arguments that it might overwrite
         self.secured: set[Slot] = set()  # those of them that were copied in time, where need be
         self.saves: list[Saved] = []
+        self.weights: dict[int, Saved] = {}  # among those; see `saved_weights.py`
         self.results_met: set[int] = set()
         self.made: list[ref[torch.UntypedStorage]] | None = None  # if its results will have no `grad_fn`
         self.log = FunctionLog() if checked else None
@@ -132,6 +134,8 @@ class Functions:
                     ended.opaque = ended.opaque or _UNKNOWN
                 self.storages.add(tensor, self._product(ended, tensor.output_nr, tensor))
             if ended is not None:
+                if ended.weights and ended.function is function:
+                    saved_weights.hand_back(node, ended.weights)
                 ended.results_met.add(tensor.output_nr)
                 if len(ended.results_met) == internals.count_results(node):
                     del self.ended[internals.number_of(node)]
@@ -282,6 +286,7 @@ class Functions:
         if running.made is None:
             self.ended[running.number - 1] = running
         self._find_only_result(running)
+        running.weights = saved_weights.weights_among(running.saves) if running.saves else {}
         running.at_risk, running.saves, running.log = {}, [], None
 
     def _learn(self, running: RunningFunction) -> FunctionInfo | None:
@@ -290,6 +295,7 @@ class Functions:
             self.recording.needs_check |= running.node is not None
             self.recording.peers += [(group, False) for group in log.info.peers] if log else []
             return None
+        log.note_groups(running.node.snapshot.shared)
         info = log.conclude(running.node.traits.label, running.given, running.at_risk.values(), running.read_only)
         self.kinds[running.key] = info
         self.recording.learnt = True

@@ -6,8 +6,10 @@ steps aside for such a call, and its operators are recorded instead.
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import functools
+import gc
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,36 +20,51 @@ from torch import nn
 from ckpt.compat import internals, nn_modules
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.runtime.snapshot import ATOMS
+from ckpt.undo import Undo
 
 _FUSING = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+_REACH, _MOST_ITEMS = 4, 64  # how many references are followed in a row, and from one object
+_NOTHING = frozenset({dict, collections.OrderedDict, set})  # most of a module's are empty
 
 
-def inside(layer: nn.Module) -> list[weakref.ref[nn.Module]]:
-    """None where a part is compiled: the compiler chooses that part's path, and would compile it anew for each call."""
-    inner = [module for module in layer.modules() if module is not layer]
-    found: list[weakref.ref[nn.Module]] = [weakref.ref(module) for module in inner if isinstance(module, _FUSING)]
-    return [] if found and any(map(nn_modules.is_compiled_module, inner)) else found
+def within_reach(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[weakref.ref[nn.Module]]:
+    """Those among its submodules, and among the modules that its arguments, attributes, hooks and code refer to.
+
+    None where a part is compiled: the compiler chooses that part's path, and would compile it anew for each call.
+    """
+    own = [*layer.modules()]
+    kinds = {kind for module in own for kind in type(module).__mro__}
+    items = [*args, *kwargs.values(), *(vars(kind).get("forward") for kind in kinds)]
+    items += [item for module in own for item in vars(module).values() if type(item) not in _NOTHING or item]
+    others = set[nn.Module]()
+    for _ in range(_REACH):
+        others.update(item for item in items if isinstance(item, nn.Module))
+        items = [inner for item in items if type(item) not in ATOMS for inner in _referred_to(item)]
+    modules = {*own, *(inner for module in others.difference(own) for inner in module.modules())} - {layer}
+    found: list[weakref.ref[nn.Module]] = [weakref.ref(module) for module in modules if isinstance(module, _FUSING)]
+    return [] if found and any(map(nn_modules.is_compiled_module, modules)) else found
+
+
+def _referred_to(item: Any) -> Iterable[Any]:
+    if isinstance(item, types.FunctionType):
+        return *(item.__closure__ or ()), *map(item.__globals__.get, item.__code__.co_names)
+    if isinstance(item, torch.Tensor | nn.Module | type | types.ModuleType):
+        return ()
+    return gc.get_referents(item)[:_MOST_ITEMS]
 
 
 def allowing(modules: Iterable[weakref.ref[nn.Module]], forward: Callable[..., Any]) -> Callable[..., Any]:
     """A layer's forward, during which these modules take the path that they take with no policy."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as undo:
+        with Undo() as undo:
             for module in filter(None, (ref() for ref in modules)):
                 if not module.training:
-                    undo.callback(_put_back, module, vars(module).get("forward"))
-                    vars(module)["forward"] = functools.partial(_run, module, module.forward)
+                    nn_modules.set_for_now(undo, module, "forward", functools.partial(_run, module, module.forward))
             return forward(*args, **kwargs)
 
     return call
-
-
-def _put_back(module: nn.Module, own_forward: Callable[..., Any] | None) -> None:
-    if own_forward is None:
-        del vars(module)["forward"]
-    else:
-        vars(module)["forward"] = own_forward
 
 
 def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

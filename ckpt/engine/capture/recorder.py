@@ -44,7 +44,6 @@ class Recorder:
     is_moving_weights: Callable[[], bool] | None = None  # set if weights are gathered inside the layer
     redoes_collectives = True
     distributed = False  # every call is recorded by its operators
-    is_paused = False  # what runs is no part of the layer's graph
     by_operator: str | None = None  # why the first call that was recorded by its operators was
 
     def __init__(self, recording: Recording, kinds: dict[Any, Any], main: Tensor | None, sees_operators: bool) -> None:
@@ -179,7 +178,7 @@ class Recorder:
         self.storages.meet_wrappers(tensors)
 
     def on_operator(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_paused or (self.is_moving_weights and self.is_moving_weights()):
+        if self.is_moving_weights and self.is_moving_weights():
             return info.call(*args, **kwargs)
         inference = torch.is_inference_mode_enabled()
         running = None if internals.outside_function() or inference else self.functions.current(by_python=False)

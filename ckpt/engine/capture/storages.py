@@ -91,6 +91,7 @@ class Storages:
         self.entered: list[Slot] = []  # those that the layer did not allocate
         self.blank: set[int] = set()  # the values that are fresh from `empty`
         self.read_elsewhere: set[int] = set()  # values that something will read which is no node of the tape yet
+        self.in_doubt: set[int] = set()  # see `determinism_check.settle_doubts`
         self.wrappers: dict[int, Tensor] = {}  # around storages from outside; they alone know a parameter for one
         self.uncounted: list[Residual] = []  # made of a write that had yet to move the version counter
         self.set_to_themselves: list[Tensor] = []  # see NOTE [Set to itself]
@@ -196,7 +197,7 @@ class Storages:
             self.overwritten(slot, tensor, UNSEEN_WRITE)
         elif self.checked:
             self._compare(slot, tensor, len(self.tape.entries))
-            if self.compares_at_once or tensor.is_cpu:
+            if self.compares_at_once or self.comparisons.failures:
                 self.find_unseen_writes()
             if (digest := self.digests[slot.value]).checksum is None and not slot.parameter and slot.exposed is None:
                 digest.checksum = checksums.checksum(tensor)
@@ -292,6 +293,9 @@ class Storages:
             residual.copy(slot.spare)
         elif depended_on and tape.maker_of(value) is None and not certain:
             residual.copy()
+        elif depended_on and value in tape.temporary and not certain:
+            residual.copy()
+            self.in_doubt.add(value)
         else:
             if not (depended_on or value in tape.temporary):
                 tape.forget_maker(value)

@@ -43,12 +43,12 @@ def _note(trace: compiler.Trace) -> None:
 def report_lowered(layer: Layer) -> None:
     region.note_compiled(layer, "it runs under torch.compile")
     if layer.stack.split is not None:
-        nearest = str(layer.stack.policy).partition("+")[0]
+        nearest = layer.stack.policy.name.partition("+")[0]
         cause = "the compiler saves whole tensors"
         region.warn_of_nearest(layer, nearest, cause, "Use sequence parallelism, or leave the layers uncompiled.")
     if layer.spec.offloads or layer.spec.tiled:
         nearest = (
-            "if it neither offloaded nor tiled" if layer.spec.planned else str(layer.stack.policy).partition("+")[0]
+            "if it neither offloaded nor tiled" if layer.spec.planned else layer.stack.policy.name.partition("+")[0]
         )
         cause = "the compiler decides where tensors lie and in which order they are made"
         region.warn_of_nearest(layer, nearest, cause, "To offload or tile, leave the layers uncompiled.")

@@ -86,7 +86,7 @@ def _record(region: Region, graph: fx.GraphModule, inputs: Any) -> Any:
         layer, stack = region.layer, region.layer.stack
         policy = Policy("selective" if layer.spec.keeps_values and layer.spec.listed is None else "full")
         if layer.spec.parts is not None or layer.spec.listed is not None or wants_group(layer):
-            warn_of_nearest(layer, str(policy), "this backend has no partitioner", "Use inductor or aot_eager.")
+            warn_of_nearest(layer, policy.name, "this backend has no partitioner", "Use inductor or aot_eager.")
         region.stand_in = Layer(layer.name, Stack(policy, stack.engine, stack.check, stack.notices, stack.split), None)
     if not needs_gradient(graph, inputs, {}):
         return graph(*inputs)

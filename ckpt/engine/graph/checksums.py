@@ -38,6 +38,8 @@ def checksum(tensor: Tensor) -> Checksum | None:
     count, dtype = nbytes // width, _WORDS[width]
     with internals.kernels_only():
         words = tensor.new_empty(0, dtype=dtype)
+        if isinstance(words, internals.Dataless):  # a simulation, which reads a real tensor that no module owns
+            return None
         if count < 4 * _WIDTHS[0]:
             sums = words.set_(held).clone()
         else:

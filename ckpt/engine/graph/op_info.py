@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ckpt.compat import internals
-from ckpt.integrations.attention import FUSED_OPERATORS
+from ckpt.integrations import attention
 
 Place = int | str  # an argument's position, or its name if it is keyword-only
 
@@ -109,7 +109,9 @@ class OpInfo:
 
         self.returns_one = bool(schema) and [str(result.type) for result in schema.returns] == ["Tensor"]
 
-        self.attention = FUSED_OPERATORS.get(self.name)
+        self.attention = attention.fused_operator(self.name)
+        if self.attention and "q" in places:  # some builds of flash-attn declare a write to the queries, and make none
+            self.writes = tuple(place for place in self.writes if place != places["q"])
         # In values' names, fused attention is one operator, as its kernel may change with the batch.
         self.stored_label = "attention" if self.attention else self.label
         self.kind = self._kind(schema, tags)

@@ -13,18 +13,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.engine.offload.arena import Arena, Piece
+from ckpt.engine.offload.arena import Arena, Lease
 
 
 class HostCopy:
-    def __init__(self, row: Tensor, arena: Arena, pieces: list[Piece]) -> None:
+    is_reloading = False
+    row: Tensor | None = None  # on the device, while a copy may be reading or filling it
+
+    def __init__(self, row: Tensor, arena: Arena, pieces: Lease) -> None:
         """Starts the offload."""
         self.arena, self.pieces, self.link = arena, pieces, arena.link
         self.length, self.dtype = row.numel(), row.dtype
-        self.is_reloading = False
-        self.row: Tensor | None = row  # on the device, while a copy may be reading or filling it
         self.stream: Any = self.link.current_stream()  # the one that gets the row's memory when it is freed
         self.copy = self.link.copy(row, arena.memory_of(pieces), to_host=True)
+        self.row = row
 
     def release(self) -> None:
         """Let go of the source."""
@@ -35,8 +37,12 @@ class HostCopy:
     def prefetch(self) -> None:
         if self.row is None:
             row, self.stream = self.link.new_row(self.length, self.dtype), self.link.current_stream()
-            self.copy = self.link.copy(row, self.arena.memory_of(self.pieces), to_host=False)
-            self.row, self.is_reloading = row, True
+            try:
+                self.copy = self.link.copy(row, self.arena.memory_of(self.pieces), to_host=False)
+                self.row, self.is_reloading = row, True
+            except BaseException:  # the copy must not land in the memory of the row's next owner
+                self.link.wait_for_all()
+                raise
 
     def fetch(self) -> Tensor:
         """The caller owns the result. The host keeps its copy, for a second backward."""
@@ -48,6 +54,5 @@ class HostCopy:
         return row
 
     def __del__(self) -> None:
-        if self.is_reloading:  # the backward never asked for it, and the copy must not land in the next owner's memory
+        if self.row is not None:  # the backward never asked for it, and the copy must not reach the memory's next owner
             self.link.wait(self.stream, self.copy)
-        self.arena.give_back(self.pieces)

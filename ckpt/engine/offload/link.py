@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.undo import Undo
 
 
 class Link:
@@ -36,7 +37,7 @@ class Link:
     def new_slab(self, nbytes: int) -> Any:
         """A row of bytes in host memory. Raises `OSError` or `RuntimeError` if there is none to be had."""
         with internals.outside_modes(), torch.inference_mode(False):
-            return torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+            return torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
 
     def new_row(self, length: int, dtype: torch.dtype) -> Tensor:
         with internals.outside_modes():
@@ -57,6 +58,9 @@ class Link:
     def wait(self, stream: Any, copy: Any) -> None:
         """What is put on the stream from now on comes after the copy. The host does not wait."""
 
+    def wait_for_all(self) -> None:
+        """The same for the current stream, and every copy so far."""
+
 
 class StreamLink(Link):
     """A CUDA device's."""
@@ -74,7 +78,10 @@ class StreamLink(Link):
     def copy(self, row: Tensor, pieces: Sequence[Any], to_host: bool) -> Any:
         # A kernel may still be making the row, or be using the memory that the allocator has just handed out for it.
         self.side.wait_stream(self.current_stream())
-        with torch.cuda.stream(self.side):
+        with Undo() as undo:
+            for stream in (torch.cuda.current_stream(), self.current_stream()):  # setting one also sets its device
+                undo.callback(torch.cuda.set_stream, stream)
+            torch.cuda.set_stream(self.side)
             super().copy(row, pieces, to_host)
         return self.side.record_event()
 
@@ -84,6 +91,9 @@ class StreamLink(Link):
 
     def wait(self, stream: Any, copy: Any) -> None:
         stream.wait_event(copy)
+
+    def wait_for_all(self) -> None:
+        self.current_stream().wait_stream(self.side)
 
 
 @functools.cache

@@ -50,8 +50,6 @@ def least_bytes(input_bytes: int) -> float:
 class _OffloadState:
     """Of one stack."""
 
-    has_offloaded = False
-
     def __init__(self) -> None:
         # Those of the last layer that ran, each with its group and with what autograd saved of it.
         self.last_outputs: MutableMapping[torch.UntypedStorage, Any] = {}
@@ -169,9 +167,10 @@ class Offloader(Extension):
             slot = self.storages.find(tensor)
             saves = [weakref.ref(handle) for handle in result.undropped if handle.slot is slot]
             state.last_outputs[tensor.untyped_storage()] = weakref.ref(self.group), saves
-        state.has_offloaded = state.has_offloaded or bool(self.moved) or self.is_full
-        if self.is_fixed and layer.index == max(stack.states) and not state.has_offloaded:
-            stack.notices.warn(
+        if self.moved or self.is_full:
+            stack.notices.refuted.add("nothing-movable")
+        elif self.is_fixed and layer.index == max(stack.states):
+            stack.notices.warn_unless_refuted(
                 "nothing-movable",
                 f"{layer.name}: {stack.policy} moves nothing to the host. What the layers keep is under "
                 f"{format_bytes(_LEAST_BYTES)} a tensor, is shared between layers, or belongs to the last layer, whose "

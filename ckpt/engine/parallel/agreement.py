@@ -32,7 +32,7 @@ class Agreements(set[tuple[str, str]]):
         for group in map(distributed.process_group, filter(lambda given: given is not None, peers)):
             if (group.group_name, addition) not in self and not is_capturing():
                 # Under `auto` a layer with collectives keeps only its input, whatever each rank's budget.
-                _meet(group, layer, "auto" if stack.policy.kind == "auto" else str(stack.policy), addition)
+                _meet(group, layer, "auto" if stack.policy.kind == "auto" else stack.policy.name, addition)
                 self.add((group.group_name, addition))
 
 

@@ -25,6 +25,7 @@ from ckpt.engine.graph.values import ARGUMENTS, SAVES, Traits
 from ckpt.engine.parallel import wrappers
 from ckpt.engine.parallel.evicted import WeightView
 from ckpt.engine.rerun.saved_outputs import Server, Skipped
+from ckpt.engine.runtime import variables
 from ckpt.engine.runtime.call_node import StopRecompute
 from ckpt.engine.runtime.function_node import recomputing
 from ckpt.engine.runtime.generators import Generators
@@ -38,6 +39,7 @@ from ckpt.engine.schedule.requests import RERUN
 from ckpt.engine.schedule.schedule import Schedule
 from ckpt.errors import RecomputeError
 from ckpt.integrations import transformer_engine
+from ckpt.undo import Undo
 
 Drops = dict[Saved, tuple[int, storage.Layout | None]]  # each with the value that it is a view of, and that view
 
@@ -56,6 +58,7 @@ class LayerNode(TapeNode):
     ) -> None:
         self.forward, self.traits = forward, Traits(settings=call_settings())
         self.inputs: list[int] = []
+        self.variables = variables.current()
         self.snapshot = Snapshot(module, (args, kwargs), StandIn, StandIn)
         self.generators = Generators({stand_in.device for stand_in in self.snapshot.tokens}, self.snapshot.stateful)
         self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
@@ -300,9 +303,8 @@ def _rewound(tensor: Tensor, then: Tensor) -> Iterator[None]:
             content = storage.whole(source)
             storage.whole(tensor)[: len(content)].copy_(content)
 
-    overwrite(then)
-    try:
+    with Undo() as undo:
+        undo.callback(internals.set_versions, [tensor], [version])
+        undo.callback(overwrite, now)
+        overwrite(then)
         yield
-    finally:
-        overwrite(now)
-        internals.set_versions([tensor], [version])

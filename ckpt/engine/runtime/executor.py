@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
@@ -13,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt import undo
+from ckpt.compat import internals, thread_state
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.checksums import Comparisons
 from ckpt.engine.parallel.units import Unit
-from ckpt.engine.runtime import outer_modes
+from ckpt.engine.runtime import outer_modes, variables
 from ckpt.engine.runtime.pending_residuals import publish
 from ckpt.engine.runtime.residual import Listing, Residual
 from ckpt.engine.runtime.settings import Settings
@@ -39,6 +41,9 @@ class Executor:
         """Threads and streams do not share one, since nothing orders their work. A CPU is given as None."""
         self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
         self.stream = None if device is None else torch.cuda.current_stream(device)
+        if device is not None and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            # Nothing tells which stream a tensor was allocated on, and this allocator remarks on a needless call.
+            warnings.filterwarnings("ignore", "Called record_stream on tensor whose original", module=__name__)
         self.comparisons: Comparisons[RecomputeError] = Comparisons()  # of a checked call's tensors with the first ones
         self.clear()
 
@@ -97,6 +102,7 @@ class Replay:
         self.began_with = tuple(readers.values()), tuple(self.residuals)
         self.last = self.requests.start(*self.began_with)
         self.history: list[int] = []  # the requests that the planner has not been told of
+        self.undo_depth = undo.depth()
         self.frame: list[Any] = [None] * len(tape.entries)
         self.residuals.replay = weakref.ref(self)
         self.gathered: list[Unit] = []  # for the request that is running
@@ -110,8 +116,8 @@ class Replay:
                 if request.from_earlier_layers:
                     self._recompute_inputs(request)
                 self._work(request, value)
-        except BaseException:
-            self._give_up()
+        except BaseException as error:
+            self._give_up(error)
             raise
         tensor: Tensor | None = self.frame[value]
         if tensor is None:
@@ -130,14 +136,15 @@ class Replay:
         try:
             self._recompute_inputs(request := self._advance(RERUN))
             self._work(request, RERUN)
-        except BaseException:
-            self._give_up()
+        except BaseException as error:
+            self._give_up(error)
             raise
 
     def earlier_output(self, value: int) -> EarlierOutput:
         return self.tape.earlier_listing[value]()  # type: ignore[return-value]
 
-    def _give_up(self) -> None:
+    def _give_up(self, error: BaseException) -> None:
+        thread_state.finish_cleanup(error, self.undo_depth)
         self.context = None
         if (executor := self.executor()) is not None:
             executor.clear()
@@ -278,7 +285,7 @@ def run_node(tape: Tape, index: int, tensors: list[Tensor], is_spent: Callable[[
         if not is_spent(value):
             copy = storage.copy_storage(tensors[inputs.index(value)])
             tensors = [copy if source == value else tensor for source, tensor in zip(inputs, tensors, strict=True)]
-    return node.run(tensors, tape.layer)  # type: ignore[no-any-return]
+    return variables.run_with(node.variables or tape.variables, node.run, tensors, tape.layer)  # type: ignore[no-any-return]
 
 
 def run_alone(tape: Tape, index: int) -> Mapping[int, Tensor]:

@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckpt.compat import internals
-from ckpt.engine.runtime.snapshot import ATOMS, Snapshot, attributes_of, attributes_swapped
+from ckpt.engine.runtime.snapshot import ATOMS, Snapshot, attributes_of, swap_attributes
 from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.integrations import functions
+from ckpt.undo import Undo
 
 
 class FlatArguments:
@@ -33,7 +34,9 @@ class FlatArguments:
     def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:
         tensors = {id(stand_in): thaw(stand_in) for stand_in in self.tokens}
         swaps = [(weight, then.copy()) for weight, then in self.weights]
-        with attributes_swapped(swaps) if swaps else contextlib.nullcontext():
+        with Undo() as undo:
+            if swaps:
+                swap_attributes(undo, swaps)
             yield [tensors.get(id(item), item) for item in self.args], {}
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ckpt.compat import internals
 from ckpt.engine.graph.values import ARGUMENTS, Traits
+from ckpt.engine.runtime import variables
 from ckpt.engine.runtime.call_node import run_with_autograd
 from ckpt.engine.runtime.flat_arguments import snapshot_of
 from ckpt.engine.runtime.node import TapeNode
@@ -23,6 +24,7 @@ from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, call_settings
 from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.errors import RecomputeError
 from ckpt.integrations.transformer_engine import Fp8State
+from ckpt.undo import Undo
 
 ONLY_RESULT = -1  # the position of a result that has no autograd node to say which it is
 
@@ -41,12 +43,10 @@ def is_recomputing() -> bool:
 
 @contextlib.contextmanager
 def recomputing() -> Iterator[None]:
-    before, _THREAD.recomputing = _THREAD.recomputing, True
-    try:
-        with internals.outside_vmap():
-            yield
-    finally:
-        _THREAD.recomputing = before
+    with Undo() as undo, internals.outside_vmap():
+        undo.callback(setattr, _THREAD, "recomputing", _THREAD.recomputing)
+        _THREAD.recomputing = True
+        yield
 
 
 class FunctionNode(TapeNode):
@@ -58,7 +58,7 @@ class FunctionNode(TapeNode):
     def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.traits = Traits(label=function.__name__, settings=call_settings())
         self.inputs: list[int] = []
-        self.function = function
+        self.function, self.variables = function, variables.current()
         self.snapshot = snapshot_of(args, kwargs)
         self.kernel_settings = Settings(EVERY_SWITCH)
         self.function_modes = internals.function_modes() if internals.count_function_modes() else []

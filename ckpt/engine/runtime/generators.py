@@ -15,6 +15,7 @@ from ckpt.compat import internals
 from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.runtime.randomness import Draw, default_generator
 from ckpt.integrations import rng_trackers
+from ckpt.undo import Undo
 
 _Source = tuple[Callable[[], Any], Callable[[Any], None]]  # how to read a state, and how to set it
 
@@ -53,7 +54,7 @@ class Generators:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
+        with Undo() as undo:
             for generator, state in self.copies.values():
                 undo.callback(generator.set_state, generator.get_state())
                 generator.set_state(state.get_state())

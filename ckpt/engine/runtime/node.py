@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from ckpt.engine.graph.values import Traits
+from ckpt.engine.runtime.variables import Variables
 from ckpt.errors import RecomputeError
 
 
@@ -15,6 +16,7 @@ class TapeNode:
 
     traits: Traits
     overwrites: Sequence[int] = ()  # `run` may write to these values, and gets copies of those that others need
+    variables: Variables = ()  # the context variables that it ran with, if they may not be its tape's
 
     def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
         """From its inputs' own tensors to its products by position, with no autograd history."""

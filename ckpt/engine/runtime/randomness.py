@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import backends, internals
 from ckpt.engine.graph.op_info import Place
 from ckpt.errors import RecomputeError
+from ckpt.undo import Undo
 
 # Most calls can only draw from the default generator, which all threads share.
 _SHARED_GENERATOR = threading.RLock()
@@ -23,6 +24,8 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         return torch.default_generator
     if device.type == "cuda" and device.index is not None and torch.cuda.is_initialized():
         return torch.cuda.default_generators[device.index]
+    if device.type == "mps":
+        return backends.mps_generator()
     module = torch.get_device_module(device)
     if not hasattr(module, "default_generators"):
         return None
@@ -93,7 +96,8 @@ class Draw:
         return self.copy is _Position and not internals.same_state(self.before.get_state(), self.after.get_state())
 
     def first(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        with _SHARED_GENERATOR:
+        with Undo() as undo:
+            undo.hold(_SHARED_GENERATOR)
             self.start()
             if self.place is None:
                 result = function(*args, **kwargs)
@@ -108,22 +112,20 @@ class Draw:
         with internals.outside_vmap():
             if self.place is not None:
                 return self._using(self.before.clone_state(), function, args, kwargs)
-            with _SHARED_GENERATOR:
+            with Undo() as undo:
+                undo.hold(_SHARED_GENERATOR)
                 by_offset = self.copy is not _Position and self.generator.device.type == "cuda" and not is_capturing()
                 read, write, same = _BY_OFFSET if by_offset else _BY_STATE
                 start, end = read(self.before), read(self.after)
                 if same(start, end):
                     return function(*args, **kwargs)
-                now = read(self.generator)
-                try:
-                    for _ in range(_ATTEMPTS):
-                        write(self.generator, start)
-                        result = function(*args, **kwargs)
-                        # If it has not moved, it was another thread that drew during the forward.
-                        if same(reached := read(self.generator), end) or same(reached, start):
-                            return result
-                finally:
-                    write(self.generator, now)
+                undo.callback(write, self.generator, read(self.generator))
+                for _ in range(_ATTEMPTS):
+                    write(self.generator, start)
+                    result = function(*args, **kwargs)
+                    # If it has not moved, it was another thread that drew during the forward.
+                    if same(reached := read(self.generator), end) or same(reached, start):
+                        return result
         raise RecomputeError(
             f"{site} cannot draw the same random numbers again, because another thread used the default generator "
             "at the same moment. Give that thread a torch.Generator of its own."

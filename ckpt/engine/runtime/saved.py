@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ckpt.compat import internals
+from ckpt.compat.thread_state import guarded
 from ckpt.engine.graph import storage
 from ckpt.engine.runtime.executor import Executor, Readers, executor_for
 from ckpt.engine.runtime.tape import Tape
@@ -86,7 +87,7 @@ class Saved:
             # A replay serves one group, in one backward, on one thread and stream.
             context = group, _current_backward(), get_ident(), group.stream()
             if (replay := self.tape.replay()) is None or replay.context != context:
-                executor = group.begin()  # outside a backward, only this variable holds it
+                executor = guarded(group.begin)  # outside a backward, only this variable holds it
                 replay = executor.replay_of(self.tape)
                 replay.context, self.tape.replay = context, ref(replay)
             tensor: Tensor = replay.take(id(self), self.value, self.by_function)

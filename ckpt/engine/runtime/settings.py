@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ckpt.compat import backends, internals
+from ckpt.undo import Undo
 
 
 class Switches:
@@ -31,22 +32,23 @@ class Settings:
         """For `EVERY_SWITCH`, noted before some code ran: take over what torch has moved on its own since."""
         self.values[_ATTENTION_ORDER] = self.switches.getters[_ATTENTION_ORDER]()
 
-    def apply(self) -> Sequence[tuple[Any, Any]]:
+    def apply(self) -> Undo | None:
         """Returns what `revert` needs. Only a switch that the program itself has moved since is touched."""
         now = [*map(call, self.switches.getters)]
         if now == self.values:
-            return ()
-        moved = []
+            return None
+        moved = Undo().__enter__()
         for put, value, then in zip(self.switches.setters, now, self.values, strict=True):
             if value != then:
-                moved.append((put, value))
+                moved.callback(put, value)
                 put(then)
         return moved
 
     @staticmethod
-    def revert(moved: Sequence[tuple[Any, Any]]) -> None:
-        for put, now in reversed(moved):
-            put(now)
+    def revert(*moved: Undo | None) -> None:
+        for each in reversed(moved):
+            if each:
+                each.__exit__()
 
 
 _BY_CONTEXT: dict[Any, Settings] = {}

@@ -26,6 +26,7 @@ from torch import Tensor, nn
 
 from ckpt.compat import internals, nn_modules
 from ckpt.integrations import deepspeed
+from ckpt.undo import Undo
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
@@ -140,17 +141,15 @@ def attributes_of(weights: list[nn.Parameter]) -> list[tuple[nn.Parameter, dict[
     return [(weight, vars(weight).copy()) for weight in weights if not deepspeed.is_sharded(weight)]
 
 
-@contextlib.contextmanager
-def attributes_swapped(swaps: list[tuple[Any, dict[str, Any]]]) -> Iterator[None]:
-    """Each object has that `__dict__` for a while."""
-    before = [(owner, vars(owner)) for owner, _ in swaps]
-    try:
-        for owner, attributes in swaps:
-            object.__setattr__(owner, "__dict__", attributes)
-        yield
-    finally:
-        for owner, attributes in before:
-            object.__setattr__(owner, "__dict__", attributes)
+def swap_attributes(undo: Undo, swaps: list[tuple[Any, dict[str, Any]]]) -> None:
+    """Each object has that `__dict__` until `undo` ends."""
+    undo.callback(_set_attributes, [(owner, vars(owner)) for owner, _ in swaps])
+    _set_attributes(swaps)
+
+
+def _set_attributes(pairs: list[tuple[Any, dict[str, Any]]]) -> None:
+    for owner, attributes in pairs:
+        object.__setattr__(owner, "__dict__", attributes)
 
 
 class Snapshot:
@@ -197,10 +196,12 @@ class Snapshot:
             for name in nn_modules.MODULE_CONTAINERS if filled else ():
                 if id(then.get(name)) in filled:
                     again[name] = type(then[name])()
-        try:
-            with attributes_swapped(swaps):
-                yield extra
-        finally:
-            for container in filter(None, self.empty):
-                if id(container) not in filled:
-                    container.clear()
+        with Undo() as undo:
+            undo.callback(self._empty_again, filled)
+            swap_attributes(undo, swaps)
+            yield extra
+
+    def _empty_again(self, filled_before: set[int]) -> None:
+        for container in filter(None, self.empty):
+            if id(container) not in filled_before:
+                container.clear()

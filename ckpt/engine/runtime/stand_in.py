@@ -15,6 +15,7 @@ from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.call_node import requiring_grad
 from ckpt.errors import RecomputeError
 from ckpt.integrations import deepspeed
+from ckpt.undo import Undo
 
 
 class StandIn:
@@ -80,15 +81,16 @@ def weights_as_they_were(stand_ins: Iterable[StandIn]) -> Iterator[None]:
         for item in stand_ins
         if item.data is not None and item.tensor is not None
     ]
-    try:
-        for weight, then, now in weights:
-            if not _is_same(then, now):
-                weight.data = then
+    with Undo() as undo:
+        undo.callback(_assign, [(weight, now) for weight, _, now in weights])
+        _assign([(weight, then) for weight, then, _ in weights])
         yield
-    finally:
-        for weight, _, now in weights:
-            if not _is_same(weight, now):
-                weight.data = now
+
+
+def _assign(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for weight, data in pairs:
+        if not _is_same(weight, data):
+            weight.data = data
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

@@ -30,6 +30,7 @@ from ckpt.engine.graph.storage import Layout
 from ckpt.engine.graph.values import Site
 from ckpt.engine.runtime.node import TapeNode
 from ckpt.engine.runtime.residual import Listing, Residual
+from ckpt.engine.runtime.variables import Variables
 from ckpt.engine.schedule.requests import Entry
 from ckpt.engine.schedule.schedule import Schedule, Structure
 from ckpt.plans import ValueName
@@ -51,6 +52,7 @@ class EarlierOutput:
 class Tape:
     schedule: Schedule | None = None  # set when the layer ends
     replay: Callable[[], Any] = type(None)  # a weak reference to the last `executor.Replay` of it
+    variables: Variables = ()  # as they were at the layer's end
     has_lost = False  # some value may have neither a residual nor a node
 
     def __init__(self, layer: str, droppable: bool = False) -> None:

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckpt.engine.tiling.calls import WHOLE, Calls, is_ordinary
+from ckpt.engine.tiling.calls import Calls, is_ordinary
+from ckpt.engine.tiling.functions import WHOLE
 from ckpt.engine.tiling.terms import Axis
 
 _MOST_GROUPS = 8
@@ -42,6 +43,8 @@ def attend(
     groups = max(n for n in range(1, min(_MOST_GROUPS, tokens.tiles) + 1) if not any(count % n for count in heads))
     if attn_mask is not None and not query.is_cpu and attn_mask.shape[-1] % _MASK_ALIGNMENT:
         groups = 1
+    if args[0] if args else kwargs.get("dropout_p"):  # groups would draw other masks than the whole call does
+        groups = 1
     calls.pending.compute([] if attn_mask is None else [attn_mask])
     parts = [_split(calls, run, t, groups) if t.shape[1] > 1 else [*_split(calls, run, t, 1)] * groups for t in tensors]
     calls.pending.compute([part for each in parts for part in each], apart=True)
@@ -51,14 +54,15 @@ def attend(
     ]
     if groups == 1:
         return results[0]
-    # Fused kernels give the result the query's layout, and models count on that.
-    heads_dim = 2 if query.stride(1) < query.stride(2) else 1
-    results = [run(Tensor.transpose, result, 1, heads_dim) for result in results]
-    dim, length = (0, len(query)) if len(query) == tokens.length != query.shape[2] else (3 - heads_dim, query.shape[2])
-    joined = calls.defer(torch.cat, (results, heads_dim), {}, Axis(dim, length, max(min(tokens.tiles, length // 2), 1)))
+    # They are joined in the kernel's layout, since a later view, or a dropout's mask, depends on that.
+    order = sorted(range(4), key=lambda dim: (-results[0].stride(dim), results[0].shape[dim] == 1))
+    results, back = [run(Tensor.permute, result, order) for result in results], [*map(order.index, range(4))]
+    dim, length = (0, len(query)) if len(query) == tokens.length != query.shape[2] else (2, query.shape[2])
+    along = Axis(back[dim], length, max(min(tokens.tiles, length // 2), 1))
+    joined = calls.defer(torch.cat, (results, back[1]), {}, along) if length > 1 else WHOLE
     if joined is WHOLE:
-        return run(Tensor.transpose, run(torch.cat, results, heads_dim), 1, heads_dim)
-    return calls.defer(Tensor.transpose, (joined, 1, heads_dim), {})
+        return run(Tensor.permute, run(torch.cat, results, back[1]), back)
+    return calls.defer(Tensor.permute, (joined, back), {})
 
 
 def _split(calls: Calls, run: Callable[..., Any], tensor: Tensor, groups: int) -> Sequence[Tensor]:

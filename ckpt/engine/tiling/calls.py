@@ -2,49 +2,44 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckpt.compat import backends, internals
 from ckpt.engine.capture.routes import ROUTES, Route, name_of
 from ckpt.engine.graph import storage
-from ckpt.engine.graph.arguments import TENSOR, scan
-from ckpt.engine.runtime import randomness
-from ckpt.engine.runtime.settings import Settings, Switches, call_settings
+from ckpt.engine.graph.arguments import TENSOR, Nested, scan
+from ckpt.engine.runtime.settings import EVERY_SWITCH, Settings, Switches, call_settings
 from ckpt.engine.tiling import rules
 from ckpt.engine.tiling.deferred import Deferred, Source
+from ckpt.engine.tiling.functions import WHOLE
 from ckpt.engine.tiling.pending import Pending
-from ckpt.engine.tiling.rules import Operand, Rule, Rules
+from ckpt.engine.tiling.samples import Effects, Operand, effects_of
 from ckpt.engine.tiling.sizes import Tokens
 from ckpt.engine.tiling.terms import Axis, Form, Needs, Step, Term
+from ckpt.integrations import functions
 
-WHOLE: Any = object()  # in place of a result: the call cannot be put off
 # These are given sizes, one of which counts the tokens.
 _RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"})
 _EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
-_DROPOUTS = F.dropout, torch.dropout
 _GROUPED_ALIGNMENT = 8  # a grouped matmul pads the rows of any other result
 _MATMUL_SWITCHES = {on_cpu: Switches(settings) for on_cpu, settings in backends.MATMUL_SETTINGS.items()}
 
 
 class Calls:
     def __init__(self, pending: Pending, tokens: Tokens, known: dict[Any, Any]) -> None:
-        self.pending, self.tokens, self.rules = pending, tokens, Rules(known)
+        self.pending, self.tokens, self.known = pending, tokens, known
         self.settings: Sequence[Settings] = ()
 
     def defer(self, function: Any, args: Any, kwargs: dict[str, Any], along: Axis | None = None) -> Any:
         """`along` says where the tokens are in its first tensor, if that is real."""
-        items: list[Any] = [*args, *kwargs.values()]
-        tensors: list[Tensor] = []
-        scan(items, [], tensors, strict=False)
+        step, tensors = _step_for(function, args, kwargs)
         name = name_of(function)
         if not tensors or kwargs.get("out") is not None or not all(map(is_ordinary, tensors)):
             return WHOLE
@@ -54,94 +49,107 @@ class Calls:
             if tensors[0].is_contiguous(**kwargs):
                 return tensors[0]
             return self.defer(Tensor.clone, args, {"memory_format": torch.contiguous_format, **kwargs})
+        if name in ("to", "type_as") and len(tensors) == 2:  # the second gives only a device and a dtype
+            like = tensors[1].device, tensors[1].dtype
+            return self.defer(Tensor.to, (tensors[0], *like), {}) if len(args) + len(kwargs) == 2 else WHOLE
         if name == "_grouped_mm":
             return self._experts(*args, **kwargs)
-        if (lead := self._lead(function, tensors, along)) is None:
+        if (lead := self.lead(function, tensors, along)) is None:
             return WHOLE
-        if function in _DROPOUTS:
-            return self._dropout(lead, *args, **kwargs)
+        if internals.namespace_of(function):
+            step.is_matmul = functions.is_quantized_operator(function)
+            dims = rules.by_rows(tensors) if step.is_matmul else None
+        elif name in rules.VIEWS:
+            dims = _dims_of_view(step, tensors)
+        else:
+            step.is_matmul, dims = name in rules.PRODUCTS, rules.dims_of(name, args, kwargs, tensors)
+        return WHOLE if dims is None else self._defer(step, function, tensors, dims, *lead)
 
-        template = Step(function, items, tuple(kwargs), (), (), torch.is_grad_enabled())
-        others = [tensor for tensor in tensors if type(tensor) is Deferred and tensor is not lead.tensor]
-        self.pending.compute(tensor for tensor in others if _axis_in(tensor, lead) != tensor.formula.term.axis)
-        found = self._rule(template, tensors, lead)
-        if found is None and any(type(tensor) is Deferred for tensor in others):  # such as the values, in attention
-            self.pending.compute(others)
-            found = self._rule(template, tensors, lead)
-        return WHOLE if found is None else self._apply(template, *found)
+    def defer_function(self, function: Any, inputs: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a custom Function that treats each row of its first `inputs` arguments alone."""
+        step, tensors = _step_for(function.apply, args, kwargs)
+        rows = args[:inputs]
+        if len(rows) < inputs or not all(isinstance(item, Tensor) for item in rows):
+            return WHOLE
+        step.is_custom, step.is_matmul = True, functions.is_quantized_matmul(function)
+        step.settings = call_settings(), Settings(EVERY_SWITCH)
+        lead = self.lead(F.linear if step.is_matmul else None, rows) if all(map(is_ordinary, tensors)) else None
+        if lead is not None and functions.is_rotation(function) and [t.dim() for t in tensors] == [4, 4, 3, 3]:
+            step.function, step.needs = functools.partial(_on_copies, function.apply), Needs(frozenset({2, 3}))
+            return self._defer(step, function, tensors, [[None, None, 2, None]] * 2 + [[None, 2, None]] * 2, *lead)
+        if lead is None or any(item.shape[:-1] != rows[0].shape[:-1] for item in rows):
+            return WHOLE
+        # A kernel that is told the real number of tokens, or given a tensor that has them, would go wrong on a tile.
+        counts = {lead[1].length, lead[1].size(lead[1].length), math.prod(rows[0].shape[:-1])}
+        sizes = [size for tensor in tensors[inputs:] if not storage.is_parameter(tensor) for size in tensor.shape]
+        if not counts.isdisjoint([*sizes, *_integers_in(step.items)]):
+            return WHOLE
+        if attributes := {at: vars(t) for at, t in enumerate(args) if isinstance(t, nn.Parameter) and vars(t)}:
+            step.function = functools.partial(_with_attributes, function.apply, attributes)
+        kind = function, functions.weight_shape(step.items)
+        return self._defer(step, kind, tensors, rules.by_rows(tensors, inputs), *lead)
 
-    def _lead(self, function: Any, tensors: list[Tensor], along: Axis | None) -> Operand | None:
-        """The operand whose tokens the others follow. The keys in `query @ key.T` have theirs last, and never lead."""
+    def lead(self, function: Any, tensors: Sequence[Tensor], along: Axis | None = None) -> tuple[int, Axis] | None:
+        """The tensor whose tokens the others follow. The keys in `query @ key.T` have theirs last, and never lead."""
         for place, tensor in enumerate(tensors):
             axis = tensor.formula.term.axis if type(tensor) is Deferred else None
             if axis is not None and (not place or axis.dim < tensor.dim() - 1):
-                return Operand(tensor, Form.of(tensor), axis)
-        if ROUTES[function] is Route.VIEW:
+                return place, axis
+        if function is not None and ROUTES[function] is Route.VIEW:
             return None
-        for tensor in tensors:
+        for place, tensor in enumerate(tensors):
             if type(tensor) is not Deferred and (axis := along or self.tokens.axis_of(tensor, function is F.linear)):
-                return Operand(tensor, Form.of(tensor), axis)
+                return place, axis
         return None
 
-    def _rule(self, template: Step, tensors: list[Tensor], lead: Operand) -> tuple[Rule, list[Operand]] | None:
-        """A real tensor with as many rows as there are tokens may have one for each, or be a weight of that size."""
-        key, tried = (template.function, repr(template.items), template.names), None
-        for cuts_others in (True, False):
-            operands = [
-                Operand(tensor, tensor.formula.term.form, tensor.formula.term.axis)
-                if type(tensor) is Deferred
-                else Operand(
-                    tensor, Form.of(tensor), _axis_in(tensor, lead) if cuts_others or tensor is lead.tensor else None
-                )
-                for tensor in tensors
-            ]
-            if (axes := [operand.axis for operand in operands]) != tried:
-                tried = axes
-                rule = self.rules.find(key, operands, functools.partial(self._learn, template, operands))
-                if rule is not None:
-                    return rule, operands
-        return None
+    def _defer(
+        self, step: Step, kind: Any, tensors: list[Tensor], dims: list[rules.Dims], lead: int, axis: Axis
+    ) -> Any:
+        if (made_dim := dims[lead][axis.dim]) is None:
+            return WHOLE
+        axes: list[Axis | None] = []
+        for tensor, its_dims in zip(tensors, dims, strict=True):
+            dim = its_dims.index(made_dim) if made_dim in its_dims else None
+            if dim is not None and tensor.shape[dim] not in (1, axis.size(axis.length)):
+                return WHOLE
+            axes.append(None if dim is None or tensor.shape[dim] == 1 else axis._replace(dim=dim))
+        pairs = [*zip(tensors, axes, strict=True)]
+        # Such as the values, in attention.
+        self.pending.compute(t for t, wanted in pairs if type(t) is Deferred and t.formula.term.axis != wanted)
+        operands = [Operand(tensor, Form.of(tensor), wanted) for tensor, wanted in pairs]
+        key, axis = (kind, _constants_in(step.items), step.names), axis._replace(dim=made_dim)
+        effects = effects_of(self.known, key, functools.partial(self._call, step), operands, axis)
+        return WHOLE if effects is None else self._apply(step, effects, operands, axis)
 
-    def _learn(self, template: Step, operands: list[Operand]) -> Rule | None:
-        def call(tensors: list[Tensor]) -> Any:
-            with internals.only_function_modes(self.pending.context.modes):
-                return template.call(tensors)
+    def _call(self, step: Step, tensors: list[Tensor]) -> Any:
+        with internals.only_function_modes(self.pending.context.modes):
+            return step.call(tensors)
 
-        return rules.learn(call, operands)
-
-    def _apply(self, template: Step, rule: Rule, operands: list[Operand]) -> Any:
-        first = operands[0].tensor
-        if rule.returns_operand:
+    def _apply(self, step: Step, effects: Effects, operands: list[Operand], axis: Axis) -> Any:
+        first, aliases = operands[0].tensor, effects.is_view or effects.in_place or effects.returns_operand
+        if effects.returns_operand and not step.is_custom:
             return first
-        if (rule.is_view or rule.in_place) and (type(first) is not Deferred or (rule.is_view and len(operands) > 1)):
+        if aliases and (step.is_custom or type(first) is not Deferred or (effects.is_view and len(operands) > 1)):
             return WHOLE
-        results = self.results_of(rule, operands)
-        if rule.is_view:
+        forms = [form.dense(axis.resized(form.shape, axis.length)) for form in effects.results]
+        if effects.is_view:
             with internals.outside_modes():
-                strides = iter([view.stride() for view in storage.tensors_in(template.call([_on_meta(first)]))])
-            results = [(form._replace(stride=next(strides)), axis) for form, axis in results]
-        step = dataclasses.replace(
-            template, needs=rule.needs, is_view=rule.is_view, is_matmul=rule.is_matmul, in_place=rule.in_place
-        )
-        made = self._add(step, operands, results)
-        return made if made is WHOLE else rule.container(made) if rule.container else made[0]
+                views = storage.tensors_in(step.call([_on_meta(first)]))
+            forms = [form._replace(stride=view.stride()) for form, view in zip(forms, views, strict=True)]
+        step.needs, step.is_view, step.in_place = _needs(step, effects, operands), effects.is_view, effects.in_place
+        if step.in_place:
+            return self.add_in_place(step, operands, forms[0], axis) if self.can_overwrite(first) else WHOLE
+        made = self.add(step, operands, [(form, axis) for form in forms])
+        return effects.container(made) if effects.container else made[0]
 
-    @staticmethod
-    def results_of(rule: Rule, operands: Sequence[Operand]) -> list[tuple[Form, Axis]]:
-        axis = next(operand.axis for operand in operands if operand.axis is not None)
-        axes = (axis._replace(dim=dim) for _, dim in rule.results)
-        pairs = zip(rule.results, axes, strict=True)
-        return [(form.dense(axis.resized(form.shape, axis.length)), axis) for (form, _), axis in pairs]
+    def can_overwrite(self, tensor: Tensor) -> bool:
+        return type(tensor) is Deferred and not self.pending.has_views(tensor) and torch.is_grad_enabled()
 
-    def _add(self, step: Step, operands: Sequence[Operand], results: Sequence[tuple[Form, Axis]]) -> Any:
-        first = operands[0].tensor
-        if not step.in_place:
-            return self.add(step, operands, results)
-        if type(first) is not Deferred or self.pending.has_views(first) or not step.grad_mode:
-            return WHOLE
-        (result,) = self.add(step, operands, results)
+    def add_in_place(self, step: Step, operands: Sequence[Operand], form: Form, axis: Axis) -> Tensor:
+        first: Any = operands[0].tensor
+        (result,) = self.add(step, operands, [(form._replace(stride=first.stride()), axis)])
         self.pending.replace(first, result)
-        return [first]
+        return first  # type: ignore[no-any-return]
 
     def add(self, step: Step, operands: Sequence[Operand], results: Sequence[tuple[Form, Axis]]) -> Sequence[Deferred]:
         sources: dict[Term, Source] = {}
@@ -164,9 +172,13 @@ class Calls:
         with internals.outside_modes():
             given = _on_meta(tensor)
             try:
-                result = function(given if expands else torch.empty(given.shape, device="meta"), *others, **kwargs)
+                result = function(
+                    like := given if expands else torch.empty(given.shape, device="meta"), *others, **kwargs
+                )
             except RuntimeError:
                 return WHOLE
+            if result is like:  # a `flatten` with nothing to do
+                return tensor
             if not result.numel():  # no size could be inferred
                 return WHOLE
             if expands:
@@ -205,41 +217,9 @@ class Calls:
         form = Form((length, width), (width, 1), rows.dtype, rows.device, needs_gradient)
         return self.add(step, operands, [(form, axis)])[0]
 
-    def _dropout(
-        self,
-        lead: Operand,
-        input: Tensor,
-        p: Any = 0.5,
-        training: bool = True,
-        inplace: bool = False,
-        train: bool = True,
-    ) -> Any:
-        """Each call takes a seed from the device's generator, and each tile draws its mask from that."""
-        generator = randomness.default_generator(input.device)
-        if not isinstance(p, float) or not (training and train and 0 < p < 1):
-            return input if not isinstance(p, Tensor) and 0 <= p <= 1 and not (training and train and p) else WHOLE
-        if generator is None or randomness.is_capturing() or lead.axis is None:
-            return WHOLE
-        with internals.outside_modes():
-            digest = hashlib.blake2b(generator.get_state().numpy().tobytes(), digest_size=7).digest()
-        items = TENSOR, p, int.from_bytes(digest)
-        step = Step(_drop, items, (), (), (), torch.is_grad_enabled(), in_place=inplace, takes_span=True, draws=True)
-        form = lead.form.dense(lead.form.shape)._replace(requires_grad=input.requires_grad and step.grad_mode)
-        if (made := self._add(step, [lead], [(form, lead.axis)])) is WHOLE:
-            return WHOLE
-        with internals.outside_modes():
-            torch.rand((), device=input.device)  # so that the next call gets another seed
-        return made[0]
-
 
 def _grouped_matmul(tile: Tensor, weights: Tensor, ends: Tensor, span: range) -> Tensor:
     return F.grouped_mm(tile, weights, offs=(ends - span.start).clamp(0, len(span)))
-
-
-def _drop(tile: Tensor, p: float, seed: int, span: range) -> Tensor:
-    generator = torch.Generator(tile.device).manual_seed(seed + span.start)
-    kept = torch.empty(tile.shape, dtype=torch.bool, device=tile.device).bernoulli_(1 - p, generator=generator)
-    return (tile * kept).mul_(1 / (1 - p))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -247,11 +227,57 @@ def is_ordinary(tensor: Tensor) -> bool:
     return kind is Deferred or (not internals.overrides_functions(kind) and storage.is_plain(tensor))
 
 
-def _axis_in(tensor: Tensor, lead: Operand) -> Axis | None:
-    """Where broadcasting would put the lead's tokens in this tensor, if it has that many there."""
-    assert lead.axis is not None
-    dim = lead.axis.dim + tensor.dim() - len(lead.form.shape)
-    return lead.axis._replace(dim=dim) if dim >= 0 and tensor.shape[dim] == lead.form.shape[lead.axis.dim] else None
+def _step_for(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Step, list[Tensor]]:
+    items: list[Any] = [*args, *kwargs.values()]
+    tensors: list[Tensor] = []
+    scan(items, [], tensors, strict=False)
+    return Step(function, items, tuple(kwargs), (), (), torch.is_grad_enabled()), tensors
+
+
+def _dims_of_view(step: Step, tensors: list[Tensor]) -> list[rules.Dims] | None:
+    tensor = tensors[0]
+    if len(tensors) > 1 or type(tensor) is not Deferred or (axis := tensor.formula.term.axis) is None:
+        return None
+    shape = tensor.shape
+    with internals.outside_modes():
+        try:
+            found = rules.dim_in_views(lambda given: step.call([given]), shape, axis.dim)
+        except (RuntimeError, IndexError, TypeError, ValueError):  # it fails again when it runs whole
+            return None
+    return [[found if dim == axis.dim else None for dim in range(len(shape))]]
+
+
+def _needs(step: Step, effects: Effects, operands: Sequence[Operand]) -> Needs:
+    if step.is_matmul:  # each factor is needed for the other's gradient, even where autocast saves a cast of it
+        trained = {place for place, item in enumerate(operands) if item.form.requires_grad and len(item.form.shape) > 1}
+        return Needs(frozenset(place for place in range(len(operands)) if trained - {place}))
+    if step.is_custom:  # unless it is known, it may keep any tensor on its context, where nothing shows it
+        return step.needs if step.needs.operands else Needs(frozenset(range(len(operands))), True)
+    return effects.needs
+
+
+def _with_attributes(apply: Callable[..., Any], attributes: dict[int, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A tile gets stand-ins for the weights, which lack what the program has put on those."""
+    for place, values in attributes.items():
+        vars(args[place]).update(values)
+    return apply(*args, **kwargs)
+
+
+def _on_copies(rotate: Callable[..., Any], queries: Tensor, keys: Tensor, *others: Any, **options: Any) -> Any:
+    return rotate(queries.clone(), keys.clone(), *others, **options)
+
+
+def _constants_in(items: Sequence[Any]) -> str:
+    """An object, such as a weight's quantization state, counts by its type alone."""
+    return repr([type(item) if hasattr(item, "__dict__") else item for item in items])
+
+
+def _integers_in(items: Sequence[Any]) -> list[int]:
+    found = [item for item in items if type(item) is int]
+    for item in items:
+        if isinstance(item, tuple | list):
+            found += _integers_in(item.items if type(item) is Nested else item)
+    return found
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -10,17 +10,19 @@ deferred tensor has a node of its own from the start, which finds its gradients 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-from weakref import ref
 
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import internals, thread_state
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, argument
-from ckpt.engine.tiling.program import Context, Program
+from ckpt.engine.runtime import variables
+from ckpt.engine.tiling.gradients import refuse_node_hook
+from ckpt.engine.tiling.program import Context, Program, Shortcut
 from ckpt.engine.tiling.terms import Term
 from ckpt.errors import RecomputeError
 
@@ -36,7 +38,6 @@ class Formula:
     def __init__(self, context: Context, term: Term, sources: Mapping[Term, Source]) -> None:
         self.context, self.layer, self.term, self.sources = context, context.layer, term, sources
         self.content: Tensor | None = None  # once code that asks no mode has read it
-        self.is_bypassed = False  # something that is made from it has been computed, so that gradient never reaches it
 
 
 class Deferred(Tensor):
@@ -91,16 +92,7 @@ def become(deferred: Deferred, real: Tensor) -> None:
     """Nothing else may hold `real`. TorchScript may have saved the stand-in's insides, which lead to the content."""
     formula = deferred.formula
     exchange(deferred, real)
-    if formula.is_bypassed:
-        formula.context.passed_over.append(ref(deferred))
     formula.content, formula.sources = deferred.detach(), {}
-
-
-def asked_too_late(layer: str, asker: str) -> RecomputeError:
-    return RecomputeError(
-        f"{layer}: {asker} asks for the gradient of a tensor that +tile has already passed over. Call retain_grad() on "
-        "it as soon as it is made, or drop +tile."
-    )
 
 
 def unchanged(layer: str, sources: Mapping[Term, Source]) -> list[Tensor]:
@@ -130,6 +122,9 @@ class Tiled(torch.autograd.Function):
         ctx.saved_terms = [term for term in needed if term not in ctx.held]
         ctx.save_for_backward(*map(needed.get, ctx.saved_terms))
         ctx.layer, ctx.program, ctx.parts = first.layer, program, (terms, list(sources), first.context)
+        ctx.shortcut = Shortcut(terms, list(sources), is_computed=program is not None)
+        first.context.shortcuts.add(ctx.shortcut)
+        ctx.register_hook = functools.partial(refuse_node_hook, first.context.who)
         ctx.set_materialize_grads(False)
         results = program.forward(tensors) if program else [*map(stand_in, formulas)]
         internals.set_versions(results if program else (), [0] * len(results) if program else ())  # the tiles' writes
@@ -142,11 +137,23 @@ class Tiled(torch.autograd.Function):
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         program = ctx.program or Program(*ctx.parts)
-        for tensor in (tensor for held in ctx.parts[2].passed_over if (tensor := held()) is not None):
-            with internals.no_torch_function():
-                if tensor.retains_grad or internals.has_hooks(tensor):
-                    raise asked_too_late(ctx.layer, "retain_grad or a hook")
         known = dict(zip(ctx.saved_terms, ctx.saved_tensors, strict=True))
         known.update(zip(ctx.held, unchanged(ctx.layer, ctx.held), strict=True))
         tensors = [*map(known.get, program.sources)]
-        return None, None, *program.backward(tensors, ctx.needs_input_grad[2:], gradients, may_overwrite)
+        wanted = ctx.needs_input_grad[2:]
+        run = functools.partial(thread_state.guarded, program.backward, tensors, wanted, gradients, may_overwrite)
+        return None, None, *variables.run_with(ctx.parts[2].variables, run)
+
+
+class OwnNode(torch.autograd.Function):
+    """For one of several results of `Tiled`, so that a pre-hook on its `grad_fn` is handed its gradient alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, context: Context) -> Tensor:
+        ctx.register_hook = functools.partial(refuse_node_hook, context.who)
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return gradient, None

@@ -15,15 +15,16 @@ from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.result import CallResult
 from ckpt.engine.tiling.tiler import TiledForward, tokens_in
 
+_USELESS = "nothing-to-tile"
+
 
 class TilingState:
     """Of one stack."""
 
-    has_tiled = False
     auto_tiles = False  # whether `auto` has chosen tiles for the batch at hand
 
     def __init__(self) -> None:
-        self.rules: dict[Any, Any] = {}  # see `rules.py`
+        self.rules: dict[Any, Any] = {}  # see `samples.py`
 
 
 class Tiles(Extension):
@@ -36,9 +37,10 @@ class Tiles(Extension):
         return result._replace(tiling=self.forward.outcome)
 
     def after(self, result: CallResult) -> None:
-        layer, state = result.layer, result.layer.stack.state_of(TilingState)
-        state.has_tiled = state.has_tiled or bool(self.forward.outcome.tiles)
-        if not state.has_tiled and layer.index == max(layer.stack.states):
+        layer = result.layer
+        if self.forward.outcome.tiles:
+            layer.stack.notices.refuted.add(_USELESS)
+        elif layer.index == max(layer.stack.states):
             _warn(layer, "its layers have no linear or run of other calls that treats each token alone")
 
 
@@ -55,4 +57,4 @@ def tiles_for(layer: Layer, forward: Callable[..., Any], inputs: Sequence[Tensor
 def _warn(layer: Layer, cause: str) -> None:
     if layer.stack.policy.kind != "auto":  # which only may tile
         message = f"{layer.name}: {layer.stack.policy} finds nothing to tile, as {cause}. Drop +tile."
-        layer.stack.notices.warn("nothing-to-tile", message)
+        layer.stack.notices.warn_unless_refuted(_USELESS, message)

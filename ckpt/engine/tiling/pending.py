@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 from ckpt.compat import internals
 from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
 from ckpt.engine.tiling import deferred
-from ckpt.engine.tiling.deferred import Deferred, Formula, Source, Tiled
+from ckpt.engine.tiling.deferred import Deferred, Formula, OwnNode, Source, Tiled
 from ckpt.engine.tiling.program import Context, Program
 from ckpt.engine.tiling.recording import Unrecorded
-from ckpt.engine.tiling.rules import Operand
+from ckpt.engine.tiling.samples import Operand
 from ckpt.engine.tiling.terms import Axis, Form, Step, Term, terms_behind
 
 
@@ -28,6 +28,7 @@ class Pending:
         self.context, self.narrow, self.recording = context, narrow, recording
         self.hooks = internals.outer_saved_hooks()  # at the layer's start
         self.alive: weakref.WeakValueDictionary[Term, Deferred] = weakref.WeakValueDictionary()
+        self.computed: weakref.WeakValueDictionary[Term, Tensor] = weakref.WeakValueDictionary()
         self.tiles = 0  # the most that any program has run in
         self.saved = self.widest = 0  # with no tiles: all that the calls would save, and their largest result
         self.work = 0  # the most that one program's backward takes
@@ -48,14 +49,29 @@ class Pending:
 
     def add(self, step: Step, results: Sequence[tuple[Form, Axis]], sources: dict[Term, Source]) -> Sequence[Deferred]:
         terms = [Term(form, axis, step, position) for position, (form, axis) in enumerate(results)]
-        formulas = [Formula(self.context, term, sources) for term in terms]
-        if any(term.form.requires_grad for term in terms):
-            with self._computing():
-                made = Tiled.apply(formulas, None, *(source.tensor for source in sources.values()))
-        else:
-            made = [*map(deferred.stand_in, formulas)]
+        made = [self._stand_in(Formula(self.context, term, sources)) for term in terms]
         self.alive.update(zip(terms, made, strict=True))
+        return made
+
+    def _stand_in(self, formula: Formula) -> Deferred:
+        if not formula.term.form.requires_grad:
+            return deferred.stand_in(formula)
+        with self._computing():
+            tensors = [source.tensor for source in formula.sources.values()]
+            (made,) = Tiled.apply([formula], None, *_with_gradients_only(tensors, formula.sources, [formula.term]))
         return made  # type: ignore[no-any-return]
+
+    def still_held(self) -> list[tuple[Term, Deferred]]:
+        """By the layer's own code, so that a rerun finds the same ones."""
+        if self.alive:
+            with self._unseen():
+                self.recording.catch_up()
+        return list(self.alive.items())
+
+    def passed_over(self) -> list[Tensor]:
+        """Among the tensors that were deferred and are computed. See NOTE [Passed over]."""
+        terms = {term for shortcut in self.context.shortcuts for term in shortcut.passes_over()}
+        return [tensor for term, tensor in self.computed.items() if term in terms and term.form.requires_grad]
 
     def replace(self, tensor: Deferred, result: Deferred) -> None:
         """For a call that wrote to `tensor`."""
@@ -66,14 +82,14 @@ class Pending:
     def has_views(self, tensor: Deferred) -> bool:
         """Whether another tensor that the program holds shows the same memory."""
         base = tensor.formula.term.base
-        return any(term.base is base and other is not tensor for term, other in self.alive.items())
+        return any(term.base is base and other is not tensor for term, other in self.still_held())
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
         written = {tensor.untyped_storage() for tensor in tensors}
         self.compute(
             [
                 tensor
-                for tensor in self.alive.values()
+                for _, tensor in self.still_held()
                 if any(source.tensor.untyped_storage() in written for source in tensor.formula.sources.values())
             ]
         )
@@ -99,14 +115,15 @@ class Pending:
         """Adds the tensors that the program still holds and that would take one of the same matmuls again.
 
         A wider one that lies on the way, such as an MLP's inner activation, is most likely not used again, and is left.
+        A residual stream on the way is added, since many layers return it, and so it must not be passed over.
         """
         real = {term for formula in formulas.values() for term in formula.sources}
         on_the_way = terms_behind(formulas, real).keys() - real
         steps = {term.step for term in on_the_way}
         narrow = max(self.narrow, *(math.prod(term.form.shape) for term in formulas))
-        for term, tensor in list(self.alive.items()):
+        for term, tensor in self.still_held():
             is_left = term.base in bases or (term.base in on_the_way and math.prod(term.base.form.shape) > narrow)
-            if not (is_left or steps.isdisjoint(term.matmuls)):
+            if not is_left and (not steps.isdisjoint(term.matmuls) or (term.base in on_the_way and term.is_sum)):
                 formulas.setdefault(term.base, tensor.formula)
         return formulas
 
@@ -121,7 +138,11 @@ class Pending:
             tensors = deferred.unchanged(self.context.layer, sources)
         with self._computing():
             described = [Formula(self.context, term, sources) for term in terms]
-            real = dict(zip(terms, Tiled.apply(described, program, *tensors), strict=True))
+            real = dict(
+                zip(terms, Tiled.apply(described, program, *_with_gradients_only(tensors, sources, terms)), strict=True)
+            )
+            for term in [term for term in terms if term.form.requires_grad] if len(terms) > 1 else ():
+                real[term] = OwnNode.apply(real[term], self.context)
         with self._unseen(), Unwatched():
             for term in terms:
                 if (tensor := self.alive.pop(term, None)) is not None:
@@ -134,18 +155,23 @@ class Pending:
                 if term.base in real:
                     deferred.become(tensor, self._view(term, real, views))
                     real[term] = self.alive.pop(term)
-            self._start_from(real, set(program.made))
+            self.computed.update(real)
+            moved = self._start_from(real)
+        for tensor in moved:  # its node would pass over the new sources
+            deferred.exchange(tensor, self._stand_in(tensor.formula))
 
-    def _start_from(self, real: dict[Term, Tensor], passed: set[Term]) -> None:
-        """What is still deferred is made from these from now on."""
+    def _start_from(self, real: dict[Term, Tensor]) -> list[Deferred]:
+        """What is still deferred is made from these from now on. Returns the tensors that this concerns."""
         new = {term: Source(tensor, internals.version_of(tensor)) for term, tensor in real.items()}
         for term, (tensor, version) in new.items():
             self._sources[id(tensor), version, Form.of(tensor), term.axis] = weakref.ref(tensor), term
+        moved = []
         for term, deferred_tensor in self.alive.items():
             formula = deferred_tensor.formula
             known = {**formula.sources, **new}
             formula.sources = {source: known[source] for source in terms_behind([term], known) if source in known}
-            formula.is_bypassed |= term in passed
+            moved += [] if new.keys().isdisjoint(formula.sources) else [deferred_tensor]
+        return moved
 
     def _view(self, term: Term, real: dict[Term, Tensor], views: dict[Step, list[Tensor]]) -> Tensor:
         if term in real:
@@ -176,6 +202,17 @@ class Pending:
             finally:
                 for _ in watchers:
                     internals.pop_mode()
+
+
+def _with_gradients_only(tensors: Sequence[Tensor], sources: Collection[Term], results: Sequence[Term]) -> list[Tensor]:
+    """Detaches the sources that no gradient reaches, such as a comparison's. Autograd would run their backward."""
+    reached, stack = set(), list(results)
+    while stack:
+        if (term := stack.pop()).form.requires_grad and term not in reached:
+            reached.add(term)
+            stack += term.step.operands if term.step and term not in sources else ()
+    pairs = zip(sources, tensors, strict=True)
+    return [tensor.detach() if term.form.requires_grad and term not in reached else tensor for term, tensor in pairs]
 
 
 def _same_tiles(one: Axis | None, other: Axis | None) -> bool:

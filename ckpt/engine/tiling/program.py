@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from weakref import ref
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ckpt.compat import internals
 from ckpt.engine.graph.op_info import OP_INFO, Kind
 from ckpt.engine.runtime.outer_modes import QuietMode
 from ckpt.engine.runtime.settings import Settings
+from ckpt.engine.runtime.variables import Variables
 from ckpt.engine.tiling.loops import Loops
 from ckpt.engine.tiling.terms import Form, Step, Term, terms_behind
 from ckpt.integrations import functions
@@ -30,14 +31,31 @@ _FORWARD_SHARE, _BACKWARD_SHARE = 4, 2
 _EFFICIENT = 4  # a tile this many times the smallest runs as quickly as a whole batch, so none is made larger
 
 
+class Shortcut:
+    """An autograd node takes gradients from some terms straight to its sources, past the terms between them."""
+
+    def __init__(self, terms: Sequence[Term], sources: Sequence[Term], is_computed: bool) -> None:
+        self.terms, self.sources, self.is_computed = terms, sources, is_computed
+
+    def passes_over(self) -> set[Term]:
+        """The node that a tensor had while it was deferred is not the one that it has now, so that passes it too."""
+        behind = terms_behind(self.terms, sources := set(self.sources)).keys() - sources
+        return behind.difference(self.terms) if self.is_computed else behind
+
+
 class Context(NamedTuple):
     """Of one call of a layer."""
 
     layer: str
     input_bytes: int
     modes: Sequence[Any]  # the function modes around it, such as `torch.device`
+    variables: Variables
     loops: Loops
-    passed_over: list[ref[Tensor]]  # computed only after tiles had gone through them, so they miss that gradient
+    shortcuts: WeakSet[Shortcut]  # of the autograd nodes that are alive
+
+    @property
+    def who(self) -> str:
+        return f"{self.layer}, under +tile"
 
 
 class _Instruction(NamedTuple):
@@ -60,11 +78,14 @@ class Program:
         self.axis = outputs[0].axis
         self.has_matmul = any(step.is_matmul for step in self.steps)
         self.is_custom = any(step.is_custom for step in self.steps)
-        self.is_worth_tiling = self.has_matmul or sum(not step.is_view for step in self.steps) >= _LEAST_STEPS
         widest, saved = self.widest, self.saved = self._bytes_with_no_tiles()
-        if any(step.draws for step in self.steps):
-            self.forward_tiles = self.tiles = self.axis.tiles
-        elif self.is_worth_tiling:
+        # As one tile, even a single step's backward would hold several tensors of its size.
+        is_long, is_wide = (
+            sum(not step.is_view for step in self.steps) >= _LEAST_STEPS,
+            widest > 2 * context.input_bytes,
+        )
+        self.is_worth_tiling = self.has_matmul or is_long or is_wide
+        if self.is_worth_tiling:
             needs = 3 * widest / _FORWARD_SHARE, (saved + 3 * widest) / _BACKWARD_SHARE
             counts = (max(math.ceil(need / context.input_bytes), self.axis.tiles // _EFFICIENT, 2) for need in needs)
             self.forward_tiles, self.tiles = (min(count, self.axis.tiles) for count in counts)
@@ -177,7 +198,7 @@ class Program:
 
     def _leaf(self, term: Term, tensor: Tensor | None, wanted: bool, totals: dict[Term, Tensor]) -> Tensor:
         """A stand-in for a weight, so that the weight's own hooks fire once. Its gradients are summed in float32."""
-        leaf = (term.form.empty().zero_() if tensor is None else tensor.detach()).requires_grad_(wanted)
+        leaf = (term.form.ones() if tensor is None else tensor.detach()).requires_grad_(wanted)
 
         def add(leaf: Tensor) -> None:
             assert leaf.grad is not None
@@ -218,7 +239,7 @@ class Program:
     ) -> list[Tensor | None]:
         """With all the tiles' graphs together, for a second derivative or for a batch of gradients under vmap."""
         given = [
-            term.form.empty().zero_().requires_grad_(wants) if tensor is None else tensor.view_as(tensor)
+            term.form.ones().requires_grad_(wants) if tensor is None else tensor.view_as(tensor)
             for term, tensor, wants in zip(self.sources, tensors, wanted, strict=True)
         ]
         spans = [self.axis.span(tile, self.tiles) for tile in range(self.tiles)]
@@ -241,7 +262,7 @@ class Program:
                 assert tensor is not None
                 given.append(tensor)
             elif tensor is None:
-                given.append(term.form.dense(term.axis.resized(term.form.shape, len(span))).empty().zero_())
+                given.append(term.form.dense(term.axis.resized(term.form.shape, len(span))).ones())
             else:
                 given.append(term.axis.cut(tensor, span).clone() if self.is_custom else term.axis.cut(tensor, span))
         return given
@@ -249,14 +270,14 @@ class Program:
     def _run(self, given: Sequence[Tensor], span: range, with_autograd: bool = False) -> list[Tensor]:
         values: dict[int, Tensor] = dict(enumerate(given))
         applied, grad_mode = None, torch.is_grad_enabled()
-        moved: list[tuple[Any, Any]] = []
+        moved: list[Any] = []
         with internals.only_function_modes(self.modes):
             try:
                 for step, reads, frees, makes, is_skipped in self._instructions:
                     if step.settings is not applied:
-                        Settings.revert(moved)
+                        Settings.revert(*moved)
                         applied = step.settings
-                        moved = [change for settings in applied for change in settings.apply()]
+                        moved = [settings.apply() for settings in applied]
                     internals.set_grad_mode(with_autograd and step.grad_mode)
                     tensors = [*map(values.__getitem__, reads)]
                     for place in frees:
@@ -270,7 +291,7 @@ class Program:
                         values[place] = results[position]
                     del tensors, results
             finally:
-                Settings.revert(moved)
+                Settings.revert(*moved)
                 internals.set_grad_mode(grad_mode)
         return [values[self._places[term]] for term in self.outputs]
 

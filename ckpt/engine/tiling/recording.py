@@ -52,13 +52,13 @@ class Unrecorded:
     def saving(self) -> Iterator[None]:
         yield
 
+    def catch_up(self) -> None:
+        """Until then a recorder holds the frame of a Function that has ended, and so its callers' variables."""
+
     def add_node(self, program: Program, sources: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         pass
 
     def before_write(self, written: Collection[torch.UntypedStorage]) -> None:
-        pass
-
-    def pause(self, paused: bool) -> None:
         pass
 
     def function_began(self, nodes: int) -> None:
@@ -69,6 +69,9 @@ class Recorded(Unrecorded):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.recording, self.storages = recorder, recorder.recording, recorder.storages
         self.saves: list[ref[Saved]] = []
+
+    def catch_up(self) -> None:
+        self.recorder.catch_up()
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -128,10 +131,6 @@ class Recorded(Unrecorded):
             if slot and handle.tensor.untyped_storage() in written and self.recording.tape.has_source(slot.value):
                 self._hold_as_read(handle)
                 self.storages.has_dropped = True
-
-    def pause(self, paused: bool) -> None:
-        """While a custom Function runs on samples."""
-        self.recorder.is_paused, self.recorder.calls.packed = paused, [] if paused else None
 
     def function_began(self, nodes: int) -> None:
         """The recorder knows a Function by autograd's count of nodes at its start, and tiles have made more since."""

@@ -1,152 +1,167 @@
-"""What a kind of call does to a tile, learnt once from samples of a few tokens."""
+"""Which of torch's functions treat each token alone, by rule, given a call's real sizes and arguments.
+
+A rule says what becomes of each dimension of each tensor that the call is given. For `x.sum(1)` on three dimensions it
+is `[0, None, 1]`: the first stays first, the second is mixed, and the third becomes the second. A call can run in tiles
+along any dimension that is not mixed. A function with no rule runs whole.
+
+Trying a call out on a few tokens is no proof: there `x[:, :8]` looks like the identity.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
-from ckpt.engine.runtime.outer_modes import Unwatched
-from ckpt.engine.runtime.settings import Settings, call_settings
-from ckpt.engine.tiling.separable import Operator, Refused, Trial, is_separable, token_dims
-from ckpt.engine.tiling.terms import Axis, Form, Needs
+from ckpt.engine.graph.storage import tensors_in
 
-FEW, MORE = 3, 5  # tokens in the two samples
-_MOST_RULES = 2048
-
-Call = Callable[[list[Tensor]], Any]
+Dims = list[int | None]
 
 
-class Operand(NamedTuple):
-    tensor: Tensor  # real, or deferred
-    form: Form
-    axis: Axis | None
-
-    @property
-    def key(self) -> Any:
-        """It leaves out the number of tokens, so that a new length is seldom a new kind."""
-        form, axis = self.form, self.axis
-        shape = form.shape if axis is None else axis.resized(form.shape, 0)
-        return shape, form.order, *form[2:], axis and (axis.dim, axis.outer, axis.inner)
-
-    def sample(self, tokens: int) -> Tensor:
-        if self.axis is None:
-            return self.tensor.detach()
-        return self.form.dense(self.axis.resized(self.form.shape, tokens)).empty().zero_()
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
-class Rule(NamedTuple):
-    results: Sequence[tuple[Form, int]]  # on the smaller sample, each with the dimension that has the tokens
-    container: type | None  # if it returns several tensors
-    needs: Needs
-    is_view: bool
-    is_matmul: bool
-    in_place: bool
-    returns_operand: bool  # as a cast to the dtype that it has does
+# These lack the tag `pointwise`, or have no operator of their own name.
+_POINTWISE = _names(
+    "to type float double half bfloat16 clone copy masked_fill gelu silu mish softplus softsign elu celu selu relu6 "
+    "leaky_relu hardtanh hardswish hardsigmoid hardshrink softshrink tanhshrink threshold log_sigmoid complex polar "
+    "multiply divide subtract radd rsub rmul rdiv rtruediv truediv rpow iadd isub imul idiv itruediv ipow "
+    "and or xor invert"
+)
+# Each mixes only along its argument `dim`: that argument's position, and its default.
+_ALONG_DIM: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys(_names("softmax log_softmax cumsum cumprod"), (1, None)),
+    **dict.fromkeys(_names("cat concat concatenate"), (1, 0)),
+    "glu": (1, -1),
+    "normalize": (2, 1),
+    "repeat_interleave": (2, None),
+}
+# The positions of `dim` and of `keepdim`.
+_REDUCTIONS = {
+    **dict.fromkeys(_names("sum mean prod amax amin max min logsumexp"), (1, 2)),
+    **dict.fromkeys(_names("var std var_mean std_mean"), (1, 3)),
+    **dict.fromkeys(_names("norm linalg_norm linalg_vector_norm"), (2, 3)),
+}
+_MATMULS = _names("matmul linalg_matmul mm bmm addmm baddbmm")
+PRODUCTS = _MATMULS | _names("linear einsum")
+VIEWS = _names(
+    "transpose swapaxes swapdims permute movedim moveaxis t T mT unsqueeze squeeze split chunk unbind narrow select "
+    "detach __getitem__"
+)
+_TOKEN_STRIDE = 2**40  # more than all other dimensions of a tensor span together
 
 
-class Run(NamedTuple):
-    operands: list[Tensor]
-    result: Any
-    saves: list[Tensor]
-    operators: list[Operator]
-    written: list[int]
-
-    @property
-    def results(self) -> list[Any]:
-        return list(self.result) if isinstance(self.result, tuple | list) else [self.result]
-
-
-class Rules:
-    """`known` belongs to the stack. It has None for a call that must run whole."""
-
-    def __init__(self, known: dict[Any, Any]) -> None:
-        self.known = known
-
-    def find(self, key: Any, operands: Sequence[Operand], learn: Callable[[], Any]) -> Any:
-        key = key, call_settings(), torch.is_grad_enabled(), *(operand.key for operand in operands)
-        if key not in self.known:
-            if len(self.known) >= _MOST_RULES:
-                self.known.clear()
-            self.known[key] = None
-            # Whatever fails on a sample runs whole, and fails there with its own message if it is at fault.
-            with contextlib.suppress(Exception, Refused), _on_samples():
-                self.known[key] = learn()
-        return self.known[key]
-
-
-@contextlib.contextmanager
-def _on_samples() -> Iterator[None]:
-    grad_mode, moved = torch.is_grad_enabled(), call_settings().apply()  # which switches autocast's cache off
-    try:
-        with Unwatched(), torch.set_grad_enabled(grad_mode):
-            yield
-    finally:
-        Settings.revert(moved)
-
-
-def run_on(call: Call, operands: Sequence[Operand], samples: Sequence[Tensor]) -> Run:
-    """The samples become leaves. The call is given copies of those with tokens, since it may write to them."""
-    with torch.enable_grad():
-        for operand, sample in zip(operands, samples, strict=True):
-            sample.requires_grad_(operand.form.requires_grad)
-        given = [
-            sample if item.axis is None else sample.clone() for item, sample in zip(operands, samples, strict=True)
-        ]
-    versions, saves = [*map(internals.version_of, given)], []
-
-    def pack(tensor: Tensor) -> Tensor:
-        with internals.no_torch_function():
-            saves.append(tensor.detach())
-        return saves[-1]
-
-    own = [tensor for operand, tensor in zip(operands, given, strict=True) if operand.axis is not None]
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor), Trial(own) as trial:
-        result = call(list(given))
-    written = [index for index, tensor in enumerate(given) if internals.version_of(tensor) != versions[index]]
-    return Run(given, result, saves, trial.operators, written)
-
-
-def learn(call: Call, operands: Sequence[Operand]) -> Rule | None:
-    few, more = (run_on(call, operands, [operand.sample(tokens) for operand in operands]) for tokens in (FEW, MORE))
-    return rule_from(few, more, operands) if is_separable(few.operators, more.operators) else None
-
-
-def rule_from(few: Run, more: Run, operands: Sequence[Operand]) -> Rule | None:
-    axis = next(operand.axis for operand in operands if operand.axis is not None)
-    results = []
-    for one, other in zip(few.results, more.results, strict=True):
-        (dim,) = token_dims(one.shape, other.shape)
-        sizes = one.shape[dim], other.shape[dim]
-        if sizes != (axis.size(FEW), axis.size(MORE)) or one.device != few.operands[0].device:
+def dims_of(name: str, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> list[Dims] | None:
+    """For each of `tensors`, which are those in the arguments, in their order. None if there is no rule."""
+    if not args:
+        return None
+    rank = max(tensor.dim() for tensor in tensors)
+    if name in PRODUCTS:
+        return _of_product(name, args, tensors)
+    if name in ("max", "min") and len(tensors) == 2:
+        return _broadcast(tensors, rank)
+    if name in _REDUCTIONS:
+        at, keepdim_at = _REDUCTIONS[name]
+        keeps = args[keepdim_at] if keepdim_at < len(args) else kwargs.get("keepdim", kwargs.get("keepdims"))
+        if len(tensors) > 1 or (mixed := _given_dims(args, kwargs, rank, at, None)) is None:
             return None
-        results.append((Form.of(one), dim))
-    given, made = ([tensor.untyped_storage() for tensor in tensors] for tensors in (few.operands, few.results))
-    is_same = few.result is few.operands[0]
-    shared = [held in given for held in made]
-    if few.written not in ([], [0] * is_same) or (any(shared) and not all(held is given[0] for held in made)):
+        left = [dim for dim in range(rank) if keeps or dim not in mixed]
+        return [[None if dim in mixed else left.index(dim) for dim in range(rank)]]
+    if name in _ALONG_DIM:
+        mixed = _given_dims(args, kwargs, rank, *_ALONG_DIM[name])
+        if mixed is None or len(tensors_in(args[0])) < len(tensors) or any(t.dim() < rank for t in tensors):
+            return None
+        return [[None if dim in mixed else dim for dim in range(rank)]] * len(tensors)
+    if name == "stack":
+        new = _given_dims(args, kwargs, rank + 1, 1, 0)
+        return None if new is None else [[dim + (dim >= new[0]) for dim in range(t.dim())] for t in tensors]
+    if name in ("layer_norm", "rms_norm"):
+        shape = args[1] if len(args) > 1 else kwargs.get("normalized_shape")
+        return by_rows(tensors, mixed=len(shape)) if isinstance(shape, tuple | list) else None
+    if name in ("view_as_complex", "view_as_real"):
+        return by_rows(tensors, mixed=name == "view_as_complex")
+    return _broadcast(tensors, rank) if _is_pointwise(name) and (name != "where" or len(args) > 1) else None
+
+
+def by_rows(tensors: Sequence[Tensor], inputs: int = 1, mixed: int = 1) -> list[Dims]:
+    """The first `inputs` tensors are mixed along their last `mixed` dimensions. The others are weights."""
+    kept = [tensor.dim() - mixed if place < inputs else 0 for place, tensor in enumerate(tensors)]
+    return [[dim if dim < count else None for dim in range(t.dim())] for t, count in zip(tensors, kept, strict=True)]
+
+
+def dim_in_views(view: Callable[[Tensor], Any], shape: Sequence[int], dim: int) -> int | None:
+    """Where `view` puts the dimension `dim`. None unless each of its results has all of it, from its start.
+
+    It is applied to a meta tensor in which only that dimension has a huge stride.
+    """
+    stride = list(torch.empty([1 if at == dim else size for at, size in enumerate(shape)], device="meta").stride())
+    stride[dim] = _TOKEN_STRIDE
+    given, found = torch.empty_strided(shape, stride, dtype=torch.uint8, device="meta"), set[int | None]()
+    for result in tensors_in(view(given)):
+        sizes = enumerate(zip(result.shape, result.stride(), strict=True))
+        places = [at for at, pair in sizes if pair == (shape[dim], _TOKEN_STRIDE)]
+        is_view = result.untyped_storage() is given.untyped_storage()
+        found.add(places[0] if is_view and len(places) == 1 else None)
+    return found.pop() if len(found) == 1 else None
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    if name.strip("_") in _POINTWISE:
+        return True
+    packet = getattr(torch.ops.aten, name.strip("_"), None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    tags = {tag for overload in overloads for tag in getattr(packet, overload).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _broadcast(tensors: Sequence[Tensor], rank: int) -> list[Dims]:
+    return [[*range(rank - tensor.dim(), rank)] for tensor in tensors]
+
+
+def _given_dims(
+    args: Sequence[Any], kwargs: dict[str, Any], rank: int, position: int, default: int | None
+) -> list[int] | None:
+    """The argument `dim`, which torch also takes as `axis`. None if it names no dimension, which means all of them."""
+    given = args[position] if position < len(args) else kwargs.get("dim", kwargs.get("axis", default))
+    dims = given if isinstance(given, tuple | list) else [given]
+    valid = [dim % rank for dim in dims if type(dim) is int and -rank <= dim < rank]
+    return valid if valid and len(valid) == len(dims) else None
+
+
+def _of_product(name: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Dims] | None:
+    """Of two tensors with two dimensions or more each, and perhaps a bias."""
+    if name == "einsum":
+        return _of_einsum(args[0], tensors)
+    first = int("add" in name)
+    factors = args[first : first + 2]
+    if len(factors) < 2 or not all(isinstance(factor, Tensor) and factor.dim() > 1 for factor in factors):
         return None
-    if is_same and not few.written and few.result.requires_grad != operands[0].form.requires_grad:  # `detach_`
+    rank = max(factor.dim() for factor in factors)
+    dims = _broadcast(tensors, rank)
+    dims[first][-1] = None
+    if name == "linear":
+        dims[1] = [None] * factors[1].dim()
+    else:
+        dims[first + 1][-2] = None
+    return dims
+
+
+def _of_einsum(equation: Any, tensors: Sequence[Tensor]) -> list[Dims] | None:
+    if not isinstance(equation, str) or "->" not in equation or len(tensors) != 2:
         return None
-    saved = [tensor.untyped_storage() for tensor in few.saves]
-    needed = {index for index, held in enumerate(given) if held in saved}
-    for held, one, other in zip(saved, few.saves, more.saves, strict=True):
-        if held not in given and held not in made:  # it was made inside the call, as autocast's casts are
-            has_tokens = one.shape != other.shape
-            needed.update(index for index, operand in enumerate(operands) if has_tokens or operand.axis is None)
-    products = [place for place, operator in enumerate(few.operators) if operator.is_product]
-    # An einsum of three may save its first product, so that cannot be skipped.
-    uses_product = bool(products) and not all(operator.saves_nothing for operator in few.operators[products[0] + 1 :])
-    return Rule(
-        results,
-        container=None if isinstance(few.result, Tensor) else type(few.result),
-        needs=Needs(frozenset(needed), uses_product or any(held in saved for held in made)),
-        is_view=any(shared) and not is_same,
-        is_matmul=bool(products),
-        in_place=bool(few.written),
-        returns_operand=is_same and not few.written,
-    )
+    given, made = equation.replace(" ", "").split("->", 1)
+    terms = given.split(",")
+    if len(terms) != 2 or any(tensor.dim() < 2 for tensor in tensors):
+        return None
+    # An ellipsis becomes digits, which count its dimensions from the right.
+    counts = [t.dim() - len(term) + 3 if "..." in term else 0 for term, t in zip(terms, tensors, strict=True)]
+    digits = ["9876543210"[10 - count :] for count in (*counts, max(counts))]
+    *terms, made = (term.replace("...", each) for term, each in zip((*terms, made), digits, strict=True))
+    if any(len({*term}) != len(term) or len(term) != t.dim() for term, t in zip(terms, tensors, strict=True)):
+        return None
+    return [[made.index(letter) if letter in made else None for letter in term] for term in terms]

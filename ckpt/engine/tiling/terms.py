@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ckpt.compat import internals
 from ckpt.engine.graph.arguments import TENSOR, fill
 from ckpt.engine.runtime.settings import Settings
+
+_SUMS = torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__
+_CASTS = Tensor.to, Tensor.float
 
 
 class Axis(NamedTuple):
@@ -92,13 +96,21 @@ class Form(NamedTuple):
         """Of that shape, with its dimensions in the same order and no gaps."""
         return Form(shape, _dense_stride(shape, self.stride), *self[2:])
 
+    def ones(self) -> Tensor:
+        """For content that does not matter. Integers cannot be divided by zeros."""
+        return self.empty().fill_(1)
+
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.dense(self.shape).stride, dtype=self.dtype, device=self.device)
 
 
 @functools.lru_cache(1024)
 def _order(stride: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(stride)), key=lambda dim: -(stride[dim] or math.inf)))
+    if 0 in stride:  # an expanded dimension goes where torch puts it in a copy
+        small = [step and 2 ** sorted(stride).index(step) for step in stride]
+        with internals.outside_modes():
+            stride = torch.empty_like(torch.empty_strided([2] * len(stride), small, device="cpu")).stride()
+    return tuple(sorted(range(len(stride)), key=lambda dim: -stride[dim]))
 
 
 @functools.lru_cache(1024)
@@ -133,18 +145,13 @@ class Step:
     in_place: bool = False  # it is given a copy of its first operand to write to
     is_custom: bool = False  # an autograd Function, whose kernels may write to anything that they are given
     takes_span: bool = False  # it is told which tokens the tile has
-    draws: bool = False  # its result depends on where the tiles end, so every pass must cut the same ones
-    check: Callable[[Sequence[Tensor]], None] | None = None  # is shown each run's results, and may raise
     order: int = field(default_factory=itertools.count().__next__)
 
     def run(self, tensors: list[Tensor], span: range = range(0)) -> Sequence[Tensor]:
         if self.in_place:
             tensors[0] = tensors[0].clone()
         result = self.call(tensors, span=span) if self.takes_span else self.call(tensors)
-        results = (result,) if isinstance(result, Tensor) else result
-        if self.check is not None:
-            self.check(results)
-        return results
+        return (result,) if isinstance(result, Tensor) else result
 
     @functools.cached_property
     def _others(self) -> Sequence[Any] | None:
@@ -170,6 +177,13 @@ class Term:
         self.matmuls: frozenset[Step] = frozenset()  # those that it comes from
         if step is not None:
             self.matmuls = self.matmuls.union(*(term.matmuls for term in step.operands), [step] * step.is_matmul)
+
+    @property
+    def is_sum(self) -> bool:
+        """Of two tensors, perhaps cast since."""
+        if self.step is None or len(self.step.operands) != 1:
+            return self.step is not None and self.step.function in _SUMS
+        return self.step.function in _CASTS and self.step.operands[0].is_sum
 
     @property
     def base(self) -> Term:

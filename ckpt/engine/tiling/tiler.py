@@ -27,22 +27,23 @@ from ckpt.compat import frames, internals
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.routes import GET_DATA, ROUTES, Route, name_of
 from ckpt.engine.graph import storage
-from ckpt.engine.runtime.outer_modes import Unwatched
-from ckpt.engine.tiling import attention, functions, metadata
-from ckpt.engine.tiling.calls import WHOLE, Calls
-from ckpt.engine.tiling.deferred import Deferred, asked_too_late
+from ckpt.engine.runtime import variables
+from ckpt.engine.tiling import attention, dropout, functions, gradients, metadata
+from ckpt.engine.tiling.calls import Calls
+from ckpt.engine.tiling.deferred import Deferred
+from ckpt.engine.tiling.functions import WHOLE
 from ckpt.engine.tiling.loops import current_loops
 from ckpt.engine.tiling.pending import Pending
 from ckpt.engine.tiling.program import Context
 from ckpt.engine.tiling.recording import recording_under
 from ckpt.engine.tiling.sizes import Tokens
 from ckpt.errors import RecomputeError
-from ckpt.integrations.functions import QUANTIZED_MATMUL, leaves_arguments_alone
+from ckpt.integrations.functions import is_transparent, leaves_arguments_alone
+from ckpt.undo import Undo
 
 # A deferred tensor has the strides of the real one too.
 _KNOWN = frozenset({*metadata.METHODS, *metadata.PROPERTIES, "stride", "is_contiguous", "__hash__"})
 _CALLS = Route.CALL, Route.VIEW, Route.VIEW_OR_CALL
-_ASK_FOR_GRADIENTS = "register_hook", "retain_grad", "grad"
 _WRITE_UNASKED = "batch_norm", "instance_norm", "embedding", "__setitem__", "__set__"
 
 
@@ -52,6 +53,7 @@ class Tiling(NamedTuple):
     tiles: int = 0  # 0 if nothing ran in tiles
     whole: int = 0  # about the bytes that the tiled calls would have needed at once in their backward, with no tiles
     work: int = 0  # and what they do need, beside their sources and those sources' gradients
+    untiled: tuple[str, ...] = ()  # the calls that needed a tensor whole
 
 
 def tokens_in(main: Tensor | None) -> Tokens | None:
@@ -76,17 +78,15 @@ class TiledForward:
         modes = [mode for mode in around if type(mode) is not CallMode]
         if not all(map(internals.is_repeatable, modes)):  # it must see each call when the layer makes it
             return self.forward(*args, **kwargs)
-        context = Context(self.name, self.tokens.nbytes, modes, current_loops(), [])
+        context = Context(self.name, self.tokens.nbytes, modes, variables.current(), current_loops(), weakref.WeakSet())
         pending = Pending(context, self.tokens.numel, recording_under(around))
         tiler = Tiler(Calls(pending, self.tokens, self.rules))
         internals.push_function_mode(tiler)
         try:
-            with tiler.computing_what_is_saved():
+            with tiler.computing_what_is_saved(), Undo() as undo:
+                functions.route_known(undo)
                 outputs = self.forward(*args, **kwargs)
-        except BaseException as error:
-            if tiler.sampling is not None:
-                with internals.only_function_modes():
-                    tiler.sampling.cancel()
+        except RuntimeError as error:
             if internals.is_missing_data(error):
                 raise RecomputeError(
                     f"{self.name}: an extension asked for the memory of a tensor that +tile had not computed yet. Call "
@@ -95,10 +95,12 @@ class TiledForward:
             raise
         finally:
             internals.pop_function_mode()
+            tiler.function = None  # that frame holds the layer's own, and so tensors that the layer has let go of
         with internals.only_function_modes():
-            tiler.end_function()
-            pending.compute(list(pending.alive.values()))
-        self.outcome = Tiling(pending.tiles, pending.saved + 3 * pending.widest, pending.work)
+            pending.compute([tensor for _, tensor in pending.still_held()])
+            for tensor in pending.passed_over():
+                gradients.mark_passed_over(tensor, context.who)
+        self.outcome = Tiling(pending.tiles, pending.saved + 3 * pending.widest, pending.work, tuple(tiler.untiled))
         return outputs
 
 
@@ -106,7 +108,7 @@ class Tiler(torch.overrides.TorchFunctionMode):
     def __init__(self, calls: Calls) -> None:
         self.calls, self.pending = calls, calls.pending
         self.depth = internals.count_modes()
-        self.sampling: functions.Sampling | None = None
+        self.untiled: dict[str, None] = {}
         self.function: object = None  # the frame of the custom Function that is running
         self.hooks: Any = None
         self.nodes = -1  # autograd's count when that was last looked at; it moves with each Function
@@ -117,9 +119,7 @@ class Tiler(torch.overrides.TorchFunctionMode):
         outer: Any = self.pending.hooks
 
         def pack(tensor: Tensor) -> Any:
-            if (tiler := ref()) is not None and tiler.sampling is not None:
-                return None  # a sample's graph is thrown away
-            if type(tensor) is Deferred and tensor.formula.sources and tiler is not None:
+            if type(tensor) is Deferred and tensor.formula.sources and (tiler := ref()) is not None:
                 with internals.only_function_modes():
                     tiler.pending.compute([tensor])
             return outer[0](tensor)
@@ -136,7 +136,7 @@ class Tiler(torch.overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         with internals.only_function_modes() as below:
             if internals.outside_function() or torch.is_inference_mode_enabled():
-                self.end_function()
+                self.function = None
                 result = self._outside_function(func, args, kwargs, below)
             else:
                 result = self._inside_function(func, args, kwargs)
@@ -161,17 +161,31 @@ class Tiler(torch.overrides.TorchFunctionMode):
 
             if function is F.scaled_dot_product_attention:
                 result = attention.attend(self.calls, run, *args, **kwargs)
-            elif internals.namespace_of(function) and not _is_quantized_matmul(function):
-                result = WHOLE
+            elif function in dropout.FUNCTIONS:
+                result = dropout.drop(self.calls, run, *args, **kwargs)
             else:
                 result = self.calls.defer(function, args, kwargs)
             if result is not WHOLE:
                 return result
         tensors = storage.tensors_in([args, kwargs])
-        if name in _ASK_FOR_GRADIENTS and any(type(t) is Deferred and t.formula.is_bypassed for t in tensors):
-            raise asked_too_late(self.pending.context.layer, name)
+        if any(type(tensor) is Deferred for tensor in tensors):
+            self.untiled[name] = None
         self._before_whole(tensors, _may_write(function, route, name, kwargs))
+        request, asked = gradients.request_in(function, args, kwargs)
+        if asked and not {*map(id, asked)}.isdisjoint(map(id, self.pending.passed_over())):
+            raise gradients.too_late(self.pending.context.who, request)
         return WHOLE
+
+    @internals.never_compiled
+    def defer_function(self, function: Any, inputs: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The `apply` of a Function that treats each token alone calls this first. See `functions.py`."""
+        if not (internals.outside_function() and self._may_defer()):
+            return WHOLE
+        with internals.only_function_modes():
+            self.function = None
+            if (result := self.calls.defer_function(function, inputs, args, kwargs)) is WHOLE:
+                self.pending.compute(storage.tensors_in([args, kwargs]))  # before it takes their autograd nodes
+        return result
 
     def _may_defer(self) -> bool:
         """Not under anything that the layer has entered and that must see the call, such as its own checkpoint."""
@@ -190,46 +204,20 @@ class Tiler(torch.overrides.TorchFunctionMode):
             if not running or running[0].frame is not self.function:
                 self._begin_function(running, nodes)
             self.nodes = internals.nodes_created()
-        if self.sampling is None:
-            self._before_whole(storage.tensors_in([args, kwargs]), may_write=False)
-            return WHOLE
-        with internals.only_function_modes(self.pending.context.modes), Unwatched():
-            result = function(*args, **kwargs)
-        self.sampling.returned += storage.tensors_in(result)
-        return result
+        self._before_whole(storage.tensors_in([args, kwargs]), may_write=False)
+        return WHOLE
 
     def _begin_function(self, running: list[frames.FunctionCall], nodes: int) -> None:
-        """It has taken its arguments' autograd nodes by now: too early, if one is the last Function's result."""
-        before, given = self.sampling, storage.tensors_in([call[1:3] for call in running[:1]])
-        is_too_early = before is not None and any(t is other for t in given for other in before.returned)
-        self._finish_sampling()
-        self.function = running[0].frame if running else None
-        if any(type(tensor) is Deferred for tensor in given) and self._may_defer():
-            with Unwatched():
-                self.sampling = functions.begin(self.calls, running)
-        if self.sampling is None:
-            if before is not None and is_too_early:
-                raise before.failure("hands its result straight to a Function that must run whole")
-            self._before_whole(given, may_write=bool(running) and not leaves_arguments_alone(running[0].function))
-            if internals.nodes_created() != nodes:
-                self.pending.recording.function_began(nodes)
-
-    def end_function(self) -> None:
-        self.function = None
-        if self.sampling is not None and internals.nodes_created() != self.nodes:
-            self.sampling.cancel()
-            sampling, self.sampling = self.sampling, None
-            raise sampling.failure("is followed at once by TorchScript or an extension")
-        self._finish_sampling()
-
-    def _finish_sampling(self) -> None:
-        sampling, self.sampling = self.sampling, None
-        if sampling is not None:
-            sampling.finish()
-
-
-def _is_quantized_matmul(function: Any) -> bool:
-    return f"{internals.namespace_of(function)}::{name_of(function)}".startswith(QUANTIZED_MATMUL)
+        """It runs whole. It has taken its arguments' autograd nodes by now: see NOTE [Becoming real]."""
+        self.function, given = None, []
+        if running:
+            function, args, kwargs, self.function, _ = running[0]
+            given = storage.tensors_in([args, kwargs])
+            if not is_transparent(function) or any(type(tensor) is Deferred for tensor in given):
+                self.untiled[f"the Function {function.__name__}"] = None
+        self._before_whole(given, may_write=bool(running) and not leaves_arguments_alone(running[0].function))
+        if internals.nodes_created() != nodes:
+            self.pending.recording.function_began(nodes)
 
 
 def _may_write(function: Any, route: Route, name: str, kwargs: dict[str, Any]) -> bool:

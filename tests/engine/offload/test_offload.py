@@ -139,7 +139,7 @@ def test_nothing_outlives_its_graph(ending):
 def test_remove_gives_the_host_memory_back():
     model = ckpt.apply(Net(), "full+offload")
     toys.one_step(model)
-    slab = weakref.ref(next(iter(host_of(model)._arenas.values())).slabs[0])
+    slab = weakref.ref(next(iter(host_of(model)._arenas.values())).slabs[0][0])
     ckpt.remove(model)
     gc.collect()
     assert slab() is None

@@ -1,5 +1,6 @@
 """Schedules are cached by the structure of a tape, and the cache and the work of a steady call stay small."""
 
+import contextvars
 import gc
 import random
 import sys
@@ -164,6 +165,9 @@ def test_a_steady_llama_layer_takes_no_more_bytecodes_than_it_did(policy, most):
     ckpt.apply(model, policy)
     for _ in range(2):
         step(model).backward()
-    count = bytecodes_of_ckpt(lambda: step(model).backward()) / len(model.layers)
+    context = contextvars.Context()
+    for number in range(500):  # as torch's compiler leaves them
+        context.run(contextvars.ContextVar(str(number)).set, () if number % 2 else object())
+    count = context.run(bytecodes_of_ckpt, lambda: step(model).backward()) / len(model.layers)
     assert toys.paths(model) == {"steady"}
     assert most / 2 < count <= most

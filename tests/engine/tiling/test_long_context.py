@@ -245,3 +245,14 @@ def test_the_command_finds_the_longest_sequence(tmp_path):
 )
 def test_the_command_refuses_in_one_line(tmp_path, flags, message):
     commands.assert_refused(message, f"plan {flags} --model", commands.config_file(tmp_path))
+
+
+def test_a_learnt_bias_for_each_pair_of_tokens_takes_no_more_in_tiles():
+    config = hf.T5Config(vocab_size=64, d_model=64, d_kv=16, d_ff=256, num_layers=2, num_heads=4, dropout_rate=0.0)
+    model, ids = hf.T5Model(config).train(), torch.full((1, 512), 5)
+
+    def step(model):
+        return model(ids, decoder_input_ids=ids, use_cache=False).last_hidden_state.sum()
+
+    full, tiled = (ckpt.measure(ckpt.apply(model, policy), step).peak for policy in ("full", "full+tile"))
+    assert tiled <= full

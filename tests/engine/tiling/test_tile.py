@@ -1,7 +1,6 @@
 """`+tile`: what is cut, what is left whole, and what the program around it sees."""
 
 import collections
-import math
 
 import pytest
 import torch
@@ -11,11 +10,10 @@ from torch import nn
 import ckpt
 from ckpt.memory.cost import count_flops
 from tests import tiles, toys
-from tests.tiles import no_dropout, small_tiles  # noqa: F401 (fixtures)
+from tests.tiles import small_tiles  # noqa: F401 (a fixture)
 from tests.toys import WIDTH, Layer, Net, batch, loss_of
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
-without_dropout = pytest.mark.usefixtures("no_dropout")
 
 
 def net_with(act):
@@ -53,6 +51,15 @@ MIXING = {
     "a roll": lambda h: h.roll(1, 1),
     "a flip": lambda h: h.flip(1),
     "a slice that a sample would fit in": lambda h: F.pad(h[:, :20], (0, 0, 0, 4)),
+    "a mean of the first few": lambda h: h + (lambda p: p.sum(1, True) / p.shape[1])(h[:, :8]),
+    "two ranges": lambda h: torch.cat([h[:, :16].sin(), h[:, 16:].cos()], 1),
+    "the last few": lambda h: torch.cat([h[:, -8:], h[:, 8:]], 1),
+    "every other": lambda h: h[:, ::2].repeat_interleave(2, 1),
+    "all of it, by its length": lambda h: h.narrow(1, 0, h.shape[1]).sin(),
+    "a sum by axis=": lambda h: torch.cat([h[:, 1:], h.sum(axis=1, keepdims=True)], axis=1),
+    "a norm over tokens": lambda h: F.layer_norm(h, h.shape[1:]),
+    "a flatten with nothing to do": lambda h: h + torch.no_grad()(torch.flatten)(h, 2).sin(),
+    "a remainder": lambda h: h + (h * 0).long() % torch.tensor([3]),
     "a count": lambda h: F.gelu(h) / h.shape[1],
     "a triangle": lambda h: h.tril(),
     "positions": lambda h: h * torch.arange(h.shape[1])[:, None].cos(),
@@ -83,21 +90,18 @@ TWO_PRODUCTS = {
 }
 
 
-@without_dropout
 @pytest.mark.parametrize("name", [*MIXING, *TOKEN_WISE])
 def test_the_same_to_rounding(name):
     model = tiles.assert_same_to_rounding(net_with((MIXING | TOKEN_WISE)[name]), toys.one_step, "full+tile", steps=2)
     assert min(tiles.tiles_of(model)) > 1
 
 
-@without_dropout
 @pytest.mark.parametrize("name", TOKEN_WISE)
-def test_token_wise_calls_are_found_with_no_list_of_names(name):
+def test_token_wise_calls_run_in_tiles(name):
     make = net_with(TOKEN_WISE[name])
     assert peak_above_states(make, "full+tile") < 0.65 * peak_above_states(make, "full")
 
 
-@without_dropout
 @pytest.mark.parametrize("name", TWO_PRODUCTS)
 def test_a_call_that_saves_its_own_product_gives_its_weights_their_gradients(name):
     class Factored(Layer):
@@ -107,7 +111,6 @@ def test_a_call_that_saves_its_own_product_gives_its_weights_their_gradients(nam
     tiles.assert_same_to_rounding(lambda: Net(Factored), toys.one_step, "full+tile", steps=2)
 
 
-@without_dropout
 @pytest.mark.parametrize("shape", [(1, 128), (32, 32), (4, 32), (3, 97), (128, 4), (96, 2)])
 def test_sizes_that_coincide_with_the_width_the_heads_or_the_mlp(shape):
     def program(model):
@@ -116,7 +119,6 @@ def test_sizes_that_coincide_with_the_width_the_heads_or_the_mlp(shape):
     assert min(tiles.tiles_of(tiles.assert_same_to_rounding(Net, program, "full+tile", steps=2))) > 1
 
 
-@without_dropout
 def test_a_routers_balance_loss_is_over_all_tokens():
     class Routed(Layer):
         def __init__(self):
@@ -137,7 +139,6 @@ def test_a_routers_balance_loss_is_over_all_tokens():
     assert min(tiles.tiles_of(tiles.assert_same_to_rounding(lambda: Net(Routed), program, "full+tile"))) > 1
 
 
-@without_dropout
 def test_the_flops_are_fulls():
     x = batch(64)
     full, tiled = (count_flops(ckpt.apply(Net(), p), lambda model: loss_of(model(x))) for p in ("full", "full+tile"))
@@ -160,7 +161,6 @@ def test_hooks_fire_once_and_hold_real_tensors():
     torch.testing.assert_close(made.grad.sum((0, 1)), model.layers[0].up.bias.grad)
 
 
-@without_dropout
 def test_a_gradient_that_a_hook_holds_is_not_written_over():
     def program(model):
         held = []
@@ -189,31 +189,6 @@ def test_weight_gradients_are_summed_in_float32():
     assert layer.linear.bias.grad.tolist() == [4096 * (1 + 2**-6)] * 16
 
 
-class Dropping(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.ones(WIDTH))
-
-    def forward(self, x):
-        return F.dropout(x * self.scale, 0.25) * 1.0
-
-
-def test_dropout_draws_at_its_rate_and_the_backward_has_the_same_mask(device):
-    layer, x = ckpt.wrap(Dropping().to(device), "full+tile"), torch.ones(2, 512, WIDTH, device=device).requires_grad_()
-    first, second = layer(x), layer(x)
-    first.sum().backward()
-    assert tiles.tiles_of(layer)[0] > 1
-    assert torch.equal(x.grad, first)
-    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
-    assert float((first == 0).float().mean()) == pytest.approx(0.25, abs=4 * math.sqrt(0.25 * 0.75 / x.numel()))
-    assert not torch.equal(first, second)
-    assert len(first.view(-1, 8 * WIDTH).unique(dim=0)) == 128  # no two tiles share a mask
-    torch.manual_seed(0)
-    once = layer(x)
-    torch.manual_seed(0)
-    assert torch.equal(once, layer(x))
-
-
 def test_a_small_batch_is_left_whole_and_identical(monkeypatch):
     monkeypatch.undo()
     toys.assert_same_training(Net, toys.one_step, "full+tile")
@@ -230,45 +205,6 @@ def test_a_model_with_nothing_to_tile_warns_and_is_identical():
 
     with pytest.warns(ckpt.RecomputeWarning, match="finds nothing to tile"):
         toys.assert_same_training(lambda: Net(Convolving), toys.one_step, "full+tile")
-
-
-def test_asking_too_late_for_an_inner_gradient_is_an_error_whose_remedy_works():
-    class Asking(Layer):
-        early = False
-
-        def mlp(self, x):
-            h = self.up(x)
-            if self.early:
-                h.retain_grad()
-            result = self.down(F.gelu(h)).cumsum(1)
-            h.register_hook(lambda _: None)
-            return result
-
-    with pytest.raises(ckpt.RecomputeError, match=r"Call retain_grad\(\) on it as soon as it is made"):
-        toys.one_step(ckpt.apply(Net(Asking), "full+tile"))
-    Asking.early = True
-    toys.one_step(ckpt.apply(Net(Asking), "full+tile"))
-
-
-@without_dropout
-@pytest.mark.parametrize("ask", [torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(lambda _: None)])
-def test_asking_after_the_forward_is_the_same_error(ask):
-    def program(model, is_early=True):
-        def hold(module, args, output):
-            held.append(output)
-            if is_early:
-                output.retain_grad()
-
-        held = []
-        with model.layers[0].norm1.register_forward_hook(hold):
-            loss = loss_of(model(batch()))
-        ask(held[0])
-        loss.backward()
-        return [held[0].grad]
-
-    with pytest.raises(ckpt.RecomputeError, match=r"Call retain_grad\(\) on it as soon as it is made"):
-        program(ckpt.apply(Net(), "full+tile"), is_early=False)
-    tiles.assert_same_to_rounding(Net, program, "full+tile")
 
 
 def test_the_norm_beside_the_stack_is_tiled_until_remove():
@@ -316,10 +252,38 @@ def test_the_compiler_runs_the_policy_without_them_and_warns(policy):
     assert toys.paths(model) == {"compiled"}
 
 
-def test_verify_allows_for_rounding_and_names_dropout(request):
+def test_verify_allows_for_rounding(capsys):
     model, x = ckpt.apply(Net(), "full+tile"), batch()
-    with pytest.raises(ckpt.RecomputeError, match="set dropout to 0"):
-        ckpt.verify(model, lambda model: loss_of(model(x)))
-    request.getfixturevalue("no_dropout")
     ckpt.verify(model, lambda model: loss_of(model(x)))
+    assert "Under full+tile they differ by rounding alone" in capsys.readouterr().out
     ckpt.verify(model, torch.autocast("cpu")(lambda model: loss_of(model(x))))
+
+
+def test_status_names_what_ran_whole():
+    model = ckpt.apply(net_with(MIXING["a running sum"])(), "full+tile")
+    for _ in range(3):
+        toys.one_step(model)
+    assert {layer.why for layer in ckpt.status(model).layers} == {"+tile runs these whole: cumsum"}
+
+
+def test_a_stack_with_nothing_to_tile_is_no_reason_to_drop_it_from_another():
+    class Mixing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+
+        def forward(self, x):
+            return self.convolution(x.mT).mT
+
+    def two_stacks(second):
+        model = Net(Mixing)
+        model.embed = nn.Sequential(nn.Linear(WIDTH, WIDTH), Net(Mixing, depth=2))
+        model.layers = nn.ModuleList(second() for _ in range(3))
+        return ckpt.apply(model, "full+tile")
+
+    useful, useless = two_stacks(Layer), two_stacks(type("Other", (Mixing,), {}))
+    for _ in range(3):
+        toys.one_step(useful)
+    toys.one_step(useless)
+    with pytest.warns(ckpt.RecomputeWarning, match="finds nothing to tile"):
+        toys.one_step(useless)

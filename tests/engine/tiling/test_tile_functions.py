@@ -1,7 +1,5 @@
 """`+tile` with code that asks no mode: custom Functions, raw kernels, TorchScript and compiled functions."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -10,13 +8,13 @@ import torch.nn.functional as F
 import ckpt
 from tests import tiles, toys
 from tests.engine.tiling.test_tile import net_with, peak_above_states
-from tests.tiles import no_dropout, small_tiles  # noqa: F401 (fixtures)
+from tests.tiles import small_tiles  # noqa: F401 (a fixture)
 from tests.toys import Layer, Net
 
-pytestmark = pytest.mark.usefixtures("small_tiles", "no_dropout")
+pytestmark = pytest.mark.usefixtures("small_tiles")
 
 
-def function(forward, backward):
+def function(forward, backward, declared=False):
     """Both are given the input, and the second also its result's gradient."""
 
     class Custom(torch.autograd.Function):
@@ -29,7 +27,7 @@ def function(forward, backward):
         def backward(ctx, gradient):
             return backward(ctx.saved_tensors[0], gradient), *[None] * (len(ctx.needs_input_grad) - 1)
 
-    return Custom.apply
+    return (ckpt.token_wise(Custom) if declared else Custom).apply
 
 
 def raw(kernel):
@@ -46,11 +44,11 @@ def in_its_gradient(x, gradient):
     return gradient
 
 
-sine = function(torch.sin, lambda x, gradient: gradient * x.cos())
+sine = function(torch.sin, lambda x, gradient: gradient * x.cos(), declared=True)
 centered = function(raw(lambda x: x - x.mean(1, keepdims=True)), lambda x, g: g - g.mean(1, keepdim=True))
 TOKEN_WISE = {
     "torch calls": sine,
-    "a raw kernel that writes over its gradient": function(raw(np.sin), in_its_gradient),
+    "a raw kernel that writes over its gradient": function(raw(np.sin), in_its_gradient, declared=True),
     "two in a row": lambda h: sine(sine(h)),
 }
 WHOLE = {
@@ -59,7 +57,10 @@ WHOLE = {
     "a small count in the backward": function(torch.sin, lambda x, g: g * x.cos() + 1e-2 * x / x.numel()),
     "a clipped norm in the backward": function(torch.sin, lambda x, g: g * (1e-3 / g.norm()).clamp(max=1)),
     "a scale that all tokens share": function(raw(lambda x: x / np.abs(x).max()), lambda x, g: g),
-    "given the number of tokens": lambda h: function(raw(lambda x, n: x / n), lambda x, g: g)(h, h.shape[1]),
+    "given the number of tokens": lambda h: function(raw(lambda x, n: x / n), lambda x, g: g, True)(h, h.shape[1]),
+    "given more inputs than declared": lambda h: function(torch.mul, lambda x, g: g, True)(h, h.detach().cos()),
+    "refuses a few tokens": function(lambda x: x.sin() * [1][x.shape[1] % 8], lambda x, g: g * x.cos(), True),
+    "straight after a tiled one": lambda h: centered(sine(h)),
     "returns its input": function(lambda x: x, lambda x, g: 2 * g),
     "draws": function(lambda x: x + torch.rand_like(x), lambda x, g: g),
     "TorchScript": torch.jit.CompilationUnit("def act(h):\n    return h * torch.sigmoid(h)\n").act,
@@ -89,36 +90,87 @@ def test_a_function_that_counts_tokens_in_an_object_counts_them_all_once():
     assert counts == {"tokens": 3 * toys.TOKENS}
 
 
-def test_a_function_that_reads_a_changing_global_is_an_error_once():
-    class Reversing(torch.autograd.Function):
-        strength = 1.0
+def test_a_function_that_is_not_declared_runs_whole_whatever_it_does_later(device):
+    class Decaying(torch.autograd.Function):
+        """It advances a buffer, adds to the weight's gradient, and mixes tokens only after a warm-up."""
 
         @staticmethod
-        def forward(ctx, x):
-            ctx.strength = Reversing.strength
-            return x.clone()
+        def forward(ctx, x, weight, calls):
+            calls += 1
+            ctx.save_for_backward(x, weight)
+            ctx.is_warm = bool(calls > 2)
+            return x * weight
 
         @staticmethod
         def backward(ctx, gradient):
-            return -ctx.strength * gradient
+            x, weight = ctx.saved_tensors
+            gradient = gradient - gradient.mean(1, keepdim=True) if ctx.is_warm else gradient
+            return gradient * weight, (gradient * x).sum((0, 1)) + 0.01 * weight, None
 
-    def program(model):
-        Reversing.strength = 1.0
-        loss = toys.loss_of(model(toys.batch()))
-        Reversing.strength = 2.0
-        loss.backward()
+    class Using(Layer):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(4 * toys.WIDTH))
+            self.register_buffer("calls", torch.zeros(()))
 
-    def gradients(model):
-        toys.seed()
-        model.zero_grad()
-        program(model)
-        return [weight.grad for weight in model.parameters()]
+        def act(self, h):
+            return Decaying.apply(h, self.gain, self.calls)
 
-    plain = net_with(Reversing.apply)()
-    model = ckpt.apply(copy.deepcopy(plain), "full+tile")
-    with pytest.raises(ckpt.RecomputeError, match=r"ctx.strength to 1.0 in the forward, and to 2.0.*step again"):
-        program(model)
-    assert tiles.is_close(gradients(plain), gradients(model), 1e-4)
+    model = tiles.assert_same_to_rounding(lambda: Net(Using).to(device), toys.one_step, "full+tile", steps=5)
+    assert all("+tile runs these whole: the Function Decaying" in layer.why for layer in ckpt.status(model).layers)
+
+
+@ckpt.token_wise(inputs=2)
+class Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gate, weight):
+        ctx.save_for_backward(x, gate, weight)
+        return x * gate * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, gate, weight = ctx.saved_tensors
+        for_weight = getattr(weight, "rate", 1) * (gradient * x * gate).flatten(0, -2).sum(0)
+        return gradient * gate * weight, gradient * x * weight, for_weight
+
+
+class Gating(Layer):
+    def __init__(self):
+        super().__init__()
+        self.up.bias.rate = 2
+
+    def act(self, h):
+        return Gated.apply(h, h.tanh(), self.up.bias)
+
+
+def test_a_declared_function_with_two_inputs_and_a_weight(device):
+    model = tiles.assert_same_to_rounding(lambda: Net(Gating).to(device), toys.one_step, "full+tile")
+    assert [layer.why for layer in ckpt.status(model).layers] == [""] * 3
+
+
+def test_a_declared_function_is_unchanged_with_no_tiles_and_under_the_compiler():
+    toys.assert_same_training(lambda: Net(Gating), toys.one_step, "full")
+    layer, x = Gating().eval(), toys.batch()
+    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x))
+
+
+def test_a_subclass_does_not_inherit_the_declaration():
+    class Centering(Gated):
+        @staticmethod
+        def backward(ctx, gradient):
+            return Gated.backward(ctx, gradient - gradient.mean(1, keepdim=True))
+
+    make = net_with(lambda h: Centering.apply(h, h.tanh(), torch.ones(h.shape[-1])))
+    tiles.assert_same_to_rounding(make, toys.one_step, "full+tile")
+
+
+@pytest.mark.parametrize(
+    ("declare", "error"),
+    [(lambda: ckpt.token_wise(Gated.apply), TypeError), (lambda: ckpt.token_wise(inputs=0), ValueError)],
+)
+def test_a_wrong_declaration_is_refused(declare, error):
+    with pytest.raises(error, match=r"token_wise takes the class|1 or more"):
+        declare()
 
 
 def test_attention_as_a_function_gets_real_tensors_and_passes_its_gradients_on():
@@ -143,11 +195,3 @@ def test_attention_as_a_function_gets_real_tensors_and_passes_its_gradients_on()
     model = tiles.assert_same_to_rounding(lambda: Net(Fused), toys.one_step, "full+tile+offload")
     assert [layer.kept for layer in ckpt.status(model).layers[:2]] == [0, 0]
     assert toys.paths(model) == {"steady"}
-
-
-def test_a_whole_function_straight_after_a_tiled_one_is_an_error_once():
-    model = ckpt.apply(net_with(lambda h: centered(sine(h)))(), "full+tile")
-    with pytest.raises(ckpt.RecomputeError, match="run the step again"):
-        toys.one_step(model)
-    toys.one_step(model)
-    assert min(tiles.tiles_of(model)) > 1

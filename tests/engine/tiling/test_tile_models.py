@@ -6,28 +6,17 @@ from torch import nn
 
 from tests import tiles, toys, zoo
 from tests.situations import SITUATIONS
-from tests.tiles import no_dropout, small_tiles  # noqa: F401 (fixtures)
+from tests.tiles import small_tiles  # noqa: F401 (a fixture)
 
-pytestmark = pytest.mark.usefixtures("small_tiles", "no_dropout")
+pytestmark = pytest.mark.usefixtures("small_tiles")
 # Plain autograd differentiates what was put there through `.data` later, and tiles what the forward read.
 SPOIL_A_SAVE = "DataAssignedAfterASave", "WritesThroughDataToWhatTheLastLayerSaved"
 
 
-def without_attention_dropout(model):
+def without_kinks(model):
+    """At ReLU's kink a last bit switches a whole gradient."""
     for module in model.modules():
-        for name in (
-            "attention_dropout",
-            "dropout",
-            "p",
-            "attention_probs_dropout_prob",
-            "dropout_prob",
-            "jitter_noise",
-        ):
-            if isinstance(vars(module).get(name), float):
-                setattr(module, name, 0.0)
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        if isinstance(module, nn.TransformerEncoderLayer):  # at ReLU's kink a last bit switches a whole gradient
+        if isinstance(module, nn.TransformerEncoderLayer):
             module.activation = nn.functional.gelu
     return model
 
@@ -40,7 +29,7 @@ def test_public_architectures(name, policy, device):
     def make():
         model, step = zoo.build(name, device)
         steps.append(step)
-        return without_attention_dropout(model)
+        return without_kinks(model)
 
     model = tiles.assert_same_to_rounding(make, lambda model: steps[-1](model).backward(), policy, steps=2)
     assert min(tiles.tiles_of(model)) > 1
@@ -53,7 +42,7 @@ def test_unfused_attention_and_autocast(name):
     def make():
         model, step = zoo.build(name, attn_implementation="eager")
         steps.append(step)
-        return without_attention_dropout(model)
+        return without_kinks(model)
 
     def program(model):
         with torch.autocast("cpu", torch.bfloat16):

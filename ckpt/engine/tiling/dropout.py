@@ -1,0 +1,64 @@
+"""Dropout in tiles, with the mask that the untiled call draws.
+
+A kernel's random numbers depend on the shape that it is given, so no tile can draw its own part. The whole mask, a byte
+for each element, is drawn at once by an ordinary call, which the engine records. Only applying it is put off.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ckpt.engine.graph.arguments import TENSOR
+from ckpt.engine.tiling.calls import Calls, is_ordinary
+from ckpt.engine.tiling.deferred import Deferred
+from ckpt.engine.tiling.functions import WHOLE
+from ckpt.engine.tiling.samples import Operand
+from ckpt.engine.tiling.terms import Form, Needs, Step
+
+FUNCTIONS = F.dropout, torch.dropout
+
+
+def drop(
+    calls: Calls,
+    run: Callable[..., Any],
+    /,
+    input: Tensor,
+    p: Any = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    train: bool = True,
+) -> Any:
+    """`run(function, *args)` makes a call whole, as the layer would."""
+    if type(p) not in (int, float) or not 0 <= p < 1 or not is_ordinary(input) or not input.is_floating_point():
+        return WHOLE
+    if not (training and train and p):
+        return input
+    device, lead = calls.pending.context.loops.device_type(input), calls.lead(None, [input])
+    if lead is None or device not in ("cpu", "cuda") or (inplace and not calls.can_overwrite(input)):
+        return WHOLE
+    form, axis = Form.of(input), lead[1]
+    if device == "cuda" and not inplace:  # the fused kernel, whose draws also depend on the dtype
+        like = _zeros(run, form) if type(input) is Deferred else run(Tensor.detach, input)
+        mask = run(torch.native_dropout, like, p, True)[1]
+    else:
+        mask = run(Tensor.bernoulli_, _zeros(run, form.dense(form.shape)._replace(dtype=torch.bool)), 1 - p)
+    grad_mode = torch.is_grad_enabled()
+    step = Step(_masked, [TENSOR, TENSOR, 1 / (1 - p)], (), (), (), grad_mode, Needs(frozenset({1})))
+    operands = [Operand(input, form, axis), Operand(mask, Form.of(mask), axis)]
+    made = form.dense(form.shape)._replace(requires_grad=form.requires_grad and grad_mode)
+    return calls.add_in_place(step, operands, made, axis) if inplace else calls.add(step, operands, [(made, axis)])[0]
+
+
+def _zeros(run: Callable[..., Any], form: Form) -> Tensor:
+    span = 1 + sum((size - 1) * step for size, step in zip(form.shape, form.stride, strict=True))
+    zeros = run(torch.zeros, max(span, 0), dtype=form.dtype, device=form.device)
+    return run(Tensor.as_strided, zeros, form.shape, form.stride)  # type: ignore[no-any-return]
+
+
+def _masked(tile: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return (tile * mask).mul_(scale)

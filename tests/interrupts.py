@@ -1,0 +1,51 @@
+"""Raising KeyboardInterrupt at a chosen line of ckpt, as Ctrl-C would."""
+
+import collections
+import contextlib
+import sys
+from pathlib import Path
+
+import ckpt
+
+# An interrupt in `contextlib` leaves one of ckpt's context managers half done.
+FILES = str(Path(ckpt.__file__).parent), contextlib.__file__
+
+
+def traced(action, on_line):
+    """Only in this thread, since a signal too reaches only the main one."""
+
+    def in_frame(frame, event, argument):
+        if event == "line":
+            on_line((frame.f_code, frame.f_lineno))
+        return in_frame
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: in_frame if frame.f_code.co_filename.startswith(FILES) else None)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+
+
+def lines_of(action):
+    """How often each line runs."""
+    counts = collections.Counter()
+    traced(action, lambda line: counts.update([line]))
+    return counts
+
+
+def interrupted(action, line, time):
+    """The exception that comes out if that run of that line is interrupted. None if nothing does."""
+    left = [time]
+
+    def on_line(running):
+        if running == line:
+            left[0] -= 1
+            if not left[0]:
+                raise KeyboardInterrupt
+
+    try:
+        traced(action, on_line)
+    except BaseException as error:
+        return error
+    return None
