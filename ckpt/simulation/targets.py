@@ -8,6 +8,7 @@ out-of-memory message. `nvidia-smi` shows more, since it counts what the driver 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import math
@@ -108,8 +109,13 @@ def find_target(description: Description) -> Target:
 
 def _keeps_workspaces() -> bool:
     """From torch 2.15, cuBLAS's workspace is allocated for each call."""
-    release = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
-    return release < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+    return _torch_release() < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+
+
+@functools.cache
+def _torch_release() -> tuple[int, ...]:
+    """From the installed files, so that torch need not be imported."""
+    return tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
 
 
 def _find(description: Description) -> Target:
