@@ -71,8 +71,8 @@ class CallRecorder:
                 key += (*map(type, args[0]),)
         if (shortcut := self.kinds.get(key)) is None:
             return self.record(function, args, kwargs, None, None if result is None else (result, []), key)
-        recipe, count, outcome, switches = shortcut
         node, slots = CallNode(), self.slots
+        node.traits, count, outcome, switches = shortcut
         inputs: tuple[int, ...] = ()
         for tensor in args[:count] if count else args[0]:
             try:
@@ -101,8 +101,10 @@ class CallRecorder:
         except KeyError:  # it saved something of its own making after all
             del slots[known]
             return self.record(function, args, kwargs, None, (result, packed))
-        slot.value, slot.own, slot.version = len(self.sizes), ref(result), _version(result)
-        node.traits, node.args = recipe, args[count or 1 :]
+        slot.value = len(self.sizes)
+        slot.own = ref(result)
+        slot.version = _version(result)
+        node.args = args[count or 1 :]
         if kwargs:
             node.kwargs = kwargs
         if switches:

@@ -26,6 +26,7 @@ _OWN_FRAMES = 3  # at least: `describe`, the method of `CallRecorder`, and the m
 class Namer:
     def __init__(self, recording: Recording) -> None:
         self.recording, self.tape, self.is_on = recording, recording.tape, recording.names_values
+        self.weights = self.tape.weights
         # A call that is checked, or that chooses what to save, or that a rerun may skip, needs all there is to know.
         self.looks_closely = recording.checked or recording.partitioner.solving or recording.intensive is not None
         labels = None if self.looks_closely else recording.partitioner.labels
@@ -33,14 +34,14 @@ class Namer:
 
     def describe_simple(self, outcome: Outcome, inputs: Sequence[int], slot: Slot, tensor: Tensor) -> None:
         """`describe`, quicker, for a call that is one operator with one result."""
-        tape, value = self.tape, slot.value
         recipe: Any = outcome.alone
         if self.looks_closely:
             self.describe(outcome, [(tensor, slot, tensor.untyped_storage())])
             return
-        if tape.weights.issuperset(inputs):
-            tape.weights.add(value)
+        if self.weights.issuperset(inputs):
+            self.weights.add(slot.value)
         if recipe.always_named or self.names(recipe.labels):
+            tape, value = self.tape, slot.value
             recording, ((label, _),) = self.recording, outcome.counts
             place = path, _ = frames.module_path(recording.paths, _OWN_FRAMES), label
             recording.counts[place] = 1 + (occurrence := recording.counts.get(place, 0))

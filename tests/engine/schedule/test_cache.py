@@ -159,8 +159,11 @@ def bytecodes_of_ckpt(action):
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="each version of Python has bytecodes of its own")
 @pytest.mark.parametrize(("policy", "most"), [("selective", 44_000), ("full", 41_000)])
-def test_a_steady_llama_layer_takes_no_more_bytecodes_than_it_did(policy, most):
-    """Host time follows this count, and unlike time it is the same on every machine. Lower a limit when it falls."""
+def test_a_steady_llama_layer_takes_no_more_bytecodes_than_it_did(policy, most, no_collector):
+    """Host time follows this count, and unlike time it is the same on every machine. Lower a limit when it falls.
+
+    The collector is off, or the finalizers of earlier tests' models would be counted.
+    """
     model, step = zoo.build("llama")
     ckpt.apply(model, policy)
     for _ in range(2):
