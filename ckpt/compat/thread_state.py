@@ -94,6 +94,7 @@ _EXCLUDED_BY_US = [
     _C._parse_dispatch_key(name)
     for name in (
         *("Python", "PythonTLSSnapshot", "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"),
-        *("AutocastCPU", "AutocastCUDA"),
+        *("AutocastCPU", "AutocastCUDA", "PreDispatch"),
+        *("VmapMode", "FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
     )
 ]
