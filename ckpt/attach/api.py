@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ckpt.attach import chunked_loss, final_norms, find, forward, named_parts, planned, switches
+from ckpt.attach import chunked_loss, final_norms, find, forward, head_watch, named_parts, planned, switches
 from ckpt.compat.nn_modules import unwrapped
 from ckpt.engine.auto.controller import Controller
 from ckpt.engine.auto.gauge import NEEDS_BUDGET
@@ -104,6 +104,7 @@ def _remove_policies(model: nn.Module) -> None:
     for module in model.modules():
         forward.detach(module)
         final_norms.untile(module)
+        head_watch.unwatch(module)
         switches.give_back(module)
 
 
@@ -166,6 +167,8 @@ def install(
                 forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module)), index))
         if policy.tile and stack:
             final_norms.tile_norms_beside(model, stack, shared)
+        if controller is not None:
+            head_watch.watch_heads(model, members, shared)
     forward.note_plan(model, policy if isinstance(policy, Plan) else None)
     forward.note_controller(model, controller)
     switches.take_over(model, members)

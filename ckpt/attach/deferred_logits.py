@@ -25,6 +25,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ckpt.compat import internals
+from ckpt.compat.backends import autocast_dtype
 from ckpt.engine.capture.routes import GET_DATA, name_of
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.tiling import gradients, metadata
@@ -216,11 +217,6 @@ def computed(item: Any) -> Any:
     if type(item) in (list, tuple):
         return type(item)([computed(entry) for entry in item])
     return item.whole() if isinstance(item, DeferredLogits) else item
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def _elementwise(function: Any, args: Any, options: dict[str, Any]) -> DeferredLogits | None:

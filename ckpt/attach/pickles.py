@@ -24,6 +24,7 @@ from torch import nn
 from ckpt.attach.chunked_loss import BackboneWatch, ChunkedForward
 from ckpt.attach.final_norms import TiledNorm
 from ckpt.attach.forward import Attachment, ControllerLink, ModuleMaker
+from ckpt.attach.head_watch import HeadWatch
 from ckpt.attach.switches import Switch, TimmSwitch
 from ckpt.engine.auto.controller import Controller
 from ckpt.engine.diagnostics import Notices
@@ -97,6 +98,7 @@ _RECORDS = {
     "chunked forward": _Record(ChunkedForward, _attachment_fields),
     "backbone watch": _Record(BackboneWatch, _attachment_fields),
     "tiled norm": _Record(TiledNorm, _attachment_fields),
+    "head watch": _Record(HeadWatch, _attachment_fields),
     "switch": _Record(Switch, _attachment_fields),
     "timm switch": _Record(TimmSwitch, _attachment_fields),
     "bypass": _Record(Bypass, _attributes("original", "is_shared")),

@@ -38,7 +38,7 @@ class LayerStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """From `budget` to `full_recomputes`, the fields are set under `auto`, from its first step on."""
+    """From `budget` to `small_losses`, the fields are set under `auto`, from its first step on."""
 
     policy: Policy
     layers: tuple[LayerStatus, ...]
@@ -47,6 +47,7 @@ class Status:
     peak_is_measured: bool = False  # by an accelerator's allocator; if not, it is an upper estimate
     recomputed: float | None = None  # the share of the layers' forward work that was redone, estimated from sizes
     full_recomputes: float | None = None  # the share that `full` would have redone
+    small_losses: int | None = None  # the forwards so far in which the small loss was chosen
     schedule_hits: int = 0  # the calls of layers so far that found their schedule in the cache,
     schedule_misses: int = 0  # and those that had to work it out
 
@@ -84,9 +85,11 @@ class Status:
             return schedules
         source = "measured" if self.peak_is_measured else "an upper estimate"
         share, of_full = self.recomputed, self.full_recomputes
+        small = [f"forwards with the small loss: {self.small_losses}"] if self.small_losses else []
         return [
             *schedules,
-            f"budget {_size(self.budget)}, highest peak {_size(self.peak)} ({source})",
+            *small,
+            f"peak {_size(self.peak)} ({source}) of a budget of {_size(self.budget)}; "
             f"recomputed {share:.0%} of the layers' forward, where full recomputes {of_full:.0%}",
         ]
 

@@ -40,6 +40,11 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return (*zip(devices, map(torch.get_autocast_dtype, devices)),)  # noqa: B905 (a keyword doubles its cost)
 
 
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
 def autocast_switches(state: tuple[tuple[str, torch.dtype], ...]) -> list[Setting]:
     """Whether each device has autocast on, and the dtypes of those that have it in `state`."""
     switches = [(torch.is_autocast_enabled, torch.set_autocast_enabled, device) for device in _AUTOCAST_DEVICES]

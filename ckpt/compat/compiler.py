@@ -6,6 +6,7 @@ Dynamo takes seconds to import, so it is imported only inside functions that run
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -26,6 +27,14 @@ Backend = Callable[..., Any]
 
 # None unless `torch.compile` is at work further up this thread's stack; False if it only runs what it has compiled.
 frame_compiler: Callable[[], Any] = _FRAMES.get_eval_frame_callback
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Have it called whenever Dynamo is about to look at a function's arguments. A second request adds nothing."""
+    if (
+        module := sys.modules.get("torch._dynamo.callback")
+    ) and callback not in module.callback_handler.start_callbacks:
+        module.callback_handler.register_start_callback(callback)
 
 
 def only_inlined(function: _F) -> _F:

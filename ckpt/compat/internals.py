@@ -355,6 +355,11 @@ def number_of(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+def set_number_of(node: Any, number: int) -> None:
+    """Of the nodes that are ready, a backward runs the one with the highest number first."""
+    node._set_sequence_nr(number)
+
+
 def count_results(node: Any) -> int:
     """Of the operator or Function that it is the backward of."""
     return len(node._input_metadata)

@@ -13,8 +13,8 @@ from ckpt.engine.graph.op_info import Kind, OpInfo
 from ckpt.simulation.targets import Target
 
 # The shares of the makers' figures that large matmuls and pointwise kernels usually reach.
-_MATMUL_SHARE, _BANDWIDTH_SHARE = 0.7, 0.8
-_LAUNCH = 4e-6
+MATMUL_SHARE, BANDWIDTH_SHARE = 0.7, 0.8
+LAUNCH = 4e-6
 # A CPU draws random numbers one at a time, and has no cheap exponential.
 _CPU_SECONDS_PER_DRAW, _CPU_SECONDS_PER_EXPONENTIAL = 6e-9, 0.5e-9
 _EXPONENTIALS = ("softmax", "gelu", "silu", "tanh", "sigmoid", "exp", "erf")
@@ -91,10 +91,10 @@ def seconds(target: Target, info: OpInfo, flops: int, inputs: Sequence[Extent], 
     read = () if info.reads_shape_only else inputs[info.name in _GATHERS :]
     moved = sum(extent.touched for extent in (*read, *results))
     narrow = bool(inputs) and inputs[0].dtype.itemsize <= 2
-    computing = flops / (1e12 * _MATMUL_SHARE * (target.tflops if narrow else target.tflops_fp32))
+    computing = flops / (1e12 * MATMUL_SHARE * (target.tflops if narrow else target.tflops_fp32))
     if not target.is_cuda and info.kind is Kind.CHEAP and results:
         if info.random:
             computing = results[0].numel * _CPU_SECONDS_PER_DRAW
         elif any(word in info.name for word in _EXPONENTIALS):
             computing = results[0].numel * _CPU_SECONDS_PER_EXPONENTIAL
-    return _LAUNCH + max(computing, moved / (1e9 * _BANDWIDTH_SHARE * target.bandwidth))
+    return LAUNCH + max(computing, moved / (1e9 * BANDWIDTH_SHARE * target.bandwidth))

@@ -21,8 +21,10 @@ from torch import Tensor, nn
 
 from ckpt.compat import backends, frames, internals
 from ckpt.engine.auto import head_memory, offload_and_tile, ranking, shortfall
-from ckpt.engine.auto.forecast import Batch, Forecast, Needs, Observed
+from ckpt.engine.auto.batch import Batch
+from ckpt.engine.auto.forecast import Forecast, Needs
 from ckpt.engine.auto.gauge import gauge_for
+from ckpt.engine.auto.head import USUAL_LOSS, Head
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.ranking import Ranking, RankingPartitioner, Rankings
 from ckpt.engine.auto.run import ForwardPass
@@ -61,6 +63,7 @@ class Controller:
 
     def __init__(self, limit: int | float | None) -> None:
         self.memory = Memory(limit)
+        self.head = Head(self.memory)
         self._work = self._recomputed = self._full_recomputes = 0.0  # in bytes of the layers' inputs
         self._forecasts: weakref.WeakKeyDictionary[Stack, Forecast] = weakref.WeakKeyDictionary()
         self._tiled_forecasts: weakref.WeakKeyDictionary[Stack, Forecast] = weakref.WeakKeyDictionary()
@@ -77,11 +80,12 @@ class Controller:
         if self._last is not None:
             self._last.pool.forecasts.difference_update([*self._forecasts.values(), *self._tiled_forecasts.values()])
 
-    def figures(self) -> tuple[int | None, int, bool, float, float]:
+    def figures(self) -> tuple[int | None, int, bool, float, float, int]:
         """For `Status`."""
         memory, work = self.memory, self._work or 1
         peak = memory.measured or memory.foreseen
-        return memory.usable, peak, bool(memory.measured), self._recomputed / work, self._full_recomputes / work
+        shares = self._recomputed / work, self._full_recomputes / work
+        return memory.usable, peak, bool(memory.measured), *shares, self.head.small_losses
 
     def run(
         self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, broken: bool
@@ -96,16 +100,29 @@ class Controller:
         else:
             reruns = state.needs_snapshot or layer.stack.engine == "rerun"
             holds = run.is_foreseen and run.has_room and not reruns and layer.index not in run.forecast.communicating
-            run.could_keep_less |= holds
+            run.could_keep_less, run.has_recorded = run.could_keep_less or holds, True
             partitioner = RankingPartitioner(ranking.of(layer), holds, state.stale, self._rankings)
             offloads = offload_and_tile.offloads_for(self.memory, run, layer)
             at_end = _AtEnd(functools.partial(self._after_layer, run, partitioner))
             choices = Choices(partitioner, offloads, run.is_tiled, at_end)
             outputs = run_layer(layer, module, forward, args, kwargs, broken, choices)
         run.spans.append(range(first, internals.nodes_created()))
-        if not run.is_anchored:
-            self._anchor(run, outputs)
+        is_last = layer.index + 1 not in layer.stack.states
+        if is_last or not run.is_anchored:
+            self._anchor(run, outputs, is_last)
+        if is_last:
+            self.head.begin(run)
         return outputs
+
+    def run_head(self, width: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """For a module outside the layers that makes `width` logits of each row of its first argument."""
+        run = self._last
+        if run is None or run.is_done or run.index + 1 in run.stack.states or internals.current_backward() >= 0:
+            return forward(*args, **kwargs)
+        with internals.no_torch_function(), Unwatched():
+            self.head.before_logits(run, args[0], width)
+        self.head.after_logits(run, logits := forward(*args, **kwargs))
+        return logits
 
     def before_inference(self, layer: Layer, args: Any, kwargs: Any) -> None:
         """A forward with no gradients, such as a reference model's, may come while another waits for its backward."""
@@ -125,7 +142,8 @@ class Controller:
                 return last
             if not last.is_done:
                 self.memory.note_failure(last)
-            self._left_over = last.outside.largest if last.is_done else self._left_over
+            if last.is_done and last.counters is None:  # an allocator counts them itself
+                self._left_over = last.outside.largest
         self._last = last = None  # if its graph is gone, it now goes too
         with internals.no_torch_function(), Unwatched():
             self._last = self._begin(layer, module, [*map(local_of, inputs_of(args, kwargs))])
@@ -136,20 +154,22 @@ class Controller:
         self._count += 1
         memory.modules.add(module)
         memory.take_stock(gauge_for(main.device), anew=self._count == 2 or not self._count % _LOOKS_AGAIN_AFTER)
-        ranks = tuple(tensor.ndim for tensor in inputs)
-        kind = main.dtype, ranks, module.training, memory.trainable, backends.autocast_state()
-        batch = Batch(kind, _shape_of(main), tuple(side for tensor in inputs[1:] for side in _shape_of(tensor)))
+        setting = main.dtype, module.training, memory.trainable, backends.autocast_state()
+        other_sides = tuple(side for tensor in inputs[1:] for side in _shape_of(tensor))
+        batch = Batch(setting, tuple(tensor.ndim for tensor in inputs), _shape_of(main), other_sides)
         forecast = self._forecasts.setdefault(layer.stack, Forecast())
-        run = ForwardPass(layer.stack, forecast, batch, main)
+        run = ForwardPass(layer.stack, forecast, batch, main, self.head.may_be_small)
         if layer.stack.policy.tile and tokens_in(main) is not None:
             tiled = self._tiled_forecasts.setdefault(layer.stack, Forecast())
             if offload_and_tile.must_tile(memory, run, tiled):
-                run = ForwardPass(layer.stack, forecast := tiled, batch, main)
+                run = ForwardPass(layer.stack, forecast := tiled, batch, main, self.head.may_be_small)
                 run.is_tiled, run.plain_from = True, math.inf
         if (tiling := layer.stack.state_of(TilingState)).auto_tiles != run.is_tiled:  # values have other names in tiles
             tiling.auto_tiles = run.is_tiled
             for state in layer.stack.states.values():
                 state.stale = True
+        for other in run.pool.waiting():
+            self.head.end(other)
         run.pool.enter(run)
         run.began_with = memory.counted(run)
         self._most_waiting = max(self._most_waiting, sum(other.stack is run.stack for other in run.pool.waiting()))
@@ -158,10 +178,12 @@ class Controller:
             memory.drop_for(run, math.inf if unit is None else MARGIN * forecast.needs(layer.index, unit).work)
         return run
 
-    def _anchor(self, run: ForwardPass, outputs: Any) -> None:
+    def _anchor(self, run: ForwardPass, outputs: Any, is_last: bool) -> None:
         with internals.no_torch_function():
             node = next(filter(None, map(internals.grad_fn_of, tensors_in(outputs))), None)
-        if node is not None:
+        if node is not None and is_last:
+            node.register_prehook(functools.partial(self._after_head, run))
+        if node is not None and not run.is_anchored:
             node.register_prehook(functools.partial(self._in_backward, run))
             run.is_anchored = True
 
@@ -186,6 +208,7 @@ class Controller:
         )
         expected = self._most_waiting - sum(other.stack is run.stack for other in run.pool.waiting())
         spare = expected * (sum(saved) + run.head) + run.all_inputs + run.outside.after + last.work
+        spare += USUAL_LOSS * max(forecast.all_logits - forecast.logits, 0) * run.batch.elements  # a head may grow
         spare += 2 * sum(other.leanest for other in run.pool.forecasts if other is not forecast)
         if (lacking := MARGIN * (kept + later) + spare - room) > 0:
             run.plain_from = layer.index + lacking / (MARGIN * max(saved) or 1)
@@ -267,15 +290,22 @@ class Controller:
 
     # --- Learning from the backward
 
+    def _after_head(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
+        for other in run.pool.waiting():
+            self.head.end(other)
+        self.head.after_loss(run)
+
     def _in_backward(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
         backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]
         if backward != run.pool.surveyed:
             run.pool.surveyed, is_due = backward, self._count % _LOOKS_AGAIN_AFTER < len(runs)
-            if is_due or not all(other.forecast.has_seen(other.batch) for other in runs) or _head_has_grown(runs):
+            if is_due or not all(map(_is_known, runs)) or _head_has_grown(runs):
                 self._survey(runs)
-        if backward != self._measured and run.watermark is not None and runs:
+        if backward != self._measured and run.counters is not None and runs:
             self._measured = backward
             internals.after_backward(functools.partial(self._after_backward, runs))
+        if (meter := run.meter) is not None and not meter.is_running and not run.is_done:
+            run.forecast.heads[run.is_small].note_measure(run.batch, meter.bound, meter.is_exact)
         run.is_done = run.is_done or not internals.keeps_graph()
 
     def _after_backward(self, runs: list[ForwardPass]) -> None:
@@ -290,14 +320,19 @@ class Controller:
         for index, found in head_memory.survey(roots, spans, shapes).items():
             run = runs[index]
             if (unit := run.unit or run.forecast.unit(run.batch)) is not None:
-                run.forecast.note_batch(Observed(run.batch, unit, found))
-            if not run.is_foreseen:
+                run.forecast.note_batch(run.batch, unit)
+                run.forecast.heads[run.is_small].note_survey(run.batch, found)
+            if not run.is_foreseen or run.is_small > run.counts_on_small:
                 run.learn(found)
                 self.memory.foreseen = max(self.memory.foreseen, int(run.peak))
 
 
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return (tensor.numel(),) if tensor.is_nested or not tensor.ndim else tuple(tensor.shape)
+
+
+def _is_known(run: ForwardPass) -> bool:
+    return run.forecast.has_seen(run.batch) and run.forecast.heads[run.is_small].has_surveyed(run.batch)
 
 
 def _head_has_grown(runs: list[ForwardPass]) -> bool:

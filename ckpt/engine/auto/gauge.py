@@ -19,8 +19,13 @@ NEEDS_BUDGET = (
 _USABLE = 0.9  # of what the allocator could get; the rest is for its unused blocks, and for other processes
 
 
-class Watermark(NamedTuple):
-    peak: int  # the allocator's own, since whoever last reset it
+class Counters(NamedTuple):
+    """An allocator's, in bytes."""
+
+    current: int
+    peak: int  # since whoever last reset it
+    total: int  # of all that was ever allocated
+    stranded: int  # free, in segments that are partly in use
     failures: int  # out-of-memory errors
 
 
@@ -46,7 +51,7 @@ class Gauge:
         """`told` is the caller's own count of what was not shown."""
         return self.shown + told
 
-    def watermark(self) -> Watermark | None:
+    def counters(self) -> Counters | None:
         return None
 
     def total(self) -> int:
@@ -69,9 +74,13 @@ class AllocatorGauge(Gauge):
     def in_use(self, told: int) -> int:
         return int(self._counters()["allocated_bytes"]["all"]["current"])
 
-    def watermark(self) -> Watermark:
+    def counters(self) -> Counters:
         counters = self._counters()
-        return Watermark(counters["allocated_bytes"]["all"]["peak"], counters.get("num_ooms", 0))
+        allocated, split = counters["allocated_bytes"]["all"], counters.get("inactive_split_bytes")
+        stranded = split["all"]["current"] if split else 0
+        return Counters(
+            allocated["current"], allocated["peak"], allocated["allocated"], stranded, counters.get("num_ooms", 0)
+        )
 
     def total(self) -> int:
         return int(self.allocator.mem_get_info(self.device)[1])

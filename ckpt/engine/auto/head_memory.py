@@ -21,7 +21,7 @@ _Size = tuple[int, Sequence[int]]  # the bytes of all of a node's results, and t
 _DECLARED = "ckpt: bytes"
 _VIEWS = (
     "Alias", "AsStrided", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Split", "Squeeze", "TBackward",
-    "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View", "BackwardHook",
+    "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View", "BackwardHook", "_WithHistory",
 )  # fmt: skip
 
 
@@ -33,6 +33,11 @@ class Outside(NamedTuple):
     largest: int = 0  # of the results after it
     weight: int = 0  # the largest weight, or cast of one, that gets a gradient there
     pairs: int = 0  # how many results have a size for each pair of tokens, as a contrastive loss's do
+
+    @property
+    def need(self) -> int:
+        """All the results after the stack, and two gradients of the largest."""
+        return self.after + 2 * (self.largest + self.weight)
 
     def scaled(self, growth: float) -> Outside:
         before, after, largest = (math.ceil(nbytes * growth) for nbytes in self[:3])

@@ -38,7 +38,7 @@ class Memory:
             else:
                 self.budget = self.limit if isinstance(self.limit, int) else int(self.limit * gauge.total())
             self._states = States(self.modules)
-            if gauge.watermark() is None:
+            if gauge.counters() is None:
                 self._optimizers = self._optimizers or Optimizers()
         there, self.missing = self._states.gradients()
         optimizer = self._optimizers.state_bytes(self._states) if self._optimizers else 0
@@ -79,7 +79,7 @@ class Memory:
 
     def after_backward(self, runs: list[ForwardPass]) -> int | None:
         """A watermark that has moved is this step's peak, which corrects later ones. One that has not tells nothing."""
-        fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].watermark, runs[0].gauge.watermark()
+        fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].counters, runs[0].gauge.counters()
         if now is None or before is None or now.peak == before.peak:
             return None
         self.measured = max(self.measured, now.peak)
@@ -89,7 +89,7 @@ class Memory:
 
     def note_failure(self, run: ForwardPass) -> None:
         """If it ran out of memory inside the budget, the allocator's unused blocks or another process took more."""
-        before, now = run.watermark, run.gauge.watermark()
+        before, now = run.counters, run.gauge.counters()
         has_failed = now is not None and before is not None and now.failures > before.failures
         if has_failed and run.could_keep_less and run.has_room:
             self._usable = max(self._usable * _AFTER_FAILURE, _LEAST_USABLE)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ckpt.engine.auto import ranking
+from ckpt.engine.auto import ranking, seconds
 from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.run import ForwardPass
@@ -19,8 +19,6 @@ from ckpt.engine.offload.offloader import Choose, Movable
 # Until a layer has run, its backward is taken to need this many times its input, whole and in tiles.
 _WHOLE_INPUTS, _TILED_INPUTS = 96, 16
 _ATTENTION_INPUTS = 8  # what a layer needs beside its token-wise parts
-# The FLOPs that an accelerator does while its link moves a byte: about 5,000 on an RTX 4090, and 14,000 on an H100.
-_FLOPS_PER_BYTE = 16_000
 
 
 def must_tile(memory: Memory, run: ForwardPass, tiled: Forecast) -> bool:
@@ -54,11 +52,12 @@ def offloads_for(memory: Memory, run: ForwardPass, layer: Layer) -> Choose | Non
 
 def _hidden_bytes(run: ForwardPass) -> float:
     """What the link moves during a usual transformer layer's forward. A CPU copies far quicker than it multiplies."""
-    if run.gauge.watermark() is None:
+    if run.counters is None:
         return float("inf")
     *leading, width = run.batch.shape
     flops_per_element = 24 * width + 2 * max(leading, default=1)
-    return flops_per_element * run.input_bytes / run.itemsize / _FLOPS_PER_BYTE
+    forward = seconds.of_flops(run.device, flops_per_element * run.batch.elements, run.itemsize)
+    return forward * seconds.link_rate(run.device)
 
 
 def _choose(layer: Layer, room: float, values: list[Movable]) -> list[Movable]:

@@ -13,7 +13,9 @@ _SMALLER_BATCH = "Take fewer tokens in a micro-batch"
 
 def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfall:
     """At the end of the stack's last layer."""
-    head, backward = 2 * run.outside.largest, _start_of_backward(result)
+    # The largest result and its gradient. The small loss may need only the logits, in half the bytes of their cast.
+    copies = 1 if run.counts_on_small else 0.5 if run.forecast.logits else 2
+    head, backward = int(copies * run.outside.largest), _start_of_backward(result)
     in_use, waiting = memory.counted(run), run.pool.waiting() or [run]
     inputs = min(sum(other.all_inputs for other in waiting), in_use)
     lasting = min(other.began_with - other.input_bytes for other in waiting)

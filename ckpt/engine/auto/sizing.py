@@ -47,7 +47,7 @@ def sizes_of(
         known[key] = _for_weights(result, graph, saved, is_sharded), _for_activations(result, graph, saved)
     fixed, scaled = known[key]
     # Its offloaded input comes back for its backward, and on an accelerator so does what the layer before has moved.
-    moved = sum(map(sizes.__getitem__, result.moved)) if gauge.watermark() is not None else 0
+    moved = sum(map(sizes.__getitem__, result.moved)) if result.moved and gauge.counters() is not None else 0
     more = moved + (result.inputs[0].nbytes if result.moved else 0) + (result.tiling.work if result.tiling else 0)
     return LayerNeeds(fixed, scaled._replace(work=scaled.work + more), left)
 

@@ -74,7 +74,14 @@ def _with_wider_result(function: Formula) -> Formula:
     return lambda out_dtype, self, **arguments: function(self, **arguments)
 
 
+def _with_narrower_result(operator: Formula) -> Formula:
+    """The backward of a softmax that took float16 and gave float32."""
+    return lambda grad_output, output, dim, input_dtype: operator(grad_output, output, dim, output.dtype)
+
+
 BY_OPERATOR: dict[str, Formula] = {
+    "_softmax_backward_data": _with_narrower_result(_aten._softmax_backward_data),
+    "_log_softmax_backward_data": _with_narrower_result(_aten._log_softmax_backward_data),
     "native_dropout": _dropout,
     **dict.fromkeys(
         ("cudnn_convolution", "cudnn_convolution_transpose", "_conv_depthwise2d", "conv_depthwise3d"), _convolution

@@ -277,7 +277,7 @@ def test_if_nothing_fits_it_is_as_lean_as_full_and_warns_once(tokens, head, caus
     assert cause in message
 
 
-def test_a_head_that_grows_while_the_batch_does_not_is_learnt_in_one_step():
+def test_a_head_that_grows_while_the_batch_does_not_is_made_room_for():
     model, x = Net(depth=6), batch(128)
     model.head = nn.Linear(toys.WIDTH, 1024)
 
@@ -286,7 +286,7 @@ def test_a_head_that_grows_while_the_batch_does_not_is_learnt_in_one_step():
 
     budget = budget_for(model, step_of(128), 1.1)
     peaks = peaks_of(ckpt.apply(model, f"auto:{budget}"), [*map(step_of, (8, 8, 128, 128, 8, 128))])
-    assert max(peaks[3:]) <= budget < peaks[2]
+    assert max(peaks) <= budget
 
 
 @pytest.mark.parametrize(("attention", "most"), [("eager", 0), ("sdpa", 0.5)])

@@ -1,0 +1,58 @@
+"""Under `auto`, telling the controller when the model's head is called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpt.attach import forward
+from ckpt.compat import compiler, internals
+from ckpt.compat.thread_state import guarded
+from ckpt.engine.layer import BESIDE, Layer, Stack
+
+_WATCHED = "_ckpt_head_watch"
+
+
+def watch_heads(model: nn.Module, layers: Sequence[nn.Module], stack: Stack) -> None:
+    """The heads are the widest projections outside the layers, if they widen their input."""
+    found = list(_projections(model, set(layers)))
+    widest = max((module.out_features for module in found), default=0)
+    for module in found:
+        if module.out_features == widest > module.in_features and _WATCHED not in vars(module):
+            layer = Layer(type(module).__name__, stack, None, BESIDE)
+            forward.put_in_front(module, HeadWatch(module, layer, vars(module).get("forward")))
+
+
+def unwatch(module: nn.Module) -> None:
+    forward.take_away(module, _WATCHED)
+
+
+def _projections(module: nn.Module, layers: set[nn.Module]) -> Iterator[Any]:
+    """Linears, and whatever says the same of itself, such as an adapter around one."""
+    if module in layers or isinstance(module, torch.jit.ScriptModule):
+        return
+    if all(type(vars(module).get(name)) is int for name in ("in_features", "out_features")):
+        yield module
+    else:
+        for child in module.children():
+            yield from _projections(child, layers)
+
+
+class HeadWatch(forward.Attachment):
+    attribute = _WATCHED
+
+    @compiler.only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.owner()
+        call = self.previous or functools.partial(type(module).forward, module)
+        if self.layer is None or torch.compiler.is_compiling() or compiler.frame_compiler() is not None:
+            return call(*args, **kwargs)
+        if not (args and type(args[0]) is torch.Tensor and torch.is_grad_enabled()) or internals.being_traced():
+            return call(*args, **kwargs)
+        if not all(map(internals.is_repeatable, internals.function_modes())):  # as while `chunk_loss` defers them
+            return call(*args, **kwargs)
+        return guarded(self.layer.stack.controller.run_head, module.out_features, call, args, kwargs)

@@ -1,0 +1,325 @@
+"""The logits while a loss may still come, and the tensors that were put off. See NOTE [The small loss].
+
+A call that is not recognised runs as it would have: each `Pending` argument is computed first, with its usual history,
+and the same Python object then is that ordinary tensor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ckpt.compat import compiler, internals, thread_state
+from ckpt.compat.autograd_graph import nodes_behind
+from ckpt.engine.graph import storage
+from ckpt.engine.graph.op_info import OP_INFO, argument
+from ckpt.engine.small_loss import calls
+from ckpt.engine.small_loss.calls import Wide
+from ckpt.engine.small_loss.program import WHO, Call, Chunks, Program, Result, changed_in_place
+from ckpt.engine.tiling import gradients, metadata
+from ckpt.errors import RecomputeError
+from ckpt.integrations import accelerate
+
+_WATCH, _PROMISE = "_ckpt_watch", "_ckpt_promise"
+_QUERIES = {
+    *(getattr(Tensor, name) for name in (*metadata.METHODS, "stride", "is_contiguous")),
+    *(getattr(Tensor, name).__get__ for name in metadata.PROPERTIES),
+}
+# After these, something that is no torch call may write to the tensor.
+_EXPOSING = (Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_ARITHMETIC_IN_PLACE = tuple(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod"))
+_OF_THE_OBJECT = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.__format__, Tensor.backward)
+
+
+class Watch:
+    """Of one call of the head: its logits, and the ordinary tensors as wide that are made from them."""
+
+    met_compiler = False
+
+    def __init__(self, logits: Tensor, chunks: Chunks) -> None:
+        _WATCHES.add(self)
+        compiler.before_compiling(_end_all)
+        self.width, self.chunks = logits.shape[-1], chunks
+        self.watched: list[weakref.ref[Tensor]] = []
+        self.pending: list[weakref.ref[Tensor]] = []
+        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.add(logits)
+
+    def add(self, tensor: Tensor) -> None:
+        vars(tensor)[_WATCH] = self
+        self.watched.append(weakref.ref(tensor))
+        tensor.__class__ = Watched
+
+    def end(self) -> None:
+        """The watched tensors are of the class Tensor again."""
+        while self.watched:
+            if (tensor := self.watched[-1]()) is not None:
+                _unwatch(tensor)
+            self.watched.pop()
+
+    def before_write(self, held: torch.UntypedStorage) -> None:
+        for ref in self.pending:
+            if type(tensor := ref()) is Pending and _promise_of(tensor).reads(held):
+                _make_real(tensor)
+        for program in self.programs:
+            if program.logits is not None and program.logits.untyped_storage() is held:
+                program.move_to_copy()
+
+
+_WATCHES: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+
+def _end_all(_: object) -> None:
+    """The compiler fuses a loss by itself, and must be handed the ordinary tensors that it would have had."""
+    for watch in list(_WATCHES):
+        watch.met_compiler |= bool(watch.watched)
+        with internals.no_subclass_functions():
+            for ref in watch.pending:
+                if type(tensor := ref()) is Pending:
+                    _make_real(tensor)
+        watch.end()
+
+
+class Watched(Tensor):
+    """It has its own memory and history, and differs from a plain tensor only in that its calls are seen."""
+
+    only_watches = True  # see `internals.overrides_functions`
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_call(func, types, args, kwargs or {})
+
+
+class Pending(Tensor):
+    """It has no memory yet. TorchScript and C++ do not ask `__torch_function__`, and meet it in the dispatcher."""
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_call(func, types, args, kwargs or {})
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        targets = storage.tensors_in([argument(place, args, kwargs) for place in OP_INFO[op].writes])
+        if any(type(target) is Pending for target in targets):
+            raise RecomputeError(
+                f"{WHO}: TorchScript or an extension wrote to a tensor that was not computed yet. Call "
+                "tensor.data_ptr() first, which computes it."
+            )
+        with internals.no_torch_function():
+            args, kwargs = internals.tree_map_only(Pending, _content_for_operator, (args, kwargs))
+            return op(*args, **kwargs)
+
+
+class _Promise:
+    """What a `Pending` tensor is to be: `call(parent)`."""
+
+    content: Tensor | None = None  # once an operator has read it
+
+    def __init__(self, watch: Watch, wide: Wide, parent: Tensor, call: Callable[[Tensor], Tensor]) -> None:
+        self.watch, self.wide, self.parent, self.call = watch, wide, parent, call
+        self.version, self.number = internals.version_of(parent), internals.nodes_created()
+        self.children: list[weakref.ref[Tensor]] = []
+        self.own = Result(wide.step)  # a custom Function takes an argument's node with no call that could be seen
+
+    def reads(self, held: torch.UntypedStorage) -> bool:
+        return type(self.parent) is not Pending and self.parent.untyped_storage() is held
+
+    def pass_over(self) -> None:
+        """Its own node is in use, by a Function or an operator that is running."""
+        if self.content is None:
+            self.wide.pass_over()
+            order = self.wide.program.order
+            order.append(order.pop(order.index(self.own)))
+
+
+def _promise_of(tensor: Any) -> _Promise:
+    return vars(tensor)[_PROMISE]  # type: ignore[no-any-return]
+
+
+def _unwatch(tensor: Tensor) -> None:
+    if type(tensor) is Watched:
+        tensor.__class__ = Tensor
+        del vars(tensor)[_WATCH]
+
+
+@internals.never_compiled
+def _on_call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function in _QUERIES:
+        with internals.no_subclass_functions():
+            return function(*args, **kwargs)
+    has_others = any(kind not in (Tensor, Watched, Pending, gradients.PassedOver) for kind in types)
+    result = thread_state.guarded(_answer, function, args, kwargs, has_others or function in _OF_THE_OBJECT)
+    return function(*args, **kwargs) if result is NotImplemented else result
+
+
+def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool) -> Any:
+    """NotImplemented if the call is to be made anew, now that none of its arguments is of our classes."""
+    with internals.no_subclass_functions():
+        if not stands_back and (result := _recognised(function, args, kwargs)) is not None:
+            return result
+        tensors = storage.tensors_in([args, kwargs])
+        request, asked = gradients.request_in(function, args, kwargs)
+        for tensor in tensors:
+            if type(tensor) is Pending:
+                if not internals.outside_function():
+                    _promise_of(tensor).pass_over()
+                _make_real(tensor)
+        if any(type(tensor) is gradients.PassedOver for tensor in asked):
+            raise gradients.too_late(WHO, request)
+        watched = [tensor for tensor in tensors if type(tensor) is Watched]
+        for tensor in _written_by(function, args, kwargs) if watched else ():
+            if type(tensor) is Watched:
+                vars(tensor)[_WATCH].before_write(tensor.untyped_storage())
+        if stands_back:
+            for tensor in watched:
+                _unwatch(tensor)
+            return NotImplemented
+        result = function(*args, **kwargs)
+        if watched and type(watched[0]) is Watched:
+            _follow(watched[0], result)
+        return result
+
+
+def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """A write that this misses is caught by the version counter, and raises."""
+    name = getattr(function, "__name__", "")
+    is_in_place = name.endswith("_") and (not name.endswith("__") or name in ("__setitem__", *_ARITHMETIC_IN_PLACE))
+    first = args[:1] if is_in_place or kwargs.get("inplace") or function in _EXPOSING else ()
+    return storage.tensors_in([first, kwargs.get("out")])
+
+
+def _follow(source: Tensor, result: Any) -> None:
+    """Watch what may become the loss's input, and any alias, through which the logits could be written to."""
+    watch: Watch = vars(source)[_WATCH]
+    for tensor in result if type(result) in (tuple, list) else (result,):
+        if type(tensor) is Tensor and storage.is_plain(tensor):
+            is_wide = tensor.requires_grad and tensor.ndim > 1 and tensor.shape[-1] == watch.width
+            if is_wide or tensor.untyped_storage() is source.untyped_storage():
+                watch.add(tensor)
+
+
+def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The call's result, if it is one that can be put off or can run in chunks."""
+    if not args and function in calls.RULES and "input" in kwargs:
+        args, kwargs = (kwargs["input"],), {name: item for name, item in kwargs.items() if name != "input"}
+    first, rest = (args[0], args[1:]) if args else (None, ())
+    is_pending = type(first) is Pending
+    if (rule := (calls.RULES if is_pending else calls.FIRST_RULES).get(function)) is None or not _may_put_off():
+        return None
+    if is_pending and _promise_of(first).content is None:
+        watch, wide = _promise_of(first).watch, _promise_of(first).wide
+        if wide.program.logits is None:  # its backward is over
+            return None
+    elif type(first) is Watched and first.requires_grad and calls.suits(first):
+        watch = vars(first)[_WATCH]
+        if first.shape[-1] != watch.width:
+            return None
+        watch.programs.add((wide := Wide.of(first, watch.chunks)).program)
+    else:
+        return None
+    try:
+        _signature_of(rule).bind(wide, *rest, **kwargs)
+    except TypeError:  # torch knows more arguments than the rule, or will name the wrong one
+        return None
+    found = rule(wide, *rest, **kwargs)
+    if isinstance(found, Wide):
+        return first if found is wide else _put_off(watch, found, first, lambda whole: function(whole, *rest, **kwargs))
+    is_whole_loss = found is not None and function is F.cross_entropy and wide.program.share > 0.5
+    if is_whole_loss and not accelerate.widens_outputs():  # a cast that nobody reads is best never made
+        watch.end()
+    return found
+
+
+_signature_of = functools.cache(inspect.signature)
+
+
+def _may_put_off() -> bool:
+    """A checkpoint around the loss must find the same saved tensors when it runs that again."""
+    return torch.is_grad_enabled() and not (internals.outer_saved_hooks() or internals.under_transform())
+
+
+def _put_off(watch: Watch, wide: Wide, parent: Any, call: Callable[[Tensor], Tensor]) -> Tensor:
+    step, program = wide.step, wide.program
+    promise = _Promise(watch, wide, parent, Call(call, program.device))
+    blank = functools.partial(internals.make_wrapper, Pending, step.shape, wide.stride, step.dtype, program.device)
+    tensor = program.attach(promise.own, wide.tie, blank)
+    vars(tensor)[_PROMISE] = promise
+    (_promise_of(parent).children if type(parent) is Pending else watch.pending).append(weakref.ref(tensor))
+    return tensor
+
+
+def _content_for_operator(tensor: Tensor) -> Tensor:
+    _promise_of(tensor).pass_over()
+    return _content(_promise_of(tensor))
+
+
+def _content(promise: _Promise) -> Tensor:
+    if promise.content is None:
+        parent = promise.parent
+        with torch.no_grad():
+            source = _content(_promise_of(parent)) if type(parent) is Pending else _intact_parent(promise).detach()
+            promise.content = promise.call(source).detach()
+    return promise.content
+
+
+def _intact_parent(promise: _Promise) -> Tensor:
+    if internals.version_of(promise.parent) != promise.version:
+        raise changed_in_place("the logits were")
+    return promise.parent
+
+
+def _make_real(tensor: Tensor) -> None:
+    """With all that it is made from, and all that is made from those, as any of them may be written to next."""
+    while type(parent := _promise_of(tensor).parent) is Pending:
+        tensor = parent
+    with torch.inference_mode(False), torch.enable_grad(), _without_saved_hooks():
+        _fulfil(tensor)
+
+
+def _fulfil(tensor: Tensor) -> None:
+    promise = _promise_of(tensor)
+    wide, children = promise.wide, [child for ref in promise.children if type(child := ref()) is Pending]
+    if is_passed_over := wide.step.is_passed_over and wide.program.logits is not None:
+        # Its later uses must join the earlier ones, as in NOTE [One node for all uses].
+        real = wide.program.attach(result := Result(wide.step), wide.tie, _content(promise).detach)
+        if wide.step.call is None:  # autograd does not know that it shares its memory with another
+            result.unwritten = storage.hollow(real.detach())
+    else:
+        since, real = internals.nodes_created(), promise.call(_intact_parent(promise))
+        for node in nodes_behind([real], since):  # so that gradients are added up in the same order
+            if node.next_functions:
+                internals.set_number_of(node, promise.number)
+        promise.content = real.detach()  # for TorchScript that has saved the stand-in
+    internals.swap_tensors(tensor, real)
+    vars(real)[_PROMISE] = vars(tensor).pop(_PROMISE)
+    if is_passed_over:
+        gradients.mark_passed_over(tensor, WHO)
+    for child in children:
+        _promise_of(child).version = internals.version_of(tensor)
+        _fulfil(child)
+
+
+@contextlib.contextmanager
+def _without_saved_hooks() -> Iterator[None]:
+    """There were none when the call was made."""
+    taken = []
+    try:
+        while hooks := internals.outer_saved_hooks():
+            taken.append(hooks)
+            internals.pop_saved_hooks()
+        yield
+    finally:
+        for hooks in reversed(taken):
+            internals.push_saved_hooks(*hooks)
