@@ -8,7 +8,7 @@ import torch
 
 import ckpt.with_torch  # noqa: F401 (now, before a fixture patches something that it refers to)
 from ckpt import software_gpu
-from ckpt.engine.auto import gauge, pool
+from ckpt.engine.auto import gauge
 from tests import waits
 
 # cuBLAS reads this when it starts, and needs it to be deterministic.
@@ -126,4 +126,3 @@ def seeded():
 def device_to_itself():
     """Under `auto` the models on a device make room for each other, also those that earlier tests left about."""
     gauge.gauge_for.cache_clear()
-    pool.pool_for.cache_clear()

@@ -25,7 +25,7 @@ from ckpt.engine import entry
 from ckpt.engine.auto.controller import Controller
 from ckpt.engine.compile import lowering
 from ckpt.engine.diagnostics import Notices
-from ckpt.engine.layer import Layer, Stack
+from ckpt.engine.layer import BESIDE, Layer, Stack
 from ckpt.engine.offload.arena import Host
 from ckpt.plans import Plan
 from ckpt.policy import Policy
@@ -55,6 +55,8 @@ class Attachment:
 
     def use(self, layer: Layer | None) -> None:
         self.layer = layer  # None once removed
+        if layer is not None and layer.index != BESIDE:
+            layer.stack.modules[layer.index] = self.module
         self.recipe = "" if layer is None else lowering.recipe_of(layer)
 
     @compiler.only_inlined
@@ -309,7 +311,7 @@ class ControllerLink:
 
     def __init__(self, model: nn.Module, controller: Controller) -> None:
         self.model, self.controller = weakref.ref(model), controller
-        controller.memory.modules.add(model)
+        controller.modules.add(model)
 
 
 def note_controller(model: nn.Module, controller: Controller | None) -> None:

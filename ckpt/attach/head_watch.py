@@ -51,8 +51,11 @@ class HeadWatch(forward.Attachment):
         call = self.previous or functools.partial(type(module).forward, module)
         if self.layer is None or torch.compiler.is_compiling() or compiler.frame_compiler() is not None:
             return call(*args, **kwargs)
-        if not (args and type(args[0]) is torch.Tensor and torch.is_grad_enabled()) or internals.being_traced():
+        if not (args and isinstance(args[0], torch.Tensor) and torch.is_grad_enabled()) or internals.being_traced():
             return call(*args, **kwargs)
         if not all(map(internals.is_repeatable, internals.function_modes())):  # as while `chunk_loss` defers them
             return call(*args, **kwargs)
-        return guarded(self.layer.stack.controller.run_head, module.out_features, call, args, kwargs)
+        controller = self.layer.stack.controller
+        guarded(controller.choose_loss, module, args[0])
+        guarded(controller.after_logits, module, logits := call(*args, **kwargs))
+        return logits

@@ -108,7 +108,7 @@ _RECORDS = {
     "plan": _Record(Plan, _plan_fields, _plan),
     "notices": _Record(Notices, _attributes("given", "has_several_stacks")),
     "host": _Record(Host, _attributes("budget")),
-    "controller": _Record(Controller, lambda controller: {"limit": controller.memory.limit}),
+    "controller": _Record(Controller, _attributes("limit")),
     "controller link": _Record(
         ControllerLink, lambda link: {"model": link.model(), "controller": link.controller}, _controller_link
     ),

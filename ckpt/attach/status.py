@@ -107,7 +107,7 @@ def status(model: nn.Module) -> Status:
         for name, last in calls
     )
     controller = next(filter(None, (layer.stack.controller for layer in layers_in(model))), None)
-    figures = () if controller is None or controller.memory.budget is None else controller.figures()
+    figures = (controller and controller.figures()) or ()
     states = [layer.state for layer in layers_in(model)]
     hits, misses = sum(state.hits for state in states), sum(state.misses for state in states)
     return dataclasses.replace(

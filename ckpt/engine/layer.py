@@ -49,6 +49,7 @@ class Stack:
         self.kinds: dict[Any, Any] = {}  # what was learnt of each kind of call, in any of the layers
         self.schedules = ScheduleCache()
         self.states: dict[int, LayerState] = {}  # by the layers' places in the stack
+        self.modules: dict[int, Callable[[], Any]] = {}  # likewise, as weak references
         self.has_checked_torch = False
         self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
         self.compares_handovers = False

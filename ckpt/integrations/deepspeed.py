@@ -6,6 +6,9 @@ They keep their accounts in attributes of modules and weights, which a rerun has
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch.distributed as dist
 from torch import Size, Tensor, nn
 
 PACKAGE = "deepspeed.runtime.zero."
@@ -15,6 +18,11 @@ SHARED_ACCOUNT = "ds_recompute_parameters"  # of a module: the weights to releas
 
 def is_sharded(item: Tensor | nn.Module) -> bool:
     return "ds_id" in vars(item)
+
+
+def group_of(weight: Tensor) -> Any:
+    """The process group that it is sharded over."""
+    return getattr(weight, "ds_process_group", None) or dist.group.WORLD
 
 
 def whole_shape(weight: Tensor) -> Size:

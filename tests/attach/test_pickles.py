@@ -57,8 +57,8 @@ def test_a_copy_shares_within_itself_what_the_model_does_and_nothing_with_the_mo
     for name in ("controller", "host", "notices"):
         assert [len({getattr(stack, name) for stack in stacks}) for stacks in (new, old | new)] == [1, 2]
     stack = new.pop()
-    assert (stack.host.budget, stack.controller.memory.limit) == (4096, 2**20)
-    assert twin in stack.controller.memory.modules
+    assert (stack.host.budget, stack.controller.limit) == (4096, 2**20)
+    assert twin in stack.controller.modules
 
 
 def test_a_newer_format_is_refused_with_the_remedy(monkeypatch):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckpt.engine.auto.batch import Batch, remember
 from ckpt.engine.auto.head_forecast import HeadForecast
+from ckpt.engine.auto.loss import Loss
 
 
 class Needs(NamedTuple):
@@ -31,11 +32,10 @@ class Forecast:
         self.fixed: dict[int, Needs] = {}  # by the layers' places in the stack
         self.multiples: dict[int, Needs] = {}
         self.observed: dict[Hashable, Observed] = {}
-        self.heads = {False: HeadForecast(), True: HeadForecast()}  # by whether the loss is the small one
+        self.heads = {loss: HeadForecast() for loss in Loss}
         # For each element of the stack's input: the most logits that the head has made, and those of all tokens.
         self.logits = self.all_logits = 0.0
         self.gradients: dict[int, int] = {}
-        self.communicating: set[int] = set()  # their recompute has collectives, so all ranks must choose the same
         self.leanest = 0.0  # the most that a forward and its backward have needed with only the inputs kept
         # In units of a layer's input: the most that one has held, and by a batch's place what tiles take if whole.
         self.held_inputs = 1.0

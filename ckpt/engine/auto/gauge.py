@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from ckpt.engine.auto.pool import Pool
 from ckpt.errors import PolicyError
+from ckpt.simulation.targets import TARGETS, Target, find_target
 
 NEEDS_BUDGET = (
     "auto fits an accelerator's memory, and a CPU has no such limit. Give a budget for the model's tensors and what a "
     "step allocates, as in auto:4GiB."
 )
-_USABLE = 0.9  # of what the allocator could get; the rest is for its unused blocks, and for other processes
+USABLE = 0.9  # of what the allocator could get; the rest is for its unused blocks, and for other processes
 
 
 class Counters(NamedTuple):
@@ -32,9 +34,16 @@ class Counters(NamedTuple):
 class Gauge:
     """A CPU's allocator keeps no counts, so this one adds up what it is shown and told."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pool: Pool[Any] = Pool()
         self.sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self.shown = 0
+
+    @functools.cached_property
+    def card(self) -> Target:
+        """For its speeds. Of another kind of accelerator they are not known."""
+        return find_target(self.device) if self.device.type in ("cpu", "cuda", "meta") else TARGETS["a100-80gb"]
 
     def show(self, storages: Iterable[torch.UntypedStorage]) -> None:
         """Each counts once, until it is freed."""
@@ -66,7 +75,8 @@ class AllocatorGauge(Gauge):
     """Reads an accelerator's counters. That does not wait for the device, and nothing is reset."""
 
     def __init__(self, allocator: Any, device: torch.device) -> None:
-        self.allocator, self.device = allocator, device
+        super().__init__(device)
+        self.allocator = allocator
 
     def show(self, storages: Iterable[torch.UntypedStorage]) -> None:
         """The allocator has counted them."""
@@ -88,7 +98,7 @@ class AllocatorGauge(Gauge):
     def capacity(self) -> int:
         free, total = self.allocator.mem_get_info(self.device)
         share = getattr(self.allocator, "get_per_process_memory_fraction", lambda device: 1)(self.device)
-        return int(_USABLE * min(free + self._counters()["reserved_bytes"]["all"]["current"], share * total))
+        return int(USABLE * min(free + self._counters()["reserved_bytes"]["all"]["current"], share * total))
 
     def _counters(self) -> Any:
         return self.allocator.memory_stats_as_nested_dict(self.device)
@@ -97,4 +107,4 @@ class AllocatorGauge(Gauge):
 @functools.cache
 def gauge_for(device: torch.device) -> Gauge:
     allocator = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
-    return AllocatorGauge(allocator, device) if hasattr(allocator, "memory_stats_as_nested_dict") else Gauge()
+    return AllocatorGauge(allocator, device) if hasattr(allocator, "memory_stats_as_nested_dict") else Gauge(device)

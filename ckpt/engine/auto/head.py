@@ -6,29 +6,27 @@ logits is known, and the usual loss runs if it fits too, or if dropping a few mo
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
 from ckpt.engine.auto import seconds
 from ckpt.engine.auto.head_meter import HeadMeter, MeteredChunks
+from ckpt.engine.auto.loss import SPARED_BYTES, USUAL_BYTES, Loss
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.run import ForwardPass
-from ckpt.engine.small_loss.program import Chunks
-from ckpt.engine.small_loss.tensors import Watch
+from ckpt.engine.small_loss.program import CHUNKS, Chunks, chunk_rows
+from ckpt.engine.small_loss.tensors import Watch, can_watch
 
-# In bytes for each logit: the most that a usual loss takes, and the most of that which the small loss spares.
-USUAL_LOSS, _SPARED = 16, 12
-_CHUNKS = 32
 _MOST_COMPILATIONS = 3  # a teacher that is compiled takes two, for static and for dynamic shapes
-_ROWS_ALIGNED = 16  # so that each row of a chunk begins as aligned as in the whole tensor
 
 
 class Head:
-    """One for each model."""
+    """One for each model and device."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -47,52 +45,58 @@ class Head:
             weakref.finalize(held, _leave_out, weakref.ref(run.meter), held.nbytes())  # type: ignore[attr-defined]
         self._old_logits = None
 
-    def before_logits(self, run: ForwardPass, hidden: Tensor, width: int) -> None:
-        """A head that is called on a slice of the tokens at a time is planned for by its first call."""
-        if run.logits:
-            return
-        forecast, batch, memory = run.forecast, run.batch, self.memory
-        run.logits = logits = math.prod(hidden.shape[:-1]) * width
-        unforeseen = USUAL_LOSS * max(logits - forecast.logits * batch.elements, 0)
-        forecast.note_logits(logits / batch.elements, width / max(batch.shape[-1], 1))
-        usual, small = (forecast.heads[is_small].need(batch) for is_small in (False, True))
-        needs = {False: (small or 0) + _SPARED * logits * bool(small) if usual is None else usual}
-        needs[False] += unforeseen
-        needs[True] = needs[False] if small is None else max(small + unforeseen, logits * hidden.itemsize)
-        if meter := run.meter:
-            meter.read()
-        there = max(meter.last.current - meter.start, 0) if meter else 0
-        lacking = MARGIN * needs[False] - there - memory.room(run)
-        run.is_small = self.may_be_small and self._suits(run, lacking, is_known=small is not None)
-        run.expect_head(needs[run.is_small])
-        self.small_losses += run.is_small
-        if run.is_small and meter is None:  # the graph does not show a chunk
-            run.head += USUAL_LOSS * width * _chunk_rows(logits // width)
-        if memory.drop_for(run, MARGIN * run.head - there) and (small is not None or not run.is_small):
-            memory.foresee(run, run.head - there)
-        if meter and (now := run.gauge.counters()):
-            meter.leave_out(meter.last.current - now.current)
-            meter.read()
+    def foresee(self, run: ForwardPass) -> None:
+        """The first layer is about to run. It is to leave room for the smallest exact loss that is known."""
+        if not (self.may_be_small and run.expect(Loss.SMALL)):
+            run.expect(Loss.USUAL)
+        if not run.is_foreseen or (run.stack.policy.tile and not self._fits(run, run.head + run.all_inputs)):
+            run.expect(Loss.CHUNKED)
+        run.knows_loss = run.is_foreseen
 
-    def _suits(self, run: ForwardPass, lacking: float, is_known: bool) -> bool:
-        """Whether to take the small loss. `lacking` is what the usual one would need to have dropped."""
+    def choose(self, run: ForwardPass, hidden: Tensor, width: int, may_chunk: bool) -> Loss:
+        """And make room for it. A head that is called on a slice of the tokens at a time goes by its first call."""
+        if run.logits:
+            return run.loss
+        run.logits, meter = math.prod(hidden.shape[:-1]) * width, run.meter
+        needs = _needs(run, hidden.itemsize, width)
+        if meter:
+            meter.read()
+        # What has been allocated since the last layer is part of each need.
+        more = self.memory.stranded() - (max(meter.last.current - meter.start, 0) if meter else 0)
+        lacking = MARGIN * needs[Loss.USUAL] + more - self.memory.room(run)
+        if self.may_be_small and self._small_is_better(run, lacking):
+            run.loss = Loss.SMALL
+        if may_chunk and not self._fits(run, needs[run.loss] + more):
+            run.loss = Loss.CHUNKED
+        self.small_losses += run.loss is Loss.SMALL
+        is_known, run.head = run.expect(run.loss), needs[run.loss]
+        with leaving_out_drops(run):
+            fits = self.memory.drop_for(run, MARGIN * run.head + more)
+        if fits and is_known:
+            self.memory.foresee(run, run.head + min(more, 0))
+        return run.loss
+
+    def _fits(self, run: ForwardPass, need: float) -> bool:
+        return MARGIN * need <= self.memory.room(run) + run.pool.droppable()
+
+    def _small_is_better(self, run: ForwardPass, lacking: float) -> bool:
+        """`lacking` is what the usual loss would need to have dropped."""
         if lacking > 0 and lacking > run.pool.droppable():
             return True
-        if not is_known and run.is_foreseen and run.has_recorded:  # the layers have kept less, to make that room
+        if run.expected is Loss.USUAL and run.is_foreseen and run.has_recorded:  # the layers kept less for that room
             lacking = math.inf
-        spared = min(lacking, _SPARED * run.logits)
-        recomputing = seconds.of_recomputing(run.device, spared, run.batch.shape[-1], run.itemsize)
-        return seconds.of_small_loss(run.device, run.logits, _CHUNKS) < recomputing
+        spared, card = min(lacking, SPARED_BYTES * run.logits), run.gauge.card
+        recomputing = seconds.of_recomputing(card, spared, run.batch.shape[-1], run.itemsize)
+        return seconds.of_small_loss(card, run.logits, CHUNKS) < recomputing
 
     def after_logits(self, run: ForwardPass, logits: object) -> None:
-        if type(logits) is not Tensor or logits.ndim < 2:  # a subclass has its own ways
+        if not can_watch(logits):
             return
-        with internals.no_torch_function():
-            if run.meter:
-                self._old_logits = weakref.ref(logits.untyped_storage())
-            if run.is_small and logits.requires_grad and logits.numel():
-                rows = _chunk_rows(logits.numel() // logits.shape[-1])
-                run.watches.append(Watch(logits, MeteredChunks(rows, run.meter) if run.meter else Chunks(rows)))
+        if run.meter:
+            self._old_logits = weakref.ref(logits.untyped_storage())
+        if run.loss is Loss.SMALL:
+            rows = chunk_rows(logits.numel() // logits.shape[-1])
+            run.watches.append(Watch(logits, MeteredChunks(rows, run.meter) if run.meter else Chunks(rows)))
 
     def after_loss(self, run: ForwardPass) -> None:
         """In the backward. A compiled loss would be compiled anew for each step's watched logits."""
@@ -113,8 +117,32 @@ class Head:
             run.peak, run.need = peak, meter.bound
 
 
-def _chunk_rows(rows: int) -> int:
-    return _ROWS_ALIGNED * max(math.ceil(rows / _CHUNKS / _ROWS_ALIGNED), 1)
+def _needs(run: ForwardPass, itemsize: int, width: int) -> dict[Loss, float]:
+    """Now that the number of logits is known. A loss that has never run is guessed at from that."""
+    forecast, batch, logits = run.forecast, run.batch, run.logits
+    usual, small, chunked = (forecast.heads[loss].need(batch) for loss in Loss)
+    unforeseen = max(logits - forecast.logits * batch.elements, 0)
+    forecast.note_logits(logits / batch.elements, width / max(batch.shape[-1], 1))
+    if usual is None:
+        usual = USUAL_BYTES * (logits - unforeseen) if small is None else small + SPARED_BYTES * (logits - unforeseen)
+    usual += USUAL_BYTES * unforeseen
+    if small is not None:  # the autograd graph does not show a chunk
+        chunk = 0 if run.meter else USUAL_BYTES * width * chunk_rows(logits // width)
+        small = max(small + USUAL_BYTES * unforeseen, logits * itemsize) + chunk
+    elif run.stack.policy.tile:  # where the guess decides whether the loss is exact
+        small = (2 * itemsize + 1) * logits
+    return {Loss.USUAL: usual, Loss.SMALL: small or usual, Loss.CHUNKED: chunked or usual}
+
+
+@contextlib.contextmanager
+def leaving_out_drops(run: ForwardPass) -> Iterator[None]:
+    """For dropping values while the head is being measured."""
+    if (meter := run.meter) is None or not meter.is_running:
+        yield
+        return
+    meter.read()
+    yield
+    meter.leave_out_freed()
 
 
 def _leave_out(ref: weakref.ref[HeadMeter], nbytes: int) -> None:

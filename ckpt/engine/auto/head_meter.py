@@ -35,6 +35,12 @@ class HeadMeter:
         """These bytes were in use at the start and are free now, but may stay in use in another step."""
         self.start -= freed
 
+    def leave_out_freed(self) -> None:
+        """Likewise for all that was freed since the last reading, if nothing was allocated."""
+        if (now := self.gauge.counters()) is not None:
+            self.leave_out(self.last.current - now.current)
+            self.last = now
+
     @property
     def is_exact(self) -> bool:
         return self.certain >= self.bound

@@ -7,20 +7,21 @@ import weakref
 
 from torch import nn
 
-from ckpt.engine.auto.gauge import Gauge
+from ckpt.engine.auto.gauge import USABLE, Gauge
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.auto.states import Optimizers, States
 
 MARGIN = 1.05  # on what is yet to be allocated, for kernels' own scratch
 _AFTER_FAILURE, _LEAST_USABLE = 0.9, 0.6  # of the budget: after each step that runs out of memory, and after many
+_FOR_FREE_BLOCKS = 0.5  # of the device's memory that lies outside the budget
 
 
 class Memory:
-    def __init__(self, limit: int | float | None) -> None:
-        self.limit = limit
+    def __init__(self, limit: int | float | None, gauge: Gauge, modules: weakref.WeakSet[nn.Module]) -> None:
+        self.limit, self.gauge, self.modules = limit, gauge, modules
         self.budget: int | None = None
         self.measured = self.foreseen = 0  # the highest peaks so far
-        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the model, or at least its layers
+        self._older_peak = None if (counters := gauge.counters()) is None else counters.peak
         self.missing = 0  # the gradients that the next backward will allocate
         self.trainable = 0
         self._usable = 1.0
@@ -30,19 +31,26 @@ class Memory:
         self._optimizers: Optimizers | None = None
         self._resident = 0
 
-    def take_stock(self, gauge: Gauge, anew: bool) -> None:
+    def take_stock(self, anew: bool) -> None:
         """Before a run. Gradients and optimizer state are counted each time, and the rest only `anew`."""
+        gauge = self.gauge
         if anew or self._states is None or self._states.is_outdated():
             if self.limit is None:
                 self.budget = gauge.capacity()
             else:
                 self.budget = self.limit if isinstance(self.limit, int) else int(self.limit * gauge.total())
-            self._states = States(self.modules)
+            self._states = States(self.modules, gauge.device)
             if gauge.counters() is None:
                 self._optimizers = self._optimizers or Optimizers()
         there, self.missing = self._states.gradients()
         optimizer = self._optimizers.state_bytes(self._states) if self._optimizers else 0
         self._resident, self.trainable = self._states.fixed + there + optimizer, there + self.missing
+
+    def peak(self) -> int:
+        """The allocator's, once that has moved since the first step. Until then, and on a CPU, the forecast."""
+        if (counters := self.gauge.counters()) is not None and counters.peak != self._older_peak:
+            self.measured, self._older_peak = max(self.measured, counters.peak), None
+        return self.measured or self.foreseen
 
     def counted(self, run: ForwardPass) -> int:
         """What is certainly in use."""
@@ -55,6 +63,15 @@ class Memory:
         """What was not foreseen may grow with the batch, until a larger one has been measured."""
         unseen = self._unseen * max(run.input_bytes / self._largest_measured, 1)
         return self.usable - self.in_use(run) - unseen
+
+    def stranded(self) -> float:
+        """With no budget given: what the free blocks between tensors take beyond the share that is left for them.
+
+        Logits need whole segments, so they can use none of that.
+        """
+        if self.limit is not None or (counters := self.gauge.counters()) is None:
+            return 0
+        return max(counters.stranded - _FOR_FREE_BLOCKS * (1 / USABLE - 1) * (self.budget or 0), 0)
 
     @property
     def usable(self) -> int:
@@ -82,7 +99,7 @@ class Memory:
         fullest, before, now = max(runs, key=lambda run: run.peak), runs[0].counters, runs[0].gauge.counters()
         if now is None or before is None or now.peak == before.peak:
             return None
-        self.measured = max(self.measured, now.peak)
+        self.peak()
         self._unseen = max(self._unseen, now.peak - fullest.peak)
         self._largest_measured = max(self._largest_measured, fullest.input_bytes)
         return now.peak

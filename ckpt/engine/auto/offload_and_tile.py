@@ -23,10 +23,9 @@ _ATTENTION_INPUTS = 8  # what a layer needs beside its token-wise parts
 
 def must_tile(memory: Memory, run: ForwardPass, tiled: Forecast) -> bool:
     """`run` has the forecast for whole layers. A tiled run of a like batch has shown what those would need."""
-    forecast, layers = run.forecast, len(run.stack.states)
-    known = []
+    forecast, known = run.forecast, []
     if (unit := forecast.unit(run.batch)) is not None:
-        known.append(forecast.needs(layers - 1, unit).work)
+        known.append(forecast.needs(run.layers[-1], unit).work)
     if (inputs := tiled.whole_inputs.get(run.batch.place)) is not None and not forecast.has_seen(run.batch):
         known.append((inputs + _ATTENTION_INPUTS) * run.input_bytes)
     kept = 2 * run.input_bytes if run.stack.host else run.all_inputs
@@ -36,7 +35,7 @@ def must_tile(memory: Memory, run: ForwardPass, tiled: Forecast) -> bool:
 
 def offloads_for(memory: Memory, run: ForwardPass, layer: Layer) -> Choose | None:
     """None if the rest of the stack fits on the device."""
-    forecast, remaining = run.forecast, len(layer.stack.states) - layer.index
+    forecast, remaining = run.forecast, run.layers.stop - layer.index
     if layer.stack.host is None or (remaining == 1 and layer.index):
         return None
     unit = run.unit or forecast.unit(run.batch)
@@ -56,8 +55,8 @@ def _hidden_bytes(run: ForwardPass) -> float:
         return float("inf")
     *leading, width = run.batch.shape
     flops_per_element = 24 * width + 2 * max(leading, default=1)
-    forward = seconds.of_flops(run.device, flops_per_element * run.batch.elements, run.itemsize)
-    return forward * seconds.link_rate(run.device)
+    forward = seconds.of_flops(run.gauge.card, flops_per_element * run.batch.elements, run.itemsize)
+    return forward * seconds.link_rate(run.gauge.card)
 
 
 def _choose(layer: Layer, room: float, values: list[Movable]) -> list[Movable]:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
-
-import torch
+from typing import Generic, Protocol, TypeVar
 
 from ckpt.engine.auto.forecast import Forecast
 from ckpt.engine.runtime.residual import Residual
@@ -65,8 +62,3 @@ class Pool(Generic[_Run]):
                 nbytes, dropped = nbytes - size, True
                 on_drop(size)
         return dropped
-
-
-@functools.cache
-def pool_for(device: torch.device) -> Pool[Any]:
-    return Pool()

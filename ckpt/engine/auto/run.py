@@ -1,4 +1,4 @@
-"""One forward through one stack of layers, from its first layer until its backward."""
+"""One forward through the layers that a stack has on one device, from the first of them until its backward."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import torch
 
 from ckpt.engine.auto.batch import Batch
 from ckpt.engine.auto.forecast import Forecast
-from ckpt.engine.auto.gauge import gauge_for
+from ckpt.engine.auto.gauge import Gauge
 from ckpt.engine.auto.head_memory import Outside
 from ckpt.engine.auto.head_meter import HeadMeter
+from ckpt.engine.auto.loss import Loss
 from ckpt.engine.auto.over_budget import Shortfall
-from ckpt.engine.auto.pool import Pool, pool_for
+from ckpt.engine.auto.pool import Pool
 from ckpt.engine.layer import Stack
 from ckpt.engine.small_loss.tensors import Watch
 
@@ -23,43 +24,47 @@ class ForwardPass:
     unit: float | None = None  # see `Forecast`
     is_plain = False  # the remaining layers are not recorded
     plain_from = 0.0  # no earlier layer can be the first of those, so none need ask
+    is_agreed = False  # with other ranks, that this layer is the first of them
     is_anchored = is_done = False  # its graph holds it; its backward has come
     could_keep_less = is_tiled = False
     has_room = True  # for what comes next, after the last layer's values were dropped as far as needed
     is_left = False  # a later run has begun, so what follows this one has been allocated
     has_recorded = False  # any layer
+    more_forwards = 0  # that have come before a backward in some earlier step, as in DPO or a pipeline
+    left_over = 0  # on a CPU: the last step's logits, which the program may hold until this forward returns
     logits = 0  # how many the head has made
-    is_small = False  # its loss
     meter: HeadMeter | None = None  # from its last layer's end
     shortfall: Shortfall | None = None  # if nothing was left to drop at its last layer
     began_with = 0  # what was certainly in use
     unrecorded = 0.0  # what the layers that are not recorded keep
     backward = 0.0  # what a layer's backward needs beyond what the forward leaves
     peak = need = 0.0  # as foreseen, and the part of it that was yet to be allocated
+    loss = Loss.USUAL  # until the head is called
+    expected = Loss.USUAL  # the loss that `outside` and `head` are for
+    outside, head = Outside(), 0.0
+    is_foreseen = knows_loss = False  # some like batch has been seen; and so has its loss
 
-    def __init__(self, stack: Stack, forecast: Forecast, batch: Batch, main: torch.Tensor, may_be_small: bool) -> None:
-        self.stack, self.forecast, self.batch = stack, forecast, batch
-        self.itemsize = main.element_size()
+    def __init__(
+        self, stack: Stack, layers: range, forecast: Forecast, batch: Batch, main: torch.Tensor, gauge: Gauge
+    ) -> None:
+        self.stack, self.layers, self.forecast, self.batch = stack, layers, forecast, batch
+        self.itemsize, self.device = main.element_size(), main.device
         self.input_bytes = math.prod(batch.shape) * self.itemsize
-        self.device, self.gauge = main.device, gauge_for(main.device)
-        self.pool: Pool[ForwardPass] = pool_for(main.device)
-        self.counters = self.gauge.counters()
+        self.gauge, self.counters = gauge, gauge.counters()
+        self.pool: Pool[ForwardPass] = gauge.pool
         self.index = -1  # of the last layer that ran
         self.spans: list[range] = []  # the numbers of each layer's autograd nodes
         self.watches: list[Watch] = []
-        # Room is left for the small loss, if a step has shown what that needs.
-        small, usual = forecast.heads[True], forecast.heads[False]
-        outside = small.outside(batch) if may_be_small else None
-        self.counts_on_small = outside is not None
-        outside = outside or usual.outside(batch)
-        self.is_foreseen, self.outside = outside is not None, outside or Outside()
-        self.head: float = (small if self.counts_on_small else usual).need(batch) or 0
 
-    def expect_head(self, need: float) -> None:
-        """The loss has been chosen."""
-        self.head = need
-        if self.is_small != self.counts_on_small:
-            self.outside = self.forecast.heads[self.is_small].outside(self.batch) or self.outside
+    def expect(self, loss: Loss) -> bool:
+        """Leave room for that loss from now on, if a step has shown what it needs."""
+        forecast = self.forecast.heads[loss]
+        outside = forecast.outside(self.batch)
+        self.knows_loss = outside is not None
+        if outside is not None:
+            self.expected, self.outside, self.head = loss, outside, forecast.need(self.batch) or 0
+            self.is_foreseen = True
+        return self.knows_loss
 
     def learn(self, outside: Outside) -> None:
         """Its backward has shown what lies outside its layers, where no earlier one had."""
@@ -69,6 +74,11 @@ class ForwardPass:
             self.peak = in_use + self.need
 
     @property
+    def after_layers(self) -> int:
+        """What is there when the model returns."""
+        return self.outside.after + self.left_over
+
+    @property
     def unshown(self) -> float:
         """What it holds that no gauge is shown."""
         return self.outside.before + self.unrecorded + self.is_left * self.outside.after
@@ -76,4 +86,4 @@ class ForwardPass:
     @property
     def all_inputs(self) -> int:
         """What the leanest choice keeps."""
-        return self.input_bytes * len(self.stack.states)
+        return self.input_bytes * len(self.layers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ckpt.engine.auto.loss import Loss
 from ckpt.engine.auto.memory import Memory
 from ckpt.engine.auto.over_budget import Shortfall
 from ckpt.engine.auto.run import ForwardPass
@@ -13,13 +14,17 @@ _SMALLER_BATCH = "Take fewer tokens in a micro-batch"
 
 def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfall:
     """At the end of the stack's last layer."""
+    policy = run.stack.policy
     # The largest result and its gradient. The small loss may need only the logits, in half the bytes of their cast.
-    copies = 1 if run.counts_on_small else 0.5 if run.forecast.logits else 2
+    copies = {Loss.USUAL: 0.5 if run.forecast.logits else 2, Loss.SMALL: 1, Loss.CHUNKED: 1}[run.expected]
+    if (policy.tile and run.expected is not Loss.CHUNKED and run.forecast.logits) or (
+        len(run.layers) < len(run.stack.states) and not run.forecast.logits
+    ):
+        copies = 0
     head, backward = int(copies * run.outside.largest), _start_of_backward(result)
     in_use, waiting = memory.counted(run), run.pool.waiting() or [run]
     inputs = min(sum(other.all_inputs for other in waiting), in_use)
     lasting = min(other.began_with - other.input_bytes for other in waiting)
-    policy = run.stack.policy
     options = "".join(f"+{option}" for option in ("tile", "offload") if not getattr(policy, option))
     for_layers = f"{_SMALLER_BATCH}, add {options} to the policy" if options else _SMALLER_BATCH
     largest_part = max(
@@ -28,7 +33,9 @@ def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfal
         (head, "the head and the loss", f"{_SMALLER_BATCH}, or use ckpt.chunk_loss"),
     )
     # In the first layer's backward, only the later layers' gradients are there for certain.
-    later = min(sum(nbytes for index, nbytes in run.forecast.gradients.items() if index), memory.missing)
+    later = min(
+        sum(nbytes for index, nbytes in run.forecast.gradients.items() if index > run.layers.start), memory.missing
+    )
     at_end = lasting + max(memory.missing, later + backward)
     return Shortfall(result.layer, memory.budget or 0, max(in_use + max(backward, head), at_end), largest_part)
 

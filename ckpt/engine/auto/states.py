@@ -17,9 +17,11 @@ from ckpt.engine.graph.storage import tensors_in
 
 
 class States:
-    def __init__(self, roots: Iterable[nn.Module]) -> None:
+    def __init__(self, roots: Iterable[nn.Module], device: torch.device) -> None:
+        """Those on another accelerator are left out. Those on the host may be brought here."""
         modules = list(roots)
-        weights = {weight: _bytes_of([weight]) for module in modules for weight in module.parameters()}
+        every = (weight for module in modules for weight in module.parameters())
+        weights = {each: _bytes_of([each]) for each in every if each.device == device or each.is_cpu or each.is_meta}
         self.weights = [(weakref.ref(weight), nbytes) for weight, nbytes in weights.items()]
         self.fixed = sum(weights.values()) + _bytes_of(buffer for module in modules for buffer in module.buffers())
 

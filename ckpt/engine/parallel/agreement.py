@@ -31,7 +31,7 @@ class Agreements(set[tuple[str, str]]):
         """Before the backward first adds a collective on one of these process groups."""
         for group in map(distributed.process_group, filter(lambda given: given is not None, peers)):
             if (group.group_name, addition) not in self and not is_capturing():
-                # Under `auto` a layer with collectives keeps only its input, whatever each rank's budget.
+                # Under `auto` the budgets may differ, as the ranks agree in each forward on what to recompute.
                 _meet(group, layer, "auto" if stack.policy.kind == "auto" else stack.policy.name, addition)
                 self.add((group.group_name, addition))
 

@@ -20,7 +20,9 @@ from ckpt.compat import backends, internals, thread_state
 from ckpt.engine.graph import storage
 from ckpt.errors import RecomputeError
 
-WHO = "auto's small loss"
+WHO = "The small loss"
+CHUNKS = 32
+_ROWS_ALIGNED = 16  # so that each row of a chunk begins as aligned as in the whole tensor
 
 
 class Call:
@@ -61,6 +63,10 @@ class Result:
 
     def __post_init__(self) -> None:
         self.versions = [*map(internals.version_of, self.operands)]
+
+
+def chunk_rows(rows: int) -> int:
+    return _ROWS_ALIGNED * max(math.ceil(rows / CHUNKS / _ROWS_ALIGNED), 1)
 
 
 class Chunks:
@@ -152,7 +158,7 @@ class Program:
         if self.second_order == backward and any(gradient.any() for gradient in gradients.values()):
             raise RecomputeError(
                 f"{WHO}: this backward goes through both the loss and its gradient, which would round differently "
-                "from plain autograd. auto now leaves the loss alone, so run the step again, or use a fixed policy."
+                "from plain autograd. Use a fixed policy. Under auto, which now leaves the loss alone, run the step again."
             )
         order = self._needed_for(gradients)
         self.logits = logits if keeps_graph else None

@@ -11,7 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +37,15 @@ _QUERIES = {
 _EXPOSING = (Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _ARITHMETIC_IN_PLACE = tuple(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod"))
 _OF_THE_OBJECT = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.__format__, Tensor.backward)
+
+
+def can_watch(logits: object) -> TypeGuard[Tensor]:
+    """A subclass, such as DTensor, has its own ways."""
+    return _is_ordinary(logits) and logits.ndim > 1 and logits.requires_grad and logits.numel() > 0
+
+
+def _is_ordinary(item: object) -> TypeGuard[Tensor]:
+    return (type(item) is Tensor or isinstance(item, internals.Dataless)) and storage.is_plain(item)
 
 
 class Watch:

@@ -114,8 +114,8 @@ def test_what_it_learns_is_bounded():
     for step in range(200):
         with torch.autocast("cpu", enabled=step % 2 == 1):
             loss_of(model(torch.randn(1 + step % 3, 1 + step // 7, toys.WIDTH))).backward()
-    learnt = layers_in(model)[0].stack.controller
-    (forecast,) = learnt._forecasts.values()
+    (learnt,) = layers_in(model)[0].stack.controller.devices.values()
+    forecast = learnt._last.forecast
     assert len(forecast.observed) <= 2 * 3 * 10  # precisions, rows, and lengths at two for each doubling
     assert len(learnt._last.pool.heap) <= 2 * 10
 

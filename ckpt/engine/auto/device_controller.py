@@ -1,0 +1,314 @@
+"""Deciding, as each layer runs, how much it keeps.
+
+NOTE [Keep, then drop]
+A recorded layer keeps its matmuls' results. At its end, values are dropped, its own or earlier ones, until what is in
+use leaves room for the largest thing still to come: the next layer, the head and the loss, or a layer's backward. So
+the choice rests on this batch's real sizes, and a forward that runs fuller than any before just drops more.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckpt.compat import backends, internals
+from ckpt.engine.auto import learning, offload_and_tile, ranking, shortfall, unrecorded
+from ckpt.engine.auto.batch import Batch
+from ckpt.engine.auto.forecast import Forecast, Needs
+from ckpt.engine.auto.head import Head, leaving_out_drops
+from ckpt.engine.auto.memory import MARGIN, Memory
+from ckpt.engine.auto.ranking import Ranking, RankingPartitioner, Rankings
+from ckpt.engine.auto.ranks import Peers
+from ckpt.engine.auto.run import ForwardPass
+from ckpt.engine.auto.sizing import sizes_of
+from ckpt.engine.auto.states import trainable_bytes
+from ckpt.engine.call import inputs_of
+from ckpt.engine.diagnostics import LastCall, Path
+from ckpt.engine.extension import Extension
+from ckpt.engine.features import Choices, run_layer
+from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.layer import Layer, Stack
+from ckpt.engine.parallel.wrappers import local_of
+from ckpt.engine.result import CallResult
+from ckpt.engine.runtime.randomness import is_capturing
+from ckpt.engine.tiling.extension import TilingState
+from ckpt.engine.tiling.tiler import tokens_in
+
+_FITS = "it fits the budget with nothing recomputed"
+_LOOKS_AGAIN_AFTER = 64  # runs; the loss, or the memory that is free, may change while the batches do not
+
+
+class _AtEnd(Extension):
+    def __init__(self, callback: Callable[[CallResult], None]) -> None:
+        self.callback = callback
+
+    def after(self, result: CallResult) -> None:
+        self.callback(result)
+
+
+class DeviceController:
+    """For a model's layers on one device."""
+
+    def __init__(self, memory: Memory, runs_elsewhere: Callable[[], list[ForwardPass]]) -> None:
+        self.memory, self.head, self._runs_elsewhere = memory, Head(memory), runs_elsewhere
+        self.work = [0.0, 0.0, 0.0]  # the layers' forward, what was redone and what `full` redoes; in bytes of inputs
+        # For each stack, by the first of its layers here and by whether they are tiled.
+        self._forecasts: weakref.WeakKeyDictionary[Stack, dict[tuple[int, bool], Forecast]]
+        self._forecasts = weakref.WeakKeyDictionary()
+        self._rankings: dict[int, Ranking] = {}
+        self._known_needs: dict[Hashable, tuple[Needs, Needs]] = {}
+        self._last: ForwardPass | None = None
+        self._count = 0  # of runs
+        self._most_waiting = 0  # runs through one stack, as in DPO or a pipeline
+        self._left_over = 0
+        self._measured = -1  # the last backward whose peak was asked for
+
+    def leave(self) -> None:
+        for forecasts in self._forecasts.values():
+            self.memory.gauge.pool.forecasts.difference_update(forecasts.values())
+
+    def run_with(self, layer: Layer) -> ForwardPass | None:
+        """The forward that this call is a part of, unless it begins one."""
+        last = self._last
+        goes_on = last is not None and last.stack is layer.stack and last.index < layer.index < last.layers.stop
+        return last if goes_on and last and not last.is_done else None
+
+    def run_at_head(self) -> ForwardPass | None:
+        last = self._last
+        is_waiting = last is not None and not last.is_done and last.index == last.layers[-1]
+        return last if is_waiting and internals.current_backward() < 0 else None
+
+    def run(
+        self,
+        run: ForwardPass,
+        layer: Layer,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        broken: bool,
+    ) -> Any:
+        run.index, first, state = layer.index, internals.nodes_created(), layer.state
+        run.is_plain = run.is_plain or (layer.index >= run.plain_from and self._goes_plain(run, layer))
+        if run.is_plain:
+            outputs = forward(*args, **kwargs)
+            if state.why is not _FITS:
+                layer.note(LastCall(Path.NONE, _FITS), "none", _FITS)
+        else:
+            reruns = state.needs_snapshot or layer.stack.engine == "rerun"
+            is_bound = run.is_agreed or layer.index in layer.stack.state_of(Peers).layers
+            holds = run.is_foreseen and run.has_room and not (reruns or is_bound)
+            run.could_keep_less, run.has_recorded = run.could_keep_less or holds, True
+            partitioner = RankingPartitioner(ranking.of(layer), holds, state.stale, self._rankings)
+            offloads = offload_and_tile.offloads_for(self.memory, run, layer)
+            at_end = _AtEnd(functools.partial(self._after_layer, run, partitioner))
+            choices = Choices(partitioner, offloads, run.is_tiled, at_end)
+            outputs = run_layer(layer, module, forward, args, kwargs, broken, choices)
+        run.spans.append(range(first, internals.nodes_created()))
+        is_last = layer.index + 1 == run.layers.stop
+        if is_last or not run.is_anchored:
+            self._anchor(run, outputs, is_last)
+        if is_last:
+            self.head.begin(run)
+        return outputs
+
+    def before_inference(self, layer: Layer, args: Any, kwargs: Any) -> None:
+        """A forward with no gradients, such as a reference model's, may come while another waits for its backward."""
+        for run in self.memory.gauge.pool.waiting() if self._last and layer.index == self._last.layers.start else ():
+            main = next(map(local_of, inputs_of(args, kwargs)), None)
+            if run.stack is layer.stack and main is not None and main.ndim == len(run.batch.shape):
+                growth = run.batch._replace(shape=main.shape).growth_from(run.batch)
+                work = run.forecast.needs(layer.index, (run.unit or 0) * growth).work
+                with leaving_out_drops(run):
+                    self.memory.make_room(run, max(work, run.head * growth) + run.outside.after * (not run.is_left))
+
+    # --- The start of a run
+
+    def begin(self, layer: Layer, module: nn.Module, inputs: list[Tensor], layers: range) -> ForwardPass:
+        self._close_last()
+        memory, stack, inputs = self.memory, layer.stack, [*map(local_of, inputs)]
+        main = inputs[0] if inputs else next(module.parameters())
+        self._count += 1
+        memory.take_stock(anew=self._count == 2 or not self._count % _LOOKS_AGAIN_AFTER)
+        setting = main.dtype, module.training, memory.trainable, backends.autocast_state()
+        other_sides = tuple(side for tensor in inputs[1:] for side in _shape_of(tensor))
+        batch = Batch(setting, tuple(tensor.ndim for tensor in inputs), _shape_of(main), other_sides)
+        forecasts = self._forecasts.setdefault(stack, collections.defaultdict(Forecast))
+        run = ForwardPass(stack, layers, forecasts[layers.start, False], batch, main, memory.gauge)
+        may_tile = stack.policy.tile and tokens_in(main) is not None
+        if may_tile and offload_and_tile.must_tile(memory, run, tiled := forecasts[layers.start, True]):
+            run.forecast, run.is_tiled, run.plain_from = tiled, True, math.inf
+        if (tiling := stack.state_of(TilingState)).auto_tiles != run.is_tiled:  # values have other names in tiles
+            tiling.auto_tiles = run.is_tiled
+            for state in stack.states.values():
+                state.stale = True
+        for other in run.pool.waiting():
+            self.head.end(other)
+        run.pool.enter(run)
+        self.head.foresee(run)
+        run.began_with, run.left_over = memory.counted(run), self._left_over
+        waiting = sum(other.stack is stack for other in run.pool.waiting())
+        self._most_waiting = max(self._most_waiting, waiting)
+        run.more_forwards = self._most_waiting - waiting
+        if run.pool.heap:  # of an earlier forward, or of another model
+            unit = run.forecast.unit(batch)  # a generous guess, so it is no figure for `status`
+            memory.drop_for(run, math.inf if unit is None else MARGIN * run.forecast.needs(layer.index, unit).work)
+        if (peers := stack.state_of(Peers)).layers:
+            self._agree(run, layer, peers)
+        self._last = run
+        return run
+
+    def _close_last(self) -> None:
+        """If its graph is gone, it now goes too."""
+        last, self._last = self._last, None
+        if last is not None and not last.is_done:
+            self.memory.note_failure(last)
+        elif last is not None and last.counters is None:  # an allocator counts them itself
+            self._left_over = last.outside.largest
+
+    def _agree(self, run: ForwardPass, layer: Layer, peers: Peers) -> None:
+        """See `ranks.py`."""
+        unit, first = run.forecast.unit(run.batch), run.layers.stop
+        if peers.must_recompute or is_capturing():
+            run.plain_from = math.inf
+            return
+        if unit is not None and run.is_foreseen and not run.is_tiled:
+            first = unrecorded.first_that_fits(layer.index, run, self.memory, unit)
+        run.plain_from, run.is_agreed = peers.largest(first, self.memory.gauge.device), True
+
+    def _anchor(self, run: ForwardPass, outputs: Any, is_last: bool) -> None:
+        with internals.no_torch_function():
+            node = next(filter(None, map(internals.grad_fn_of, tensors_in(outputs))), None)
+        if node is not None and is_last:
+            node.register_prehook(functools.partial(self._after_head, run))
+        if node is not None and not run.is_anchored:
+            node.register_prehook(functools.partial(self._in_backward, run))
+            run.is_anchored = True
+
+    # --- Choosing
+
+    def _goes_plain(self, run: ForwardPass, layer: Layer) -> bool:
+        """Whether the remaining layers fit with nothing recomputed. If so, they are counted as if they had run."""
+        is_bound = layer.stack.state_of(Peers).layers and not run.is_agreed  # they have only just communicated
+        if is_bound or not run.is_foreseen or (unit := run.unit or run.forecast.unit(run.batch)) is None:
+            return False
+        room = math.inf if run.is_agreed else self.memory.room(run)
+        if (rest := unrecorded.rest_from(layer.index, run, self.memory, unit, room)).lacking > 0:
+            run.plain_from = layer.index + rest.lacking / (rest.each or 1)
+            return False
+        self.memory.foresee(run, rest.kept + rest.later)
+        run.unrecorded, run.could_keep_less = rest.kept, True
+        rankings = layer.stack.state_of(Rankings)
+        self._count_work(run, [rankings.get(at, ranking.UNRANKED).full for at in range(layer.index, run.layers.stop)])
+        return True
+
+    def _after_layer(self, run: ForwardPass, partitioner: RankingPartitioner, result: CallResult) -> None:
+        memory, layer, forecast = self.memory, result.layer, run.forecast
+        index = layer.index
+        layer.stack.state_of(Rankings)[index] = partitioner.ranking
+        if partitioner.solving:
+            memory.modules.add(result.module)
+            forecast.gradients[index] = trainable_bytes(result.module)
+        layer.stack.state_of(Peers).note(result)
+        is_sharded = bool(result.weights.units)
+        sizes = sizes_of(result, run.gauge, is_sharded, self._known_needs)
+        run.unit = forecast.note_layer(index, sizes.fixed, sizes.scaled, run.unit)
+        if result.tiling is not None:
+            forecast.whole_inputs[run.batch.place] = result.tiling.whole / run.input_bytes
+        own = sum(map(result.tape.sizes.__getitem__, result.kept.keys() & result.schedule.recomputable))
+        forecast.held_inputs = max(forecast.held_inputs, 1 + own / max(run.input_bytes, 1))
+        work = sizes.fixed.work + sizes.scaled.work
+        # First for its own backward. That mostly needs what this layer has kept anyway, so its values go last.
+        fits = memory.make_room(run, work + self._gradients_by(forecast, index), counted=sizes.left)
+        run.backward = work + memory.missing
+        self._offer(run, layer, partitioner.ranking, result)
+        if not fits:
+            run.pool.drop(math.inf)
+
+        needs: list[float] = [run.head, run.after_layers]
+        needs += [
+            other.backward + memory.missing * (other.stack not in self._forecasts)  # another model's comes after ours
+            for other in run.pool.waiting()
+            if other is not run
+        ]
+        if index + 1 in run.layers:
+            beside = max(self._gradients_by(forecast, index + 1), run.left_over)
+            needs.append(forecast.needs(index + 1, run.unit).work + beside)
+        else:
+            forecast.leanest = max(forecast.leanest, run.all_inputs + max(run.head, work))
+        run.has_room = memory.make_room(run, max(needs))
+        if not run.pool.heap and index + 1 not in run.layers:
+            run.shortfall = shortfall.at_leanest(memory, run, result)
+            run.shortfall.warn_if_over(run.shortfall.least)
+
+    def _gradients_by(self, forecast: Forecast, index: int) -> int:
+        """Those that are allocated by the end of this layer's backward."""
+        if not self.memory.missing or self._most_waiting > 1:
+            return self.memory.missing
+        return max(self.memory.missing - sum([nbytes for at, nbytes in forecast.gradients.items() if at < index]), 0)
+
+    def _offer(self, run: ForwardPass, layer: Layer, ranked: Ranking, result: CallResult) -> None:
+        """Put in the pool what the layer holds and could recompute."""
+        tape, spared = result.tape, 0.0
+        for value in sorted(result.kept.keys() & result.schedule.recomputable):
+            if (name := tape.names.get(value)) is not None:
+                rank, share = ranked.worth.get(name) or ranking.UNKNOWN
+                if value not in result.moved:
+                    on_drop = functools.partial(
+                        _on_drop, weakref.ref(self), weakref.ref(layer), share * run.input_bytes
+                    )
+                    run.pool.add(result.kept[value], tape.sizes[value], rank, on_drop)
+                spared += share
+        self._count_work(run, [ranked.full], max(ranked.full - spared, 0))
+
+    def note_drop(self, layer: Layer, work: float, nbytes: int) -> None:
+        self.work[1] += work
+        kept, dropped = layer.state.last.kept, layer.state.last.dropped
+        if kept is not None and dropped is not None and kept > nbytes:
+            layer.state.last = layer.state.last._replace(kept=kept - nbytes, dropped=dropped + nbytes)
+
+    def _count_work(self, run: ForwardPass, of_full: list[float], recomputed: float = 0) -> None:
+        """With shares of a layer's forward, one of `full`'s for each layer."""
+        for place, share in enumerate((len(of_full), recomputed, sum(of_full))):
+            self.work[place] += share * run.input_bytes
+
+    # --- Learning from the backward
+
+    def _after_head(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
+        for other in run.pool.waiting():
+            self.head.end(other)
+        self.head.after_loss(run)
+
+    def _in_backward(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
+        backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]
+        if backward != run.pool.surveyed:
+            run.pool.surveyed, is_due = backward, self._count % _LOOKS_AGAIN_AFTER < len(runs)
+            if is_due or learning.has_news(runs):
+                learning.survey(runs, self._runs_elsewhere(), self.memory)
+        if backward != self._measured and run.counters is not None and runs:
+            self._measured = backward
+            internals.after_backward(functools.partial(self._after_backward, runs))
+        if (meter := run.meter) is not None and not meter.is_running and not run.is_done:
+            run.forecast.heads[run.loss].note_measure(run.batch, meter.bound, meter.is_exact)
+        run.is_done = run.is_done or not internals.keeps_graph()
+
+    def _after_backward(self, runs: list[ForwardPass]) -> None:
+        peak, lean = self.memory.after_backward(runs), runs[-1].shortfall
+        if peak is not None and lean is not None and not any(run.unrecorded for run in runs):
+            lean.warn_if_over(peak)
+
+
+def _shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor.numel(),) if tensor.is_nested or not tensor.ndim else tuple(tensor.shape)
+
+
+def _on_drop(device: weakref.ref[DeviceController], ref: weakref.ref[Layer], work: float, nbytes: int) -> None:
+    """The pool belongs to the device, so it must not keep a model's controller alive."""
+    if (layer := ref()) is not None and (controller := device()) is not None:
+        controller.note_drop(layer, work, nbytes)
