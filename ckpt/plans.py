@@ -19,7 +19,7 @@ from ckpt.overwriting import require_replaceable
 from ckpt.policy import Policy
 from ckpt.sizes import format_bytes
 
-FORMAT, FORMAT_VERSION = "ckpt plan", 2  # a plan that neither offloads nor tiles is written as version 1
+FORMAT, FORMAT_VERSION = "ckpt plan", 3  # a plan is written in the oldest version that can hold it
 SIGNATURE = rb'"format"\s*:\s*"ckpt plan"'  # also of a plan that is cut off, and so has to be made again
 # A module's path in the layer, an operator, its occurrence in that module, and which of its results.
 ValueName = tuple[str, str, int, int]
@@ -128,6 +128,7 @@ class Plan(Policy):
     host: int = 0  # the most bytes that it offloads at once
     host_budget: int | None = None
     caveat: str = ""  # on what the peak leaves out; it is not in the file
+    small_loss: bool = False  # see NOTE [The small loss]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "offload", any(layer.offloads for layer in self.layers))
@@ -168,7 +169,7 @@ class Plan(Policy):
             raise PolicyError(f"The plan {path} is damaged: {printable(str(cause))}. Make it again.") from None
 
     def to_dict(self) -> dict[str, Any]:
-        version = 2 if self.offload or self.tile else 1
+        version = 3 if self.small_loss else 2 if self.offload or self.tile else 1
         return {
             "format": FORMAT,
             "version": version,
@@ -182,15 +183,16 @@ class Plan(Policy):
         """A sentence on what the layers keep."""
         counts = collections.Counter(layer.in_words() for layer in self.layers)
         kept = "; ".join(f"{count} keep{'s' * (count == 1)} {what}" for what, count in counts.items())
+        loss = ["The loss is the small one."] * self.small_loss
         if not kept:
-            return "There are no layers to recompute."
+            return " ".join(["There are no layers to recompute.", *loss])
         sentences = [f"Of {len(self.layers)} layers, {kept}."]
         if self.offload:
             offloading = sum(layer.offloads for layer in self.layers)
             sentences.append(f"{offloading} move {format_bytes(self.host)} of that to the host.")
         if self.tile:
             sentences.append(f"{sum(layer.tiled for layer in self.layers)} run in tiles, as does the final norm.")
-        return " ".join(sentences)
+        return " ".join([*sentences, *loss])
 
     def _as_text(self) -> str:
         """A line for each layer."""
@@ -203,7 +205,7 @@ class Plan(Policy):
     def _digest(self) -> str:
         fields = None if self.offload or self.tile else _LAYER_FIELDS_OF_VERSION_1
         rows = [dataclasses.astuple(layer)[:fields] for layer in self.layers]
-        return hashlib.sha256(repr([self.weights, *rows]).encode()).hexdigest()[:12]
+        return hashlib.sha256(repr([self.weights, *rows, *["small loss"] * self.small_loss]).encode()).hexdigest()[:12]
 
     @property
     def name(self) -> str:
@@ -227,6 +229,7 @@ _FIELDS_OF_VERSION_1: dict[str, type] = {
     **dict.fromkeys(("extra_time", "extra_flops"), float),
 }
 _FIELDS = {1: _FIELDS_OF_VERSION_1, 2: {**_FIELDS_OF_VERSION_1, "host": int, "tile": bool}}
+_FIELDS[3] = {**_FIELDS[2], "small_loss": bool}
 _LAYER_FIELDS_OF_VERSION_1 = 5
 
 
@@ -241,7 +244,7 @@ def _typed(value: Any, kind: type, what: str) -> Any:
 
 
 def _from_dict(stored: dict[str, Any]) -> Plan:
-    if stored["version"] not in (1, 2):
+    if stored["version"] not in (1, 2, 3):
         raise ValueError(f"its version is {stored['version']!r}")
     layers = tuple(
         _layer_from_dict(_typed(entry, dict, "a layer")) for entry in _typed(stored["layers"], list, "layers")

@@ -105,6 +105,7 @@ def _remove_policies(model: nn.Module) -> None:
         forward.detach(module)
         final_norms.untile(module)
         head_watch.unwatch(module)
+        forward.take_away(module, chunked_loss.ChunkedIfNeeded.attribute)
         switches.give_back(module)
 
 
@@ -124,7 +125,10 @@ def _checked(model: object, policy: Policy | str, engine: str, check: str) -> Po
     ):
         if value not in choices:
             raise PolicyError(f"{option}= is one of {', '.join(choices)}, not {value!r}.{suggest(str(value), choices)}")
-    return Policy.parse(policy)
+    policy = Policy.parse(policy)
+    if policy.kind == "auto" and policy.limit is None and not torch.accelerator.is_available():
+        raise PolicyError(NEEDS_BUDGET)
+    return policy
 
 
 def install(
@@ -149,8 +153,6 @@ def install(
     if policy.parts:
         parts = dict(zip(map(id, members), named_parts.resolve(policy.parts, members), strict=True))
     controller = Controller(policy.limit) if policy.kind == "auto" else None
-    if controller is not None and policy.limit is None and not torch.accelerator.is_available():
-        raise PolicyError(NEEDS_BUDGET)
     notices, host = Notices(has_several_stacks=len(stacks) > 1), Host(host_budget) if policy.offload else None
     for stack in stacks:  # a warning may be set to raise, so these come before any change
         if stack:  # a plan for a model with no stack has no layers
@@ -167,8 +169,10 @@ def install(
                 forward.attach(module, Layer(names[id(module)], shared, parts.get(id(module)), index))
         if policy.tile and stack:
             final_norms.tile_norms_beside(model, stack, shared)
-        if controller is not None:
+        if controller is not None or (isinstance(policy, Plan) and policy.small_loss):
             head_watch.watch_heads(model, members, shared)
+        if controller is not None and policy.tile:
+            chunked_loss.chunk_if_needed(model, shared)
     forward.note_plan(model, policy if isinstance(policy, Plan) else None)
     forward.note_controller(model, controller)
     switches.take_over(model, members)

@@ -20,6 +20,8 @@ from ckpt.attach import cross_entropy, forward, heads
 from ckpt.attach.deferred_logits import LogitsFirst, computed, is_deferred
 from ckpt.compat import compiler, internals
 from ckpt.compat.thread_state import guarded
+from ckpt.engine.auto.loss import Loss
+from ckpt.engine.layer import BESIDE, Layer, Stack
 from ckpt.errors import PolicyError, RecomputeWarning
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -55,6 +57,14 @@ def chunk_loss(model: _Module) -> _Module:
         if (backbone := _backbone_of(lm)) is not lm:
             forward.put_in_front(backbone, BackboneWatch(backbone, None, vars(backbone).get("forward")))
     return model
+
+
+def chunk_if_needed(model: nn.Module, stack: Stack) -> None:
+    """For `auto+tile`, whose controller then decides for each batch."""
+    lm = next(filter(_is_causal_lm, model.modules()), None)
+    if lm is not None and ChunkedIfNeeded.attribute not in vars(lm):
+        layer = Layer(type(lm).__name__, stack, None, BESIDE)
+        forward.put_in_front(lm, ChunkedIfNeeded(lm, layer, vars(lm).get("forward")))
 
 
 def is_chunked(module: nn.Module) -> bool:
@@ -116,23 +126,43 @@ class ChunkedForward(forward.Attachment):
         if cause := heads.obstacle(head) if _has_usual_loss(model) else _OWN_LOSS:
             cross_entropy.warn_of_whole_logits(head, who, cause)
             return call(*args, **kwargs)
-        owner, name = next((m, name) for m in model.modules() for name, child in m.named_children() if child is head)
-        deferring = _DeferringHead(head)
-        loss_function = functools.partial(_loss, who, deferring, model.loss_function)
-
-        def run() -> Any:
-            with heads.shadowed([(owner, name, deferring), (model, _LOSS_FUNCTION, loss_function)]):
-                try:
-                    return _without_deferred(call(*args, **kwargs))
-                finally:
-                    deferring.leave_mode()
-
-        if torch.compiler.is_compiling():
-            return run()
-        output = guarded(run)
-        if not deferring.was_called:
+        output = _run_deferring(model, deferring := _DeferringHead(head), functools.partial(call, *args, **kwargs))
+        if not (deferring.was_called or torch.compiler.is_compiling()):
             forward.loss_layer(head)[0].stack.notices.warn("own-head", f"{type(model).__name__}: {_OWN_HEAD}")
         return output
+
+
+class ChunkedIfNeeded(forward.Attachment):
+    attribute = "_ckpt_chunked_if_needed"
+
+    @compiler.only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self.owner()
+        call = self.previous or functools.partial(type(model).forward, model)
+        if self.layer is None or torch.compiler.is_compiling() or compiler.frame_compiler() is not None:
+            return call(*args, **kwargs)
+        head, controller = model.get_output_embeddings(), self.layer.stack.controller
+        has_loss = kwargs.get("labels") is not None and torch.is_grad_enabled() and _has_usual_loss(model)
+        if not has_loss or is_chunked(model) or not hasattr(head, "out_features") or heads.obstacle(head):
+            return call(*args, **kwargs)
+        deferring = _DeferringHead(head, lambda hidden: controller.choose_loss(head, hidden, True) is Loss.CHUNKED)
+        return _run_deferring(model, deferring, functools.partial(call, *args, **kwargs))
+
+
+def _run_deferring(model: Any, deferring: _DeferringHead, call: Callable[[], Any]) -> Any:
+    head = deferring.head
+    owner, name = next((m, name) for m in model.modules() for name, child in m.named_children() if child is head)
+    loss_function = functools.partial(_loss, f"{type(model).__name__}: chunk_loss", deferring, model.loss_function)
+
+    def run() -> Any:
+        with heads.shadowed([(owner, name, deferring), (model, _LOSS_FUNCTION, loss_function)]):
+            try:
+                output = call()
+                return output if deferring.has_declined else _without_deferred(output)
+            finally:
+                deferring.leave_mode()
+
+    return run() if torch.compiler.is_compiling() else guarded(run)
 
 
 def _loss(
@@ -152,7 +182,8 @@ def _loss(
     deferring.leave_mode()
     head = deferring.head
     if not is_deferred(logits):
-        cross_entropy.warn_of_whole_logits(head, who, cross_entropy.why_whole())
+        if not deferring.has_declined:
+            cross_entropy.warn_of_whole_logits(head, who, cross_entropy.why_whole())
         return usual(computed(logits), labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
     total = cross_entropy.summed_loss(head, logits, targets, ignore_index)
@@ -161,12 +192,15 @@ def _loss(
 
 
 class _DeferringHead:
-    def __init__(self, head: nn.Module) -> None:
-        self.head = head
-        self.in_mode = self.was_called = False
+    def __init__(self, head: nn.Module, is_needed: Callable[[Tensor], bool] | None = None) -> None:
+        self.head, self.is_needed = head, is_needed
+        self.in_mode = self.was_called = self.has_declined = False
 
     def __call__(self, hidden: Tensor) -> Tensor:
         self.was_called = True
+        if self.is_needed is not None and not self.is_needed(hidden):
+            self.has_declined = True
+            return self.head(hidden)  # type: ignore[no-any-return]
         logits = heads.deferred_logits(self.head, hidden)
         if not torch.compiler.is_compiling() and internals.count_function_modes() and not self.in_mode:
             internals.push_function_mode(LogitsFirst())  # until the loss; around the layers it would slow the engine

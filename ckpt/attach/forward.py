@@ -233,6 +233,10 @@ def layers_in(model: nn.Module) -> list[Layer]:
     return [layer for module in model.modules() if (layer := layer_of(module)) is not None]
 
 
+def controller_of(model: nn.Module) -> Controller | None:
+    return next(filter(None, (layer.stack.controller for layer in layers_in(model))), None)
+
+
 def hosts_in(model: nn.Module) -> set[Host]:
     return {layer.stack.host for layer in layers_in(model) if layer.stack.host is not None}
 

@@ -1,4 +1,4 @@
-"""Under `auto`, telling the controller when the model's head is called."""
+"""The model's head under `auto`, and under a plan with the small loss: the place where that loss begins."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ckpt.attach import forward
 from ckpt.compat import compiler, internals
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.layer import BESIDE, Layer, Stack
+from ckpt.engine.small_loss.tensors import can_watch
+from ckpt.engine.small_loss.watcher import Watcher
 
 _WATCHED = "_ckpt_head_watch"
 
@@ -25,6 +27,10 @@ def watch_heads(model: nn.Module, layers: Sequence[nn.Module], stack: Stack) -> 
         if module.out_features == widest > module.in_features and _WATCHED not in vars(module):
             layer = Layer(type(module).__name__, stack, None, BESIDE)
             forward.put_in_front(module, HeadWatch(module, layer, vars(module).get("forward")))
+
+
+def is_watched(module: nn.Module) -> bool:
+    return _WATCHED in vars(module)
 
 
 def unwatch(module: nn.Module) -> None:
@@ -55,7 +61,21 @@ class HeadWatch(forward.Attachment):
             return call(*args, **kwargs)
         if not all(map(internals.is_repeatable, internals.function_modes())):  # as while `chunk_loss` defers them
             return call(*args, **kwargs)
-        controller = self.layer.stack.controller
+        if (controller := self.layer.stack.controller) is None:
+            guarded(_watch_for_plan, self.layer, logits := call(*args, **kwargs))
+            return logits
         guarded(controller.choose_loss, module, args[0])
         guarded(controller.after_logits, module, logits := call(*args, **kwargs))
         return logits
+
+
+def _watch_for_plan(layer: Layer, logits: object) -> None:
+    if why_not := (watcher := layer.stack.state_of(Watcher)).why_not:
+        layer.stack.notices.warn(
+            "over-budget",
+            f"{layer.name}: this step may pass the plan's budget, which counts on the small loss, as {why_not}. "
+            "Use auto.",
+        )
+    with internals.no_torch_function():
+        if can_watch(logits):
+            watcher.watch(logits)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckpt.attach.chunked_loss import BackboneWatch, ChunkedForward
+from ckpt.attach.chunked_loss import BackboneWatch, ChunkedForward, ChunkedIfNeeded
 from ckpt.attach.final_norms import TiledNorm
 from ckpt.attach.forward import Attachment, ControllerLink, ModuleMaker
 from ckpt.attach.head_watch import HeadWatch
@@ -96,6 +96,7 @@ _RECORDS = {
     "module maker": _Record(ModuleMaker, _attributes()),
     "forward": _Record(Attachment, _attachment_fields),
     "chunked forward": _Record(ChunkedForward, _attachment_fields),
+    "chunked if needed": _Record(ChunkedIfNeeded, _attachment_fields),
     "backbone watch": _Record(BackboneWatch, _attachment_fields),
     "tiled norm": _Record(TiledNorm, _attachment_fields),
     "head watch": _Record(HeadWatch, _attachment_fields),

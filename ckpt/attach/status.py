@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from ckpt.attach.api import require_module
-from ckpt.attach.forward import layers_in, policy_of
+from ckpt.attach.forward import controller_of, layers_in, policy_of
+from ckpt.engine.auto.loss import Loss
 from ckpt.policy import Policy
 from ckpt.sizes import format_bytes
 
@@ -106,13 +107,24 @@ def status(model: nn.Module) -> Status:
         LayerStatus(name, str(last.path), last.kept, last.dropped, last.why, last.offloaded, last.tiles)
         for name, last in calls
     )
-    controller = next(filter(None, (layer.stack.controller for layer in layers_in(model))), None)
+    controller = controller_of(model)
     figures = (controller and controller.figures()) or ()
     states = [layer.state for layer in layers_in(model)]
     hits, misses = sum(state.hits for state in states), sum(state.misses for state in states)
     return dataclasses.replace(
         Status(policy_of(model), tuple(layers), *figures), schedule_hits=hits, schedule_misses=misses
     )
+
+
+def describe_choice(model: nn.Module) -> str:
+    """What `auto` kept in the last forward."""
+    found, controller = status(model), controller_of(model)
+    recorded = [layer for layer in found.layers if layer.kept is not None]
+    sizes = _size(sum(layer.kept or 0 for layer in recorded)), _size(sum(layer.dropped or 0 for layer in recorded))
+    layers = f"{len(found.layers) - len(recorded)} of {len(found.layers)} layers run as with no policy"
+    others = f", and {len(recorded)} keep {sizes[0]} and recompute {sizes[1]}" * bool(recorded)
+    loss = (controller.last_loss() if controller else Loss.USUAL).name.lower()
+    return f"For this batch, in a budget of {_size(found.budget)}, {layers}{others}. The loss is the {loss} one."
 
 
 def _size(nbytes: int | None) -> str:

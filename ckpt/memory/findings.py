@@ -102,7 +102,8 @@ def _logits_dominate(evidence: Evidence) -> str | None:
     return (
         f"The logits, {' x '.join(map(str, shape))}, are {size(shape.numel() * dtype.itemsize)}. With their copies and "
         f"gradients the head and the loss take {size(evidence.head_bytes)}, more than all the layers keep, and bring "
-        f"memory to {size(top)}. No policy reaches them. {remedies.for_logits(evidence.setup)}"
+        f"memory to {size(top)}. No fixed policy reaches them. "
+        + remedies.for_logits(evidence.setup, evidence.report.policy)
     )
 
 
@@ -161,7 +162,7 @@ def _remedy_for_the_model(evidence: Evidence, limit: int | None, planned_with: t
 
     rest = report.peak - states - report.others
     if evidence.logits_dominate and place == "the head and the loss":
-        for_rest = remedies.for_logits(evidence.setup)
+        for_rest = remedies.for_logits(evidence.setup, report.policy, planned_with is not None)
     elif "one-group" in evidence.notices:
         for_rest = "Use full."
     elif _cache_held(evidence):

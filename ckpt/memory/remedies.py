@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from ckpt.memory.report import Report
+from ckpt.policy import Policy
 from ckpt.sizes import format_bytes
 
 _MOSTLY = 0.5  # of the weights' bytes
@@ -31,18 +32,23 @@ def weights_of(model: nn.Module) -> Weights:
     return "frozen" if all(weight.is_floating_point() for weight, _ in sizes) else "quantized"
 
 
-def for_logits(setup: RunTraits) -> str:
+def for_logits(setup: RunTraits, policy: Policy, has_planned: bool = False) -> str:
     if setup.is_megatron:
         return (
             "Fuse the loss, with --cross-entropy-loss-fusion --cross-entropy-fusion-impl te, or split the logits over "
             "more tensor-parallel ranks."
         )
+    has_tried = has_planned or policy.kind in ("auto", "plan")
+    small = "Use auto or a plan, whose small loss is exact for cross_entropy and log_softmax. " * (not has_tried)
     if not setup.is_cross_entropy:
         return (
-            "The loss is more than a cross-entropy, so chunk_loss cannot help. Compute the head and the loss on a "
-            "slice of the hidden states at a time, each under torch.utils.checkpoint."
+            f"{small}The loss is more than a cross-entropy, so chunk_loss cannot help. For less memory, compute the "
+            "head and the loss on a slice of the hidden states at a time, each under torch.utils.checkpoint."
         )
-    return "Compute the loss in chunks; for a Transformers model, with ckpt.chunk_loss(model) or --chunk-loss."
+    return (
+        f"{small}For less memory, equal to rounding, compute the loss in chunks; for a Transformers model, with "
+        "ckpt.chunk_loss(model) or --chunk-loss."
+    )
 
 
 def for_states(report: Report, setup: RunTraits) -> str:

@@ -50,7 +50,7 @@ class Summary(NamedTuple):
             kept=kept.listing(trace),
             assumptions=trace.assumptions,
             timeline=kept.timeline(trace),
-            first_peak=max(phase.peak for phase in trace.first_forward),
+            first_peak=trace.first_peak,
             unmodelled=tuple(dict.fromkeys([*job.unmodelled, *(job.zero.unmodelled if job.zero else ())])),
         )
         weights, is_cross_entropy = weights_of(job.model), trace.is_cross_entropy

@@ -64,7 +64,7 @@ class Trace:
         self.inputs, self.saved_for = inputs, saved_for
         marks = cast(list[tuple[Mark, int]], log.marks)
         events = [mark.event for mark, _ in marks]
-        self.marks = marks[events.index("end") + 1 :]
+        self.marks = marks[len(events) - 1 - events[::-1].index("start") :]
         self.ticks = {mark.event: tick for mark, tick in self.marks}  # the last of each event
         self.start, self.end = self.ticks["start"], self.ticks["end"]
         allocated = log.allocated()
@@ -74,6 +74,9 @@ class Trace:
         # A policy may be put on in the middle of training, so its first forward counts with all the states there.
         first = marks[: events.index("forward") + 1]
         self.first_forward = _phases(first, allocated + (states.at_start + stored - allocated[first[0][1]]))
+        self.first_peak = max(phase.peak for phase in self.first_forward)
+        if attached.policy.kind == "auto":  # its earlier steps ran whole, and chose otherwise
+            self.first_peak = int(self.allocated[first[0][1] : self.start].max())
         replaced = sum(block.nbytes for block in states.stored if block.died < self.ticks["forward"])
         first_kept = int(allocated[first[-1][1]] - allocated[first[0][1]])
         self.first_surplus = max(first_kept - replaced - self.timeline.activations, 0)

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.attach import api, forward
-from ckpt.attach.forward import policy_of
+from ckpt.attach import api, forward, head_watch
+from ckpt.attach.status import describe_choice
 from ckpt.compat import dataless, internals
 from ckpt.compat.autograd_graph import nodes_behind
+from ckpt.engine.diagnostics import Notices
 from ckpt.engine.graph.storage import tensors_in
+from ckpt.engine.layer import Stack
 from ckpt.engine.parallel.split import Split
 from ckpt.engine.tiling.deferred import Tiled
 from ckpt.errors import PolicyError
@@ -37,6 +39,7 @@ from ckpt.memory.zero_settings import Zero
 from ckpt.policy import Policy
 from ckpt.simulation import quantized
 from ckpt.simulation.allocation_log import NEVER, Block
+from ckpt.simulation.gauge import WatchingLogits, simulated_gauge
 from ckpt.simulation.kernels import OTHERS, Kernels
 from ckpt.simulation.link import SimulatedLink
 from ckpt.simulation.outcomes import Outcomes
@@ -47,6 +50,7 @@ from ckpt.simulation.variations import Variation
 from ckpt.sizes import format_bytes
 
 ATTENTION = ("fused", "unfused")
+_AUTO_STEPS = 3  # it learns from the first, and may try the small loss in the second
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Job:
     unmodelled: tuple[str, ...] = ()  # what the real run has and this job lacks, and could change whether it fits
     is_megatron: bool = False  # so remedies are to be given in its flags
     names_optimizer: bool = True  # if only as "none"
+    small_loss: bool = False  # whatever the policy, as for a plan that is being made
 
     def __post_init__(self) -> None:
         require_step(self.model, self.step)
@@ -119,11 +124,6 @@ class Tracer:
         """Simulate the model under `policy`. With None, under a fresh copy of the policy that the model has."""
         job = self.job
         with forward.renewed(job.model), simulating(job.model, self.outcomes, job.attention, self.variation) as kernels:
-            if (policy or policy_of(job.model)).kind == "auto":
-                raise PolicyError(
-                    "auto chooses from the real run, so it has no estimate. It fits wherever full does: estimate the "
-                    "policy full, or make a plan to see what a budget costs."
-                )
             if policy is not None:
                 if policy.distribute and job.tensor_parallel < 2:
                     raise PolicyError(f"{policy} splits inputs over tensor-parallel ranks, and this step has one.")
@@ -135,7 +135,14 @@ class Tracer:
             for layer in self.layers:  # the engine must meet the same tensors as the operators do
                 layer.register_forward_pre_hook(lambda _, *call: kernels.simulate_all(call), with_kwargs=True)
             _note_inputs(job.model, self.layers, kernels)
-            yield kernels
+            if job.small_loss:
+                head_watch.watch_heads(job.model, self.layers, Stack(Policy(), engine, "first", Notices()))
+            if (controller := forward.controller_of(job.model)) is not None:
+                gauge = simulated_gauge(kernels.log, job.target)
+                controller.gauge_for = lambda device: gauge
+                controller.modules.add(job.model)
+            with WatchingLogits() if any(map(head_watch.is_watched, job.model.modules())) else contextlib.nullcontext():
+                yield kernels
 
     @contextlib.contextmanager
     def after_forward(self, policy: Policy, engine: str) -> Iterator[tuple[Tensor, Kernels]]:
@@ -147,7 +154,10 @@ class Tracer:
                 yield loss, kernels
 
     def trace(self, policy: Policy | None) -> Trace:
-        """Trace two steps. The first lets the engine check the layers, and the figures are the second's."""
+        """Trace two steps. The first lets the engine check the layers, and the figures are the second's.
+
+        Under `auto` they are those of the step in which it has settled.
+        """
         kinds, sharded = self._structure_ids, self.job.is_sharded
         if kinds and policy is not None and (gaps := layer_skipping.gaps_in(self.stacks, kinds, policy, sharded)):
             with contextlib.suppress(LayersDiffer):
@@ -158,6 +168,10 @@ class Tracer:
         with self._simulating(policy) as kernels:
             run = _SimulatedTraining(self.job, self.layers, kernels, gaps)
             with run.hooks.hooked(), run.restoring_gradients():
+                if forward.controller_of(self.job.model) is not None:
+                    for _ in range(_AUTO_STEPS):
+                        run.step(whole=True)
+                    return run.close()
                 run.step(whole=self._stores_results)
                 if self._stores_results or not run.stored():
                     run.step(whole=True)
@@ -288,6 +302,8 @@ class _SimulatedTraining:
         notes = (*self.job.assumptions, *sorted(self.kernels.assumptions), *filter(None, [self.job.target.note]))
         notes += (quantized.PAGED.format(format_bytes(self.paged)),) if self.paged else ()
         attached = PolicyState.of(self.job.model)
+        if attached.policy.kind == "auto":
+            attached.notices["auto"] = describe_choice(self.job.model)
         if self.gaps:
             attached = self._fill_gaps(attached)
         return Trace(self.log, states, self.hooks, attached, self.inputs, self.reasons, notes, self.kernels.reads_batch)

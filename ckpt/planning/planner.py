@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ckpt.compat.thread_state import guarding
+from ckpt.engine.auto.loss import SPARED_BYTES
 from ckpt.engine.graph import checksums
 from ckpt.errors import BudgetError
 from ckpt.memory import findings
@@ -24,6 +26,7 @@ from ckpt.memory.tracer import Job, Tracer
 from ckpt.memory.zero_settings import Config
 from ckpt.planning.cases import cases_of, describe
 from ckpt.planning.moves import Moves
+from ckpt.planning.price import price
 from ckpt.plans import LayerSizes, Plan, Sizes
 from ckpt.simulation.targets import Description
 from ckpt.sizes import format_bytes, parse_bytes
@@ -31,6 +34,7 @@ from ckpt.sizes import format_bytes, parse_bytes
 # Layers' costs add up exactly for a plain stack. Where they do not, the goal is lowered by the miss, this many times.
 _ATTEMPTS = 6
 _TILES_GAIN = 0.02  # of the step's time. Tiles change the rounding, so a plan with none is taken unless they gain this.
+_WORTH_TRYING = 0.02  # of what a step with no policy allocates: the least that the small loss must be able to spare
 _NOTABLY_MORE = 1.02  # a refusal names the case that sets the peak if it needs this much more than the given one
 
 
@@ -114,17 +118,41 @@ class Traced(NamedTuple):
 
 
 class Planner:
-    def __init__(self, job: Job, options: Options | None = None) -> None:
+    def __init__(self, job: Job, options: Options | None = None, usual: Planner | None = None) -> None:
+        """One whose job has the small loss is given the `usual` one, as its times are to be beside that job's."""
         self.tracer, self.options = Tracer(job), options or Options()
+        self._baseline = (usual or self).tracer.plain.work
         self.cases = cases_of(self.tracer)
         self.moves = Moves(*self.cases, offload=self.options.offload)
         self._host_budget = self.options.host_budget or math.inf
         self._tried: dict[Plan, Traced] = {}
 
+    @functools.cached_property
+    def _small(self) -> Planner | None:
+        """The same search with the small loss, if the logits are worth that and the loss is one that it serves."""
+        job, plain = self.tracer.job, self.tracer.plain
+        if job.small_loss or plain.logits is None or not plain.timeline.head:
+            return None
+        if SPARED_BYTES * plain.logits[0].numel() < _WORTH_TRYING * (plain.timeline.peak - plain.states.at_start):
+            return None
+        small = Planner(dataclasses.replace(job, small_loss=True), self.options, self)
+        peaks = (max(phase.peak for phase in each.tracer.plain.timeline.head) for each in (small, self))
+        return small if operator.lt(*peaks) else None
+
+    def _quickest(self, budget: int, tile: bool) -> Traced | None:
+        found = self._search(budget, tile)
+        if self._small is None or (found and self._price(found.trace) <= self._price(self._small.tracer.plain)):
+            return found
+        both = filter(None, (found, self._small._search(budget, tile)))
+        return min(both, key=lambda traced: self._price(traced.trace), default=None)
+
+    def _price(self, trace: Trace) -> float:
+        return price(self.tracer.job.target, *trace.work)
+
     def fit(self, budget: int) -> Traced:
-        found = self._search(budget, tile=False)
+        found = self._quickest(budget, tile=False)
         if self.options.tile and (found is None or found.plan.extra_time > _TILES_GAIN):
-            tiled = self._search(budget, tile=True)
+            tiled = self._quickest(budget, tile=True)
             if found is None or (tiled and tiled.plan.extra_time < found.plan.extra_time - _TILES_GAIN):
                 found = tiled
         found = found or self.leanest
@@ -136,6 +164,8 @@ class Planner:
 
     @functools.cached_property
     def leanest(self) -> Traced:
+        if self._small is not None:
+            return self._small.leanest
         tile = self.options.tile
         problem = self.moves.leanest(tile, self._host_budget)
         found = self._try(self.moves.plan_of(problem.solve(lowest := problem.needs()[0]), tile))
@@ -147,6 +177,8 @@ class Planner:
 
     def low_peak(self) -> int:
         """A peak that `fit` can reach, at or near the lowest. With every input on the host, that takes one trace."""
+        if self._small is not None:
+            return self._small.low_peak()
         if self.options.offload:
             everything = self._try(self.moves.full(self.options.tile, offload=True)).plan
             if everything.host <= self._host_budget:
@@ -194,10 +226,11 @@ class Planner:
 
     def _describe(self, plan: Plan, traces: Sequence[Trace], peaks: Sequence[int]) -> Traced:
         """From a trace and a peak for each case."""
-        extra_time, extra_flops = traces[0].work.extra_over(self.tracer.plain.work)
+        extra_time, extra_flops = traces[0].work.extra_over(self._baseline)
         target, top = self.tracer.job.target.name, peaks.index(max(peaks))
         plan = dataclasses.replace(plan, target=target, peak=peaks[top], extra_time=extra_time, extra_flops=extra_flops)
         plan = dataclasses.replace(plan, host=max(trace.attached.host for trace in traces))
+        plan = dataclasses.replace(plan, small_loss=self.tracer.job.small_loss)
         by_layer = (
             [trace.attached.sizes.get(index, LayerSizes()) for trace in traces] for index in range(len(plan.layers))
         )

@@ -56,6 +56,9 @@ class Controller:
         shares = recomputed / (work or 1), full / (work or 1)
         return Figures(memory.usable, memory.peak(), bool(memory.measured), *shares, small)
 
+    def last_loss(self) -> Loss:
+        return next((run.loss for device in self.devices.values() if (run := device.last) and run.logits), Loss.USUAL)
+
     def run(
         self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, broken: bool
     ) -> Any:

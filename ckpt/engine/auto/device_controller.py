@@ -63,7 +63,7 @@ class DeviceController:
         self._forecasts = weakref.WeakKeyDictionary()
         self._rankings: dict[int, Ranking] = {}
         self._known_needs: dict[Hashable, tuple[Needs, Needs]] = {}
-        self._last: ForwardPass | None = None
+        self.last: ForwardPass | None = None
         self._count = 0  # of runs
         self._most_waiting = 0  # runs through one stack, as in DPO or a pipeline
         self._left_over = 0
@@ -75,12 +75,12 @@ class DeviceController:
 
     def run_with(self, layer: Layer) -> ForwardPass | None:
         """The forward that this call is a part of, unless it begins one."""
-        last = self._last
+        last = self.last
         goes_on = last is not None and last.stack is layer.stack and last.index < layer.index < last.layers.stop
         return last if goes_on and last and not last.is_done else None
 
     def run_at_head(self) -> ForwardPass | None:
-        last = self._last
+        last = self.last
         is_waiting = last is not None and not last.is_done and last.index == last.layers[-1]
         return last if is_waiting and internals.current_backward() < 0 else None
 
@@ -120,7 +120,7 @@ class DeviceController:
 
     def before_inference(self, layer: Layer, args: Any, kwargs: Any) -> None:
         """A forward with no gradients, such as a reference model's, may come while another waits for its backward."""
-        for run in self.memory.gauge.pool.waiting() if self._last and layer.index == self._last.layers.start else ():
+        for run in self.memory.gauge.pool.waiting() if self.last and layer.index == self.last.layers.start else ():
             main = next(map(local_of, inputs_of(args, kwargs)), None)
             if run.stack is layer.stack and main is not None and main.ndim == len(run.batch.shape):
                 growth = run.batch._replace(shape=main.shape).growth_from(run.batch)
@@ -161,12 +161,12 @@ class DeviceController:
             memory.drop_for(run, math.inf if unit is None else MARGIN * run.forecast.needs(layer.index, unit).work)
         if (peers := stack.state_of(Peers)).layers:
             self._agree(run, layer, peers)
-        self._last = run
+        self.last = run
         return run
 
     def _close_last(self) -> None:
         """If its graph is gone, it now goes too."""
-        last, self._last = self._last, None
+        last, self.last = self.last, None
         if last is not None and not last.is_done:
             self.memory.note_failure(last)
         elif last is not None and last.counters is None:  # an allocator counts them itself
@@ -283,7 +283,6 @@ class DeviceController:
     def _after_head(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
         for other in run.pool.waiting():
             self.head.end(other)
-        self.head.after_loss(run)
 
     def _in_backward(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
         backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]

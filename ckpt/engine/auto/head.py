@@ -7,11 +7,11 @@ logits is known, and the usual loss runs if it fits too, or if dropping a few mo
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from ckpt.engine.auto import seconds
@@ -20,9 +20,8 @@ from ckpt.engine.auto.loss import SPARED_BYTES, USUAL_BYTES, Loss
 from ckpt.engine.auto.memory import MARGIN, Memory
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.small_loss.program import CHUNKS, Chunks, chunk_rows
-from ckpt.engine.small_loss.tensors import Watch, can_watch
-
-_MOST_COMPILATIONS = 3  # a teacher that is compiled takes two, for static and for dynamic shapes
+from ckpt.engine.small_loss.tensors import can_watch
+from ckpt.engine.small_loss.watcher import Watcher
 
 
 class Head:
@@ -31,8 +30,7 @@ class Head:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.small_losses = 0  # how many forwards took it
-        self.may_be_small = True
-        self._compilations = 0  # in a row, each of which began while logits were watched
+        self._watcher = Watcher()
         # The last step's logits, which the program may hold until this forward returns.
         self._old_logits: weakref.ref[object] | None = None
 
@@ -47,7 +45,7 @@ class Head:
 
     def foresee(self, run: ForwardPass) -> None:
         """The first layer is about to run. It is to leave room for the smallest exact loss that is known."""
-        if not (self.may_be_small and run.expect(Loss.SMALL)):
+        if self._watcher.why_not or not run.expect(Loss.SMALL):
             run.expect(Loss.USUAL)
         if not run.is_foreseen or (run.stack.policy.tile and not self._fits(run, run.head + run.all_inputs)):
             run.expect(Loss.CHUNKED)
@@ -64,7 +62,7 @@ class Head:
         # What has been allocated since the last layer is part of each need.
         more = self.memory.stranded() - (max(meter.last.current - meter.start, 0) if meter else 0)
         lacking = MARGIN * needs[Loss.USUAL] + more - self.memory.room(run)
-        if self.may_be_small and self._small_is_better(run, lacking):
+        if not self._watcher.why_not and self._small_is_better(run, lacking):
             run.loss = Loss.SMALL
         if may_chunk and not self._fits(run, needs[run.loss] + more):
             run.loss = Loss.CHUNKED
@@ -95,17 +93,7 @@ class Head:
         if run.meter:
             self._old_logits = weakref.ref(logits.untyped_storage())
         if run.loss is Loss.SMALL:
-            rows = chunk_rows(logits.numel() // logits.shape[-1])
-            run.watches.append(Watch(logits, MeteredChunks(rows, run.meter) if run.meter else Chunks(rows)))
-
-    def after_loss(self, run: ForwardPass) -> None:
-        """In the backward. A compiled loss would be compiled anew for each step's watched logits."""
-        if run.watches:
-            self._compilations = self._compilations + 1 if any(watch.met_compiler for watch in run.watches) else 0
-        while run.watches:
-            run.watches.pop().end()
-        if torch.is_grad_enabled() or self._compilations >= _MOST_COMPILATIONS:  # the first is a second derivative
-            self.may_be_small = False
+            self._watcher.watch(logits, functools.partial(MeteredChunks, meter=run.meter) if run.meter else Chunks)
 
     def end(self, run: ForwardPass) -> None:
         """Its last layer's backward, or another forward, is about to begin."""

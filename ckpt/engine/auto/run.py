@@ -15,7 +15,6 @@ from ckpt.engine.auto.loss import Loss
 from ckpt.engine.auto.over_budget import Shortfall
 from ckpt.engine.auto.pool import Pool
 from ckpt.engine.layer import Stack
-from ckpt.engine.small_loss.tensors import Watch
 
 
 class ForwardPass:
@@ -54,7 +53,6 @@ class ForwardPass:
         self.pool: Pool[ForwardPass] = gauge.pool
         self.index = -1  # of the last layer that ran
         self.spans: list[range] = []  # the numbers of each layer's autograd nodes
-        self.watches: list[Watch] = []
 
     def expect(self, loss: Loss) -> bool:
         """Leave room for that loss from now on, if a step has shown what it needs."""

@@ -13,5 +13,6 @@ each logit in place of 12. The head's matmul stays whole, since a matmul of fewe
 The calls are seen through the class of the logits, `Watched`. A torch function mode would see them too, but the loss
 may be in the user's own loop, and a mode cannot take itself off the thread once that is done.
 
-`tensors.py` has the two classes, `calls.py` the calls that are recognised, and `program.py` runs the chunks.
+`watcher.py` begins it, `tensors.py` has the two classes, `calls.py` the calls that are recognised, and `program.py`
+runs the chunks.
 """

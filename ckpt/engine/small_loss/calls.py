@@ -13,16 +13,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ckpt.compat import internals
+from ckpt.engine.graph import storage
 from ckpt.engine.small_loss.program import Call, Chunks, Program, Result, Step, steps_to
 
 _ALIGNMENT = 16  # bytes; CUDA's softmax adds up a row in an order that depends on where it begins
 _REDUCTIONS = ("mean", "sum", "none")
+
+
+class _Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +62,23 @@ class Wide:
         """For a function that treats each row alone. It is tried on no rows, for its dtype."""
         step, call = self.step, Call(function, self.program.device)
         dtype = call(torch.empty((0, 1), dtype=step.dtype, device=self.program.device)).dtype
-        dense = torch.empty(step.shape, device="meta").stride()
+        dense = tuple(math.prod(step.shape[at + 1 :]) for at in range(len(step.shape)))
         return self._add(Step(step.shape, dtype, step, call, step.rows), dense)
 
-    def moved(self, like: Tensor, rows: Tensor | None) -> Wide:
-        return self._add(Step(like.shape, self.step.dtype, self.step, None, rows), like.stride())
+    def moved(self, like: _Layout, rows: Tensor | None) -> Wide:
+        return self._add(Step(like.shape, self.step.dtype, self.step, None, rows), like.stride)
 
     def _add(self, step: Step, stride: tuple[int, ...]) -> Wide:
         self.program.order.append(step)
         return Wide(self.program, self.tie, step, stride)
 
-    def layout(self) -> Tensor:
-        return torch.empty_strided(self.step.shape, self.stride, dtype=self.step.dtype, device="meta")
+    def layout_after(self, move: Callable[[Tensor], Tensor]) -> _Layout | None:
+        """None if it returns the tensor itself."""
+        with internals.outside_modes():
+            like = move(
+                blank := torch.empty_strided(self.step.shape, self.stride, dtype=self.step.dtype, device="meta")
+            )
+            return None if like is blank else _Layout(like.shape, like.stride(), like.dtype)
 
     def pass_over(self) -> None:
         for step in steps_to(self.step):
@@ -83,6 +96,11 @@ class Wide:
 
     def content(self) -> Tensor:
         return self.program.compute(Result(self.step)).view(self.step.shape)
+
+
+def is_ordinary(item: object) -> TypeGuard[Tensor]:
+    """A subclass, such as DTensor, has its own ways. A simulated tensor stands for an ordinary one."""
+    return (type(item) is Tensor or isinstance(item, internals.Dataless)) and storage.is_plain(item)
 
 
 def suits(logits: Tensor) -> bool:
@@ -119,9 +137,9 @@ def _scale(function: Any, x: Wide, /, *numbers: Any) -> Wide | None:
 def _reshape(function: Any, x: Wide, /, *args: Any, **kwargs: Any) -> Wide | None:
     if x.is_logits or "memory_format" in kwargs or any(isinstance(item, Tensor) for item in args):
         return None
-    if (like := function(layout := x.layout(), *args, **kwargs)) is layout:
+    if (like := x.layout_after(lambda blank: function(blank, *args, **kwargs))) is None:
         return x
-    keeps_rows = like.ndim > 1 and like.shape[-1] == x.step.shape[-1] and like.dtype is x.step.dtype
+    keeps_rows = len(like.shape) > 1 and like.shape[-1] == x.step.shape[-1] and like.dtype is x.step.dtype
     return x.moved(like, x.step.rows) if keeps_rows else None
 
 
@@ -132,8 +150,8 @@ def _slice(x: Wide, index: Any) -> Wide | None:
     ]
     if x.is_logits or any(type(each) is not int and each is not None and each is not ... for each in bounds):
         return None
-    like, shape = x.layout()[index], x.step.shape
-    if like.ndim < 2 or not like.numel() or (like.shape[-1], like.stride(-1)) != (shape[-1], 1):
+    like, shape = x.layout_after(lambda blank: blank[index]), x.step.shape
+    if like is None or len(like.shape) < 2 or 0 in like.shape or (like.shape[-1], like.stride[-1]) != (shape[-1], 1):
         return None
     rows = torch.arange(x.rows, device=x.program.device) if x.step.rows is None else x.step.rows
     picked = rows.view(*shape[:-1], 1).expand(shape)[index]
@@ -143,7 +161,7 @@ def _slice(x: Wide, index: Any) -> Wide | None:
 def _softmax(function: Any, x: Wide, /, dim: Any = None, *args: Any, **kwargs: Any) -> Wide | None:
     # Chunks go by the rows of the logits. After a slice, the whole tensor's rows would begin at other addresses.
     is_shifted = x.step.rows is not None and x.step.shape[-1] * x.step.dtype.itemsize % _ALIGNMENT
-    if not x.is_last(dim) or "out" in kwargs or (is_shifted and x.program.device.type != "cpu"):
+    if not x.is_last(dim) or "out" in kwargs or (is_shifted and x.program.device_type != "cpu"):
         return None
     result = x.then(lambda rows: function(rows, -1, *args, **kwargs))
     # As on one sequence of a batch: autograd would keep a result of its size, where the program keeps all the logits.
@@ -161,7 +179,7 @@ def _gather(x: Wide, dim: Any, index: Any, *, sparse_grad: bool = False) -> Tens
 
 
 def _sum(x: Wide, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor | None:
-    if x.is_logits or not x.is_last(dim) or not x.layout().is_contiguous():
+    if x.is_logits or not x.is_last(dim) or x.layout_after(Tensor.contiguous) is not None:
         return None
     sums = x.reduce(lambda rows: rows.sum(-1, dtype=dtype), make=lambda: x.content().sum(-1, dtype=dtype).flatten())
     return _shaped(sums, x.step.shape[:-1] + (1,) * keepdim)
@@ -198,7 +216,7 @@ def _cross_entropy(
     if not (_is_usual(x, target, weight, size_average, reduce, reduction) and 0 <= label_smoothing <= 1):
         return None
     dtype = x.step.dtype
-    if x.program.device.type == "cpu" and torch.is_autocast_enabled("cpu"):  # CUDA's widens only after the softmax
+    if x.program.device_type == "cpu" and torch.is_autocast_enabled("cpu"):  # CUDA's widens only after the softmax
         dtype = torch.promote_types(dtype, torch.float32)
     if (log_probabilities := _softmax(torch.log_softmax, x, -1, dtype)) is None:
         return None
@@ -221,7 +239,7 @@ def _kl_div(
 ) -> Tensor | None:
     """From a teacher with no gradient. The terms are made whole, to be added in the same order, and are not kept."""
     is_known = size_average is None and reduce is None and reduction in ("batchmean", "sum", "none")
-    if x.is_logits or not is_known or x.step.rows is not None or type(target) is not Tensor:
+    if x.is_logits or not is_known or x.step.rows is not None or not is_ordinary(target):
         return None
     if target.requires_grad or target.shape != x.step.shape or not target.is_contiguous():
         return None
@@ -242,7 +260,7 @@ def _is_usual(x: Wide, target: Any, weight: Any, size_average: Any, reduce: Any,
 
 
 def _is_index(item: Any, shape: Any, x: Wide) -> bool:
-    return type(item) is Tensor and (item.dtype, item.shape, item.device) == (torch.int64, shape, x.program.device)
+    return is_ordinary(item) and (item.dtype, item.shape, item.device) == (torch.int64, shape, x.program.device)
 
 
 def _each(rule: Callable[..., Any], *functions: Any) -> dict[Any, Callable[..., Any]]:

@@ -11,13 +11,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ckpt.compat import backends, internals, thread_state
 from ckpt.engine.graph import storage
+from ckpt.engine.tiling.loops import current_loops
 from ckpt.errors import RecomputeError
 
 WHO = "The small loss"
@@ -83,6 +84,7 @@ class Program:
     def __init__(self, logits: Tensor, chunks: Chunks) -> None:
         self.logits: Tensor | None = logits.detach()  # None after the backward
         self.version, self.chunks, self.device = internals.version_of(logits), chunks, logits.device
+        self.device_type = current_loops().device_type(logits)  # in a simulation, that of the target
         self.first = Step(logits.shape, logits.dtype)
         self.count = math.prod(logits.shape[:-1])  # of rows
         self.share = logits.nbytes / logits.untyped_storage().nbytes()  # below 1 for a slice, which holds all the rest
@@ -158,7 +160,7 @@ class Program:
         if self.second_order == backward and any(gradient.any() for gradient in gradients.values()):
             raise RecomputeError(
                 f"{WHO}: this backward goes through both the loss and its gradient, which would round differently "
-                "from plain autograd. Use a fixed policy. Under auto, which now leaves the loss alone, run the step again."
+                "from plain autograd. The loss is left alone from now on, so run the step again, or use a fixed policy."
             )
         order = self._needed_for(gradients)
         self.logits = logits if keeps_graph else None
@@ -171,7 +173,7 @@ class Program:
             chunk = _rows_of(logits, rows).detach().requires_grad_()
             ends = self._run(order, chunk, rows, masks)
             internals.run_backward(ends.values(), [gradients[result][rows] for result in ends], [chunk])
-            flat[rows] = chunk.grad
+            flat[rows] = cast(Tensor, chunk.grad)
             del chunk, ends
         return total
 
@@ -222,7 +224,7 @@ class Program:
             whole = _WithHistory.apply(self.history, logits, self)
             ends = self._run(order, whole.reshape(self.count, -1), slice(None), self._masks(order))
         wanted = [gradients[result] for result in ends]
-        return torch.autograd.grad([*ends.values()], whole, wanted, create_graph=create_graph)[0]
+        return cast(Tensor, torch.autograd.grad([*ends.values()], whole, wanted, create_graph=create_graph)[0])
 
 
 def steps_to(step: Step | None) -> Iterator[Step]:

@@ -11,7 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
@@ -40,12 +40,7 @@ _OF_THE_OBJECT = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Te
 
 
 def can_watch(logits: object) -> TypeGuard[Tensor]:
-    """A subclass, such as DTensor, has its own ways."""
-    return _is_ordinary(logits) and logits.ndim > 1 and logits.requires_grad and logits.numel() > 0
-
-
-def _is_ordinary(item: object) -> TypeGuard[Tensor]:
-    return (type(item) is Tensor or isinstance(item, internals.Dataless)) and storage.is_plain(item)
+    return calls.is_ordinary(logits) and logits.ndim > 1 and logits.requires_grad and logits.numel() > 0
 
 
 class Watch:
@@ -65,7 +60,8 @@ class Watch:
     def add(self, tensor: Tensor) -> None:
         vars(tensor)[_WATCH] = self
         self.watched.append(weakref.ref(tensor))
-        tensor.__class__ = Watched
+        if type(tensor) is Tensor:  # a simulation shows the calls on its own tensors by a mode
+            tensor.__class__ = Watched
 
     def end(self) -> None:
         """The watched tensors are of the class Tensor again."""
@@ -105,7 +101,7 @@ class Watched(Tensor):
     @classmethod
     @internals.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _on_call(func, types, args, kwargs or {})
+        return on_call(func, types, args, kwargs or {})
 
 
 class Pending(Tensor):
@@ -114,7 +110,7 @@ class Pending(Tensor):
     @classmethod
     @internals.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _on_call(func, types, args, kwargs or {})
+        return on_call(func, types, args, kwargs or {})
 
     @classmethod
     @internals.never_compiled
@@ -138,7 +134,8 @@ class _Promise:
 
     def __init__(self, watch: Watch, wide: Wide, parent: Tensor, call: Callable[[Tensor], Tensor]) -> None:
         self.watch, self.wide, self.parent, self.call = watch, wide, parent, call
-        self.version, self.number = internals.version_of(parent), internals.nodes_created()
+        self.version = 0 if type(parent) is Pending else internals.version_of(parent)
+        self.number = internals.nodes_created()
         self.children: list[weakref.ref[Tensor]] = []
         self.own = Result(wide.step)  # a custom Function takes an argument's node with no call that could be seen
 
@@ -157,18 +154,31 @@ def _promise_of(tensor: Any) -> _Promise:
     return vars(tensor)[_PROMISE]  # type: ignore[no-any-return]
 
 
-def _unwatch(tensor: Tensor) -> None:
+def _is_watched(item: object) -> TypeGuard[Tensor]:
+    return isinstance(item, Tensor) and _WATCH in vars(item)
+
+
+def _unwatch(tensor: Any) -> None:
     if type(tensor) is Watched:
-        tensor.__class__ = Tensor
-        del vars(tensor)[_WATCH]
+        cast(Any, tensor).__class__ = Tensor
+    vars(tensor).pop(_WATCH, None)
+
+
+def takes_part(args: Any, kwargs: Any) -> bool:
+    """Whether a call has a watched or a pending argument."""
+    if not any(watch.watched or watch.pending for watch in _WATCHES):
+        return False
+    return any(type(tensor) is Pending or _is_watched(tensor) for tensor in storage.tensors_in([args, kwargs]))
 
 
 @internals.never_compiled
-def _on_call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def on_call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in _QUERIES:
-        with internals.no_subclass_functions():
+        with internals.no_torch_function():
             return function(*args, **kwargs)
-    has_others = any(kind not in (Tensor, Watched, Pending, gradients.PassedOver) for kind in types)
+    has_others = any(
+        kind is not Watched and kind is not Pending and internals.overrides_functions(kind) for kind in types
+    )
     result = thread_state.guarded(_answer, function, args, kwargs, has_others or function in _OF_THE_OBJECT)
     return function(*args, **kwargs) if result is NotImplemented else result
 
@@ -187,16 +197,16 @@ def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool)
                 _make_real(tensor)
         if any(type(tensor) is gradients.PassedOver for tensor in asked):
             raise gradients.too_late(WHO, request)
-        watched = [tensor for tensor in tensors if type(tensor) is Watched]
+        watched = [tensor for tensor in tensors if _is_watched(tensor)]
         for tensor in _written_by(function, args, kwargs) if watched else ():
-            if type(tensor) is Watched:
+            if _is_watched(tensor):
                 vars(tensor)[_WATCH].before_write(tensor.untyped_storage())
         if stands_back:
             for tensor in watched:
                 _unwatch(tensor)
             return NotImplemented
         result = function(*args, **kwargs)
-        if watched and type(watched[0]) is Watched:
+        if watched and _is_watched(watched[0]):
             _follow(watched[0], result)
         return result
 
@@ -213,7 +223,7 @@ def _follow(source: Tensor, result: Any) -> None:
     """Watch what may become the loss's input, and any alias, through which the logits could be written to."""
     watch: Watch = vars(source)[_WATCH]
     for tensor in result if type(result) in (tuple, list) else (result,):
-        if type(tensor) is Tensor and storage.is_plain(tensor):
+        if calls.is_ordinary(tensor) and not _is_watched(tensor):
             is_wide = tensor.requires_grad and tensor.ndim > 1 and tensor.shape[-1] == watch.width
             if is_wide or tensor.untyped_storage() is source.untyped_storage():
                 watch.add(tensor)
@@ -231,7 +241,7 @@ def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
         watch, wide = _promise_of(first).watch, _promise_of(first).wide
         if wide.program.logits is None:  # its backward is over
             return None
-    elif type(first) is Watched and first.requires_grad and calls.suits(first):
+    elif _is_watched(first) and first.requires_grad and calls.suits(first):
         watch = vars(first)[_WATCH]
         if first.shape[-1] != watch.width:
             return None

@@ -115,9 +115,9 @@ def test_what_it_learns_is_bounded():
         with torch.autocast("cpu", enabled=step % 2 == 1):
             loss_of(model(torch.randn(1 + step % 3, 1 + step // 7, toys.WIDTH))).backward()
     (learnt,) = layers_in(model)[0].stack.controller.devices.values()
-    forecast = learnt._last.forecast
+    forecast = learnt.last.forecast
     assert len(forecast.observed) <= 2 * 3 * 10  # precisions, rows, and lengths at two for each doubling
-    assert len(learnt._last.pool.heap) <= 2 * 10
+    assert len(learnt.last.pool.heap) <= 2 * 10
 
 
 def test_compiled_it_runs_as_full_says_so_and_compiles_no_more():
