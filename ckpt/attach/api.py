@@ -10,7 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ckpt.attach import chunked_loss, final_norms, find, forward, head_watch, named_parts, planned, switches
+from ckpt.attach import (
+    chunked_loss,
+    final_norms,
+    find,
+    forward,
+    head_watch,
+    model_watch,
+    named_parts,
+    planned,
+    switches,
+)
 from ckpt.compat.nn_modules import unwrapped
 from ckpt.engine.auto.controller import Controller
 from ckpt.engine.auto.gauge import NEEDS_BUDGET
@@ -104,6 +114,7 @@ def _remove_policies(model: nn.Module) -> None:
     for module in model.modules():
         forward.detach(module)
         final_norms.untile(module)
+        model_watch.unwatch(module)
         head_watch.unwatch(module)
         forward.take_away(module, chunked_loss.ChunkedIfNeeded.attribute)
         switches.give_back(module)
@@ -173,6 +184,8 @@ def install(
             head_watch.watch_heads(model, members, shared)
         if controller is not None and policy.tile:
             chunked_loss.chunk_if_needed(model, shared)
+        if controller is not None:
+            model_watch.watch_model(unwrapped(model), shared)
     forward.note_plan(model, policy if isinstance(policy, Plan) else None)
     forward.note_controller(model, controller)
     switches.take_over(model, members)

@@ -224,6 +224,10 @@ def take_away(module: nn.Module, attribute: str) -> Attachment | None:
     return attachment
 
 
+def attachment_of(module: nn.Module) -> Attachment | None:
+    return vars(module).get(_ATTACHMENT)
+
+
 def layer_of(module: nn.Module) -> Layer | None:
     attachment: Attachment | None = vars(module).get(_ATTACHMENT)
     return None if attachment is None else attachment.layer

@@ -25,6 +25,7 @@ from ckpt.attach.chunked_loss import BackboneWatch, ChunkedForward, ChunkedIfNee
 from ckpt.attach.final_norms import TiledNorm
 from ckpt.attach.forward import Attachment, ControllerLink, ModuleMaker
 from ckpt.attach.head_watch import HeadWatch
+from ckpt.attach.model_watch import ModelWatch
 from ckpt.attach.switches import Switch, TimmSwitch
 from ckpt.engine.auto.controller import Controller
 from ckpt.engine.diagnostics import Notices
@@ -100,6 +101,7 @@ _RECORDS = {
     "backbone watch": _Record(BackboneWatch, _attachment_fields),
     "tiled norm": _Record(TiledNorm, _attachment_fields),
     "head watch": _Record(HeadWatch, _attachment_fields),
+    "model watch": _Record(ModelWatch, _attachment_fields),
     "switch": _Record(Switch, _attachment_fields),
     "timm switch": _Record(TimmSwitch, _attachment_fields),
     "bypass": _Record(Bypass, _attributes("original", "is_shared")),

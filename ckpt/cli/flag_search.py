@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ckpt.cli.megatron_launch import replicas
 from ckpt.cli.workload import Workload, failures_in_one_line
+from ckpt.engine.auto.loss import SPARED_BYTES
 from ckpt.memory.summary import Summary
 from ckpt.memory.tracer import Tracer
 from ckpt.policy import Policy
@@ -50,6 +51,8 @@ class Candidate(NamedTuple):
 def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = None) -> Candidate | None:
     """Add changes to `policy` until the peak is at most `limit`, or return None. `summary` spares the first trace."""
     start = now = Candidate({}, policy, work, summary or _summary_of_largest_rank(work, policy))
+    if (exact := _with_small_loss(start, limit)) is not None:
+        return exact
     tried: list[Settings] = []
     taken: list[tuple[Settings, int]] = []  # each with the bytes that it saved
     while now.peak > limit:
@@ -68,6 +71,18 @@ def find(work: Workload, limit: int, policy: Policy, summary: Summary | None = N
             if then is not None and then.peak <= limit:
                 now, taken = then, rest
     return now
+
+
+def _with_small_loss(start: Candidate, limit: int) -> Candidate | None:
+    """Under `auto`, if that is enough. It changes no result, so it comes before any flag."""
+    work, summary = start.work, start.summary
+    if work.hub_run is None or summary.logits is None or work.args.spec.program == "trl":
+        return None
+    in_head = summary.timeline.place_of_peak == "the head and the loss"
+    if not (in_head and 0 < start.peak - limit <= SPARED_BYTES * summary.logits[0].numel()):
+        return None
+    found = Candidate({}, policy := Policy("auto"), work, _summary_of_largest_rank(work, policy))
+    return found if found.peak <= limit else None
 
 
 def _with(start: Candidate, now: Candidate, settings: Settings) -> Candidate | None:

@@ -249,8 +249,16 @@ def result_of(node: fx.Node) -> Any:
 
 def bytes_of(tensor: Tensor) -> int:
     """With dynamic shapes, for the sizes of the call that is being compiled. A size that data decides counts as 1."""
-    count: Any = tensor.numel()
-    return int(count if isinstance(count, int) else count.node.hint or 1) * tensor.element_size()
+    return _hint(tensor.numel()) * tensor.element_size()
+
+
+def shape_of(tensor: Tensor) -> list[int]:
+    """Likewise."""
+    return [*map(_hint, tensor.shape)]
+
+
+def _hint(size: Any) -> int:
+    return int(size if isinstance(size, int) else size.node.hint or 1)
 
 
 def operator_of(node: fx.Node) -> internals.Operator | None:

@@ -91,7 +91,7 @@ def _report_lone(layer: Layer) -> None:
 
 @compiler.only_inlined
 def _lower(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or recipe == lowering.AS_IT_IS:
         return forward(*args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():  # Dynamo has given up on tracing the layer whole
         return _run_broken(compiler.frame_compiler(), layer, recipe, module, forward, args, kwargs)

@@ -50,6 +50,7 @@ class Stack:
         self.schedules = ScheduleCache()
         self.states: dict[int, LayerState] = {}  # by the layers' places in the stack
         self.modules: dict[int, Callable[[], Any]] = {}  # likewise, as weak references
+        self.has_variant = False  # `auto` has chosen one for the running call of the model
         self.has_checked_torch = False
         self.checks_next_call = False  # a layer met a new Function, which the next layer may well have too
         self.compares_handovers = False
@@ -111,6 +112,7 @@ class LayerSpec:
     offloads: bool = False
     stays: frozenset[ValueName] = frozenset()  # on the device, though the layer offloads
     tiled: bool = False
+    keeps_all: bool = False  # as with no policy, for a variant that `auto` has compiled
 
     @staticmethod
     def of(policy: Policy, parts: Parts | None, index: int) -> LayerSpec:

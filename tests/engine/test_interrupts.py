@@ -134,6 +134,7 @@ KINDS = {
     "offload": ("selective+offload", {}),
     "tile": ("full+tile", {}),
     "chunked loss": ("full", {}),
+    "small loss": ("auto:1KiB", {}),
 }
 
 

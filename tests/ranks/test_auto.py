@@ -1,5 +1,6 @@
 """Under `auto` each rank chooses for its own batch, and no choice adds a collective that another rank lacks."""
 
+import dataclasses
 import gc
 import warnings
 
@@ -13,13 +14,12 @@ from tests.ranks import layouts
 from tests.ranks.layouts import SHAPE, Model
 
 
-def train(layout, policy):
-    """Rank 0 has room for everything, and rank 1 for little."""
+def train(layout, budgets):
     model = Model()
-    if policy is not None:
-        ckpt.apply(model, policy[dist.get_rank()])
+    if budgets is not None:
+        ckpt.apply(model, f"auto:{budgets[dist.get_rank()]}")
     spread, found = layout(model), []
-    for step in range(6):
+    for step in range(4):
         toys.seed(step)
         rows = SHAPE.batch if layout is layouts.tensor else 1 + (step + 2 * dist.get_rank()) % SHAPE.batch
         spread(torch.randn(rows, SHAPE.seq, SHAPE.hidden, device=layouts.device())).backward()
@@ -28,21 +28,50 @@ def train(layout, policy):
     return found, toys.paths(model)
 
 
-def compare(layout):
+def compare(layout, second_budget):
+    """Rank 0 has room for everything."""
     plain, _ = train(layout, None)
-    gc.collect()
-    there = torch.cuda.memory_allocated() if layouts.device().type == "cuda" else 0  # such as cuBLAS's workspaces
-    chosen, paths = train(layout, ("auto:1GiB", f"auto:{there + 4 * 2**20}"))
+    chosen, paths = train(layout, ("1GiB", second_budget))
     assert all(map(torch.equal, plain, chosen))
     return paths
 
 
 @pytest.mark.filterwarnings("ignore:.*over the budget")
-@pytest.mark.parametrize("layout", [layouts.ddp, layouts.fsdp, layouts.fsdp_nested, layouts.tensor])
-def test_ranks_that_choose_differently_get_the_plain_gradients(two_ranks, layout):
-    roomy, tight = two_ranks(compare, layout)
+@pytest.mark.parametrize("layout", [layouts.tensor, layouts.ddp, layouts.fsdp, layouts.fsdp_nested])
+def test_each_rank_chooses_for_itself_unless_its_recompute_communicates(two_ranks, layout):
+    roomy, tight = two_ranks(compare, layout, "64KiB")
     communicates = layout in (layouts.fsdp_nested, layouts.tensor)
-    assert (roomy == {"none"}, tight == {"none"}) == (not communicates, False)
+    assert ("none" in roomy, "none" in tight) == (not communicates, False)
+    if communicates:
+        assert list(two_ranks(compare, layout, "1GiB")) == [{"none"}] * 2
+
+
+def train_a_deep_one(share):
+    """The second rank's budget is that share of what no policy needs."""
+
+    def train(policy):
+        toys.seed()
+        model = ckpt.apply(Model(dataclasses.replace(SHAPE, layers=8)), policy)
+        spread, x = layouts.tensor(model), torch.randn(SHAPE.batch, SHAPE.seq, SHAPE.hidden, device=layouts.device())
+        weights = sum(getattr(weight, "to_local", weight.detach)().nbytes for weight in model.parameters())
+        there = torch.cuda.memory_allocated() if x.is_cuda else weights
+        peaks = [there + toys.first_step(spread, lambda spread: spread(x), x.device)[1] for _ in range(3)]
+        return there, max(peaks[1:]), [layer.path == "none" for layer in ckpt.status(model).layers]
+
+    train("none")  # for cuBLAS's workspaces
+    gc.collect()
+    there, plain, _ = train("none")
+    gc.collect()
+    budget = int(there + (share if dist.get_rank() else 9) * (plain - there))
+    _, peak, unrecorded = train(f"auto:{budget}")
+    assert peak <= budget
+    return unrecorded
+
+
+def test_under_tensor_parallelism_all_recompute_what_the_fullest_must(two_ranks):
+    first, second = two_ranks(train_a_deep_one, 0.8)
+    assert first == second == sorted(first)
+    assert 0 < sum(first) < 8
 
 
 class Unseen(torch.autograd.Function):

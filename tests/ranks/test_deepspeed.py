@@ -126,9 +126,11 @@ def test_stage_3_trains_the_same_keeps_less_and_holds_no_weight(ranks, run, opti
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*over the budget")
 def test_stage_3_with_groups_auto_and_offload(ranks):
-    for found in ranks(compare, LLAMA, 3, ["uniform:3", "auto:1GiB", "full+offload"], RELEASING, True):
-        plain, *others = found.values()
+    for found in ranks(compare, LLAMA, 3, ["auto:1GiB", "uniform:3", "auto:1KiB", "full+offload"], RELEASING, True):
+        plain, roomy, *others = found.values()
+        assert (roomy.losses, roomy.held, roomy.paths) == (plain.losses, plain.held, {"none"})
         assert all((each.losses, each.held) == (plain.losses, 0) for each in others)
         assert all(each.kept < 0.2 * plain.kept for each in others)
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ckpt.compat import internals
+from ckpt.compat import backends, internals
+from ckpt.engine.auto.compiled import Variant, Variants
 from ckpt.engine.auto.device_controller import DeviceController
 from ckpt.engine.auto.gauge import Gauge, gauge_for
 from ckpt.engine.auto.loss import Loss
 from ckpt.engine.auto.memory import Memory
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.call import inputs_of
-from ckpt.engine.layer import Layer
+from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.runtime.outer_modes import Unwatched
 
 
@@ -40,6 +42,7 @@ class Controller:
         self.gauge_for: Callable[[torch.device], Gauge] = gauge_for  # an estimate brings its own
         self.devices: dict[torch.device, DeviceController] = {}
         self._current: DeviceController | None = None  # of the last layer that ran
+        self._variants: Variants | None = None
 
     def leave(self) -> None:
         """The policy is taken off, so other models need leave no room for this one."""
@@ -86,6 +89,29 @@ class Controller:
         with internals.no_torch_function():
             if (device := self._at(head)) is not None and (run := device.run_at_head()) is not None:
                 device.head.after_logits(run, logits)
+
+    def choose_variant(self, model: nn.Module, stacks: Sequence[Stack], args: Any, kwargs: Any) -> Variant | None:
+        """The model is about to be called. None if its layers have run uncompiled, or there is no one allocator."""
+        if self._current is not None and self._current.last is not None:
+            return None
+        if self._variants is None:
+            places = {_accelerator_of(module()) for stack in stacks for module in stack.modules.values()}
+            if len(places) != 1 or (place := places.pop()) is None or self.gauge_for(place).counters() is None:
+                return None
+            self._variants = Variants((self.devices.get(place) or self._add(place)).memory)
+        with internals.no_torch_function():
+            return self._variants.choose(inputs_of(args, kwargs), (model.training, backends.autocast_state()))
+
+    def after_variant(self, stacks: Sequence[Stack], outputs: Any) -> bool:
+        """Whether the layers ran compiled."""
+        if self._variants is None or (self._current is not None and self._current.last is not None):
+            return False
+        with internals.no_torch_function():
+            variant = self._variants.after_forward(stacks, outputs)
+        if variant is not None:  # a trace does not tell what share the compiler leaves out, so `full`'s is taken as all
+            work = next(iter(self.devices.values())).work
+            work[:] = map(operator.add, work, (1, variant is Variant.FULL, 1))
+        return variant is not None
 
     def _at(self, head: nn.Module) -> DeviceController | None:
         place = _accelerator_of(head)

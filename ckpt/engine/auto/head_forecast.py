@@ -61,10 +61,10 @@ class HeadForecast:
 
     # --- From the allocator
 
-    def note_measure(self, batch: Batch, nbytes: float, is_exact: bool) -> None:
+    def note_measure(self, batch: Batch, nbytes: float, is_exact: bool, is_linear: bool = False) -> None:
         place, expected, least = (batch.setting, batch.size_class), self._bound(batch), self._least(batch)
         surveyed = self.outside(batch)
-        measured = Measured(batch, nbytes, max(nbytes - (surveyed.need if surveyed else 0), 0))
+        measured = Measured(batch, nbytes, 0 if is_linear else max(nbytes - (surveyed.need if surveyed else 0), 0))
         self._lighter_steps = self._lighter_steps + 1 if _SURPRISE * nbytes < least else 0
         if self._lighter_steps > _FORGETS_AFTER:  # it was a spike, as from `cudnn.benchmark`
             self._peaks.clear()

@@ -15,14 +15,18 @@ from torch import nn
 
 from ckpt.compat import compiler
 from ckpt.engine.compile import region
+from ckpt.engine.compile.region import TracedSizes
 from ckpt.engine.layer import Layer
 
 Forward = Callable[..., Any]
+AS_IT_IS = "as with no policy"  # a recipe
 
 
 def recipe_of(layer: Layer) -> str:
     """All that shapes a layer's compiled code. Layers of one class and recipe share it."""
     spec, stack = layer.spec, layer.stack
+    if spec.keeps_all:
+        return AS_IT_IS
     listed = None if spec.listed is None else sorted(spec.listed)
     inputs = stack.group_size, stack.split is not None, spec.grouped, bool(spec.rebuilds)
     return sys.intern(repr((spec.keeps_values, listed, spec.parts, inputs)))
@@ -52,8 +56,7 @@ def report_lowered(layer: Layer) -> None:
         )
         cause = "the compiler decides where tensors lie and in which order they are made"
         region.warn_of_nearest(layer, nearest, cause, "To offload or tile, leave the layers uncompiled.")
-    if layer.stack.controller is not None:
-        cause = "the compiler fixes what is kept before any batch is seen"
+    if layer.stack.controller is not None and (cause := _why_no_variants(layer)):
         region.warn_of_nearest(layer, "full", cause, "To recompute less, apply a plan from ckpt.plan.")
     if layer.spec.rebuilds:
         region.warn_of_nearest(
@@ -62,3 +65,11 @@ def report_lowered(layer: Layer) -> None:
             "the compiler recomputes nothing twice",
             "The peak may pass the budget. Plan for a larger one, or leave the layers uncompiled.",
         )
+
+
+def _why_no_variants(layer: Layer) -> str:
+    if layer.stack.has_variant:
+        return (
+            "its layers communicate, so all ranks must run one graph" * layer.stack.state_of(TracedSizes).communicates
+        )
+    return "it chooses among graphs only on one accelerator, and where the model is called from uncompiled code"

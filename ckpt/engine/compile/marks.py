@@ -22,6 +22,7 @@ from ckpt.engine.parts import Parts
 _HANDED_OVER = (
     "ckpt_handed_over"  # on a layer's output: the nodes to recompute if it is dropped, and the group's length
 )
+_MASK_PADDING = 16  # attention pads a mask's rows to a multiple of at most this
 _EFFECTS = ("higher_order::with_effects", "higher_order::print")
 
 
@@ -69,6 +70,16 @@ class TracedLayer:
         for node in overwritten:
             if node.op != "placeholder" and _HANDED_OVER not in node.meta:  # such as the compiler's copy of an input
                 compiler.set_recomputed(node, False)
+
+    def sizes(self, saved: Collection[fx.Node]) -> tuple[int, int, bool, bool]:
+        """For `TracedSizes`."""
+        made = {value for value in self._values_of(saved) if value.node is not None}
+        costly = (op for op in self.operators if op.compute_intensive or op.info.kind is Kind.FOREIGN)
+        communicates = any(op.info.kind is Kind.COLLECTIVE for op in self.operators)
+        shapes = (compiler.shape_of(result) for node in saved if isinstance(result := compiler.result_of(node), Tensor))
+        has_pairs = any(len(shape) > 2 and abs(shape[-1] - shape[-2]) < _MASK_PADDING for shape in shapes)
+        nbytes = sum(value.nbytes for value in made), sum(value.nbytes for op in costly for value in op.made)
+        return *nbytes, communicates, has_pairs
 
     def recompute_all(self) -> None:
         self._mark(recomputed=self.operators)

@@ -41,6 +41,20 @@ class Region:
         return self
 
 
+class TracedSizes:
+    """The most that any layer of a stack came to in the latest traces, in bytes. `auto` reads it."""
+
+    saved = costly = 0  # all that autograd saves; the results of matmuls and attention
+    is_new = communicates = False
+    has_pairs = False  # some saved tensor may have a number for each pair of tokens
+
+    def note(self, saved: int, costly: int, communicates: bool, has_pairs: bool) -> None:
+        self.has_pairs |= has_pairs
+        before = (self.saved, self.costly) if self.is_new else (0, 0)
+        self.saved, self.costly = map(max, before, (saved, costly))
+        self.is_new, self.communicates = True, self.communicates or communicates
+
+
 def note_compiled(layer: Layer, why: str) -> None:
     layer.note(LastCall(Path.COMPILED, why), "compiler", why)
 
@@ -165,6 +179,7 @@ class _Marking(fx.Interpreter):
             if written_later or compiler.was_written(item):
                 overwritten.update(nodes)
         traced = TracedLayer(layer.name, self.paths, weights, overwritten)
+        layer.stack.state_of(TracedSizes).note(*traced.sizes(saved))
         if layer.spec.listed is not None:
             traced.recompute_all_but(
                 [node for name in layer.spec.listed for node in self.namer.named.get(name, ())], saved

@@ -63,10 +63,11 @@ def test_on_a_cpu_it_needs_a_budget():
         toys.one_step(ckpt.apply(Net(), "auto"))
 
 
-def test_it_has_no_estimate_but_can_be_planned_measured_and_verified():
+def test_it_can_be_estimated_planned_measured_and_verified():
     model, step = ckpt.apply(Net(), "auto:1GiB"), toy_step(32)
-    with pytest.raises(ckpt.PolicyError, match="estimate the policy full"):
-        ckpt.estimate(model, step)
+    assert ckpt.estimate(model, step).peak == ckpt.estimate(model, step, policy="none").peak
+    with pytest.raises(ckpt.PolicyError, match="Give a budget"):
+        ckpt.estimate(model, step, policy="auto", target="cpu")
     assert ckpt.estimate(model, step, policy="full").activations < ckpt.measure(model, step).activations
     assert ckpt.plan(model, step, "1GiB").extra_flops == 0
     ckpt.verify(model, step, steps=3)
@@ -120,7 +121,7 @@ def test_what_it_learns_is_bounded():
     assert len(learnt.last.pool.heap) <= 2 * 10
 
 
-def test_compiled_it_runs_as_full_says_so_and_compiles_no_more():
+def test_compiled_on_a_cpu_it_runs_as_full_says_so_and_compiles_no_more():
     with pytest.warns(ckpt.RecomputeWarning, match="runs as full"):
         auto = compiled.train("auto:1GiB", depth=3)
     full = compiled.train("full", depth=3)

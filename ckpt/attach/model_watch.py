@@ -1,0 +1,101 @@
+"""Under `auto`, the model's own call: the one place outside a compiled graph at which its batch is known."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpt.attach import forward
+from ckpt.compat import compiler, internals
+from ckpt.engine.auto.compiled import Variant
+from ckpt.engine.diagnostics import LastCall, Path
+from ckpt.engine.layer import BESIDE, Layer, Stack
+
+_WATCHED = "_ckpt_model_watch"
+_FITS = "it is compiled, and fits the budget with nothing recomputed"
+
+
+def watch_model(model: nn.Module, stack: Stack) -> None:
+    if not (isinstance(model, nn.ModuleList) or _WATCHED in vars(model) or forward.layer_of(model)):
+        layer = Layer(type(model).__name__, stack, None, BESIDE)
+        forward.put_in_front(model, ModelWatch(model, layer, vars(model).get("forward")))
+
+
+def unwatch(module: nn.Module) -> None:
+    forward.take_away(module, _WATCHED)
+
+
+class ModelWatch(forward.Attachment):
+    """See NOTE [Variants]."""
+
+    attribute = _WATCHED
+    attachments: list[forward.Attachment] | None = None  # of the layers
+
+    @compiler.only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model = self.owner()
+        call = self.previous or functools.partial(type(model).forward, model)
+        if self.layer is None or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        if (variant := _choose(self, model, args, kwargs)) is None:
+            return call(*args, **kwargs)
+        try:
+            _use(self, variant)
+            outputs = (_FRAMES[variant] if compiler.frame_compiler() else _call)(call, args, kwargs)
+        finally:
+            _use(self, None)
+        _finish(self, variant, outputs)
+        return outputs
+
+
+def _call(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return call(*args, **kwargs)
+
+
+# Dynamo holds eight versions of a function at most, so each variant has a copy. With one name they share which shapes
+# are dynamic.
+_FRAMES = {variant: types.FunctionType(_call.__code__.replace(), globals()) for variant in Variant}
+
+
+@internals.never_compiled
+def _choose(watch: ModelWatch, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Variant | None:
+    assert watch.layer is not None
+    controller = watch.layer.stack.controller
+    if internals.current_backward() >= 0 or internals.being_traced():
+        return None
+    if watch.attachments is None:
+        attached = filter(None, map(forward.attachment_of, model.modules()))
+        watch.attachments = [each for each in attached if each.layer and each.layer.stack.controller is controller]
+    return controller.choose_variant(model, _stacks_of(watch), args, kwargs)  # type: ignore[no-any-return]
+
+
+def _stacks_of(watch: ModelWatch) -> list[Stack]:
+    return [*dict.fromkeys([each.layer.stack for each in watch.attachments or () if each.layer])]
+
+
+@internals.never_compiled
+def _use(watch: ModelWatch, variant: Variant | None) -> None:
+    """With None, the layers are as they were: a call that does not come through here is compiled as `full`."""
+    values, everything = variant is Variant.SELECTIVE, variant is Variant.NONE
+    for attachment in watch.attachments or ():
+        if (layer := attachment.layer) is not None:
+            layer.stack.has_variant = variant is not None
+            if (layer.spec.keeps_values, layer.spec.keeps_all) != (values, everything):
+                layer.spec = dataclasses.replace(layer.spec, keeps_values=values, keeps_all=everything)
+                attachment.use(layer)
+
+
+@internals.never_compiled
+def _finish(watch: ModelWatch, variant: Variant, outputs: Any) -> None:
+    assert watch.layer is not None
+    if watch.layer.stack.controller.after_variant(_stacks_of(watch), outputs):
+        why = f"it runs under torch.compile, as {variant.name.lower()}"
+        last = LastCall(Path.NONE, _FITS) if variant is Variant.NONE else LastCall(Path.COMPILED, why)
+        for layer in filter(None, (attachment.layer for attachment in watch.attachments or ())):
+            layer.note(last, "none" if variant is Variant.NONE else "compiler", last.why)

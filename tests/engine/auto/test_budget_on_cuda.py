@@ -1,0 +1,199 @@
+"""On CUDA no step passes the budget if it would fit under `full`, whatever else the program does around the layers."""
+
+import gc
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate import dispatch_model
+
+import ckpt
+from benchmarks import stock
+from benchmarks.allocator import start_afresh
+from benchmarks.real_jobs import RealJob
+from tests import toys
+from tests.compiled import Backend, compile_in_place, compile_model
+from tests.toys import Net, batch, long, loss_of
+
+pytestmark = [pytest.mark.gpu, pytest.mark.real_size]
+MIB = 2**20
+SIZES = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
+JOB = RealJob("Llama 3.2 1B", SIZES | {"vocab_size": 16001}, lora=16, padded=True)
+CARD = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_else():
+    start_afresh()
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def ids_of(tokens):
+    return torch.full((2, tokens), 7, device=CARD)
+
+
+def usual(model, tokens, number):
+    return JOB.step(2, tokens, CARD)(model)
+
+
+def with_a_teacher(model, tokens, number):
+    """Its eager attention grows with the square of the length."""
+    student = model(ids_of(tokens)).logits
+    with torch.no_grad():
+        target = model.teacher[0](ids_of(tokens)).logits.float().softmax(-1)
+    return F.kl_div(student.float().log_softmax(-1), target, reduction="batchmean")
+
+
+def dpo(model, tokens, number):
+    def likelihood(ids):
+        return model(ids).logits.float().log_softmax(-1).gather(-1, ids[..., None]).sum((1, 2))
+
+    margin = likelihood(ids_of(tokens)) - likelihood(ids_of(tokens - 9))
+    with torch.no_grad(), model.disable_adapter():
+        reference = likelihood(ids_of(tokens)) - likelihood(ids_of(tokens - 9))
+    return -F.logsigmoid(margin - reference).mean()
+
+
+def with_generation_and_evaluation(model, tokens, number):
+    model.eval().generate(input_ids=ids_of(tokens // 2), max_new_tokens=2, use_cache=True, pad_token_id=0)
+    with torch.no_grad():
+        model(ids_of(tokens))
+    return usual(model.train(), tokens, number)
+
+
+class Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.save_for_backward(logits)
+        return logits.double().logsumexp(-1).mean().float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (ctx.saved_tensors[0].double().softmax(-1) * gradient).bfloat16()
+
+
+def in_a_function(model, tokens, number):
+    return Loss.apply(model(ids_of(tokens)).logits)
+
+
+def with_a_growing_head(model, tokens, number):
+    kept = 16 if number < 4 else tokens
+    return F.cross_entropy(
+        model(ids_of(tokens), logits_to_keep=kept).logits.float().flatten(0, 1), ids_of(kept).flatten()
+    )
+
+
+def holding_the_output(model, tokens, number):
+    model.outputs = [model(ids_of(tokens), labels=ids_of(tokens))]  # as a loop's variable does, until it is set again
+    return model.outputs[0].loss
+
+
+def peaks_of(model, policy, step, lengths, resets=True):
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    ckpt.apply(model, policy).outputs = None
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    peaks = []
+    for number, tokens in enumerate(lengths):
+        if resets:
+            torch.cuda.reset_peak_memory_stats()
+        step(model, tokens, number).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated())
+    return peaks
+
+
+STEPS = with_a_teacher, dpo, with_generation_and_evaluation, in_a_function, with_a_growing_head, holding_the_output
+
+
+@pytest.mark.parametrize(("share", "resets"), [(1.05, False), long(1.3, True), long(2, False), long(1.05, True)])
+@pytest.mark.parametrize("step", [*STEPS[:2], *map(long, (usual, *STEPS[2:]))])
+def test_no_step_passes_it_even_a_batch_four_times_longer_than_any_before(step, share, resets):
+    model, lengths = JOB.build(CARD), (400, 512, 300, 450, 2048, 1024, 2048, 1500)
+    if step is with_a_teacher:
+        model.teacher = [RealJob(JOB.model, {**JOB.changes, "attn_implementation": "eager"}).build(CARD)]
+    full = max(peaks_of(model, "full", step, (2048, 2048)))
+    there = torch.cuda.memory_allocated()
+    budget = int(there + share * (full - there))
+    peak = max(peaks_of(model, f"auto:{budget}", step, lengths, resets))
+    status = ckpt.status(model)
+    assert peak <= budget
+    assert status.peak == pytest.approx(peak, rel=0.03)
+    assert status.recomputed < 0.7 * status.full_recomputes
+
+
+def test_one_spike_costs_room_for_a_while_only():
+    def step(model, tokens, number):
+        output = model(batch(tokens, CARD))
+        torch.empty(spike * (number == 2), dtype=torch.uint8, device=CARD)
+        kept.append(sum(layer.kept or math.inf for layer in ckpt.status(model).layers))
+        return loss_of(output)
+
+    model, kept, spike = Net(depth=3).to(CARD), [], 200 * MIB
+    peaks_of(model, f"auto:{torch.cuda.memory_allocated() + 250 * MIB}", step, [8192] * 72)
+    assert kept[3] < kept[1] == kept[-1]
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*over the budget")
+def test_a_1b_llama_with_lora_peaks_at_half_of_the_stock_switch():
+    job = RealJob("Llama 3.2 1B", lora=16)
+    model, step = job.build(CARD), lambda model, tokens, number: job.step(1, tokens, CARD)(model)
+    small = max(peaks_of(model, "auto:3GiB", step, [4096] * 3))
+    stock.transformers_switch(ckpt.remove(model))
+    assert small <= 0.5 * max(peaks_of(model, "none", step, [4096] * 2))
+
+
+@pytest.mark.long
+def test_a_card_that_is_nearly_full_survives_2000_steps_of_changing_lengths():
+    """`full` takes 85% of it on the longest batch."""
+    model, draw = JOB.build(CARD), random.Random(0)
+    lengths = [min(max(round(draw.lognormvariate(math.log(1500), 0.6)), 32), 4096) for _ in range(2000)]
+    full = max(peaks_of(model, "full", usual, (4096, 4096)))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(full / 0.85 / torch.cuda.mem_get_info()[1])
+    assert max(peaks_of(model, "auto", usual, lengths)) <= ckpt.status(model).budget
+    assert ckpt.status(model).recomputed < 0.1 * ckpt.status(model).full_recomputes
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+def test_a_model_that_is_spread_over_two_cards_has_the_budget_on_each():
+    def peaks(policy):
+        ckpt.apply(model, policy)
+        for card in (0, 1):
+            torch.cuda.reset_peak_memory_stats(card)
+        for tokens in (512, 512, 2048, 1024, 2048):
+            usual(model, tokens, 0).backward()
+            model.zero_grad()
+        return [torch.cuda.max_memory_allocated(card) for card in (0, 1)]
+
+    job = RealJob(JOB.model, SIZES | {"vocab_size": 4000, "tie_word_embeddings": False})
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
+    model = dispatch_model(job.build(CARD), places | {f"model.layers.{at}": int(at > 1) for at in range(6)})
+    full, plain = peaks("full"), peaks("none")
+    budget = int(1.1 * max(full))
+    found = peaks(f"auto:{budget}")
+    assert max(found) <= budget < plain[1]
+    assert found[0] > full[0]  # the card with room keeps more
+    assert ckpt.status(model).peak == max(found)
+
+
+@pytest.mark.parametrize("how", [compile_model, long(compile_in_place)])
+def test_compiled_it_chooses_among_three_graphs_and_then_compiles_no_more(how):
+    def step(model, tokens, number):
+        loss = loss_of(run(batch(tokens, CARD)))
+        seen.append((ckpt.status(model).layers[0].why.rpartition(" ")[2], backend.graphs))
+        return loss
+
+    torch.compiler.reset()
+    toys.one_step(model := Net(depth=4).to(CARD))
+    run, seen = how(model, backend=(backend := Backend()), fullgraph=True), []
+    budget = torch.cuda.memory_allocated() + 200 * MIB
+    lengths = 1000, 1200, 900, 1100, 800, 1300, 2000, 11000, 5000, 1500, 5000
+    assert max(peaks_of(model, f"auto:{budget}", step, lengths, resets=False)) <= budget
+    assert {variant for variant, _ in seen[6:]} == {"full", "selective", "recomputed"}  # "with nothing recomputed"
+    assert seen[5][1] == seen[-1][1]
