@@ -1,17 +1,19 @@
-"""One budget, and padded batches of log-normal lengths: `auto` beside a plan, `full` and Transformers' own switch.
+"""A LoRA fine-tune of a 3B Llama on a 24 GB card: plain `auto` beside Transformers' and TRL's checkpointing.
 
-    python -m benchmarks.auto [--hidden-size 128] [--dropout 0] [--plot auto.png]
+    scripts/cuda --target 4090 --values small python -m benchmarks.auto [--steps 200] [--plot auto.png]
 
-The job is the LoRA fine-tune of benchmarks/gpu_parts/finetune.py. The budget is 1.25 of `full`'s peak above the states
-on the longest batch, and the plan is made for that batch. The contenders take turns on each batch, so that a machine
-that slows down slows them all. Tokens a second leave out the first two steps, in which a policy learns.
-`python -m benchmarks.gpu --part auto` runs it under a limit on CUDA's allocator.
+Each batch has two sequences, one of them padded, and their lengths are log-normal. On the software GPU it gives the
+allocator's peaks and the FLOPs. On a card, `python -m benchmarks.gpu --part auto` gives tokens a second, and holds the
+allocator to the same size.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
+import importlib.util
+import json
 import math
 import random
 import sys
@@ -19,23 +21,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 import ckpt
 from benchmarks import stock
 from benchmarks.gpu_parts import Cases, finetune
-from benchmarks.gpu_parts.finetune import BASELINE, Batch, Run, Workload
-from ckpt.memory.meter import Meter
+from benchmarks.gpu_parts.finetune import BASELINE, Run, Workload
+from ckpt.memory.cost import count_flops
+from ckpt.simulation.targets import TARGETS, is_software_gpu
 from ckpt.sizes import format_bytes
 
-SHARE, MEDIAN, SIGMA = 1.25, 150 / 512, 0.6  # the median is a share of the longest length
+LLAMA_3B = Workload(3072, 8192, 28, tied=True, heads=24, groups=8, shortest=64, steps=200, dropout=0.0)
+MEDIAN, SIGMA = 0.3, 0.6  # the median is a share of the longest length
 _WARM_UP = 2  # steps
-_RESERVE = 0.9  # the budget's share of the allocator's limit, which also holds unused blocks
-_CPU_ATTENTION = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
-}
+_SAMPLES = 5  # lengths; a setting that treats all batches alike needs no more where nothing is timed
 
 
 def lengths_of(workload: Workload) -> list[int]:
@@ -46,118 +47,119 @@ def lengths_of(workload: Workload) -> list[int]:
     return [max(workload.shortest, min(length, workload.longest)) for length in lengths]
 
 
-def budget_and_plan(model: nn.Module, longest: Batch) -> tuple[int, ckpt.Policy]:
-    step = functools.partial(finetune.loss_of, batch=longest)
-    full = ckpt.measure(ckpt.apply(model, "full"), step, optimizer="adamw")
-    states = full.parameters + full.gradients + full.optimizer
-    budget = int(states + SHARE * (full.peak - states))
-    ckpt.remove(model)
-    return budget, ckpt.plan(model, step, budget, optimizer="adamw")
-
-
 @contextlib.contextmanager
-def limited(device: torch.device, budget: int) -> Iterator[None]:
-    """A GPU's allocator then refuses to grow, as on a smaller card."""
+def as_on_a_4090(device: torch.device) -> Iterator[None]:
+    """A larger card's allocator then refuses to grow beyond what that one has for tensors."""
     if device.type != "cuda":
         yield
         return
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(budget / _RESERVE / torch.cuda.mem_get_info(device)[1], 1.0), device)
+    share = (TARGETS["rtx4090"].usable or 0) / torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
     try:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
-def peaks_on_cpu(run: Run, batches: list[Batch]) -> list[int]:
-    """Above the states. The profiler that reads them slows a step, so they have a pass of their own."""
-    with (meter := Meter(run.device)) as mark:
-        for number, batch in enumerate(batches):
-            run.step(batch)
-            mark(str(number))
-    return [reading.peak for reading in meter.readings.values()]
+def contenders(device: torch.device) -> dict[str, stock.Setting]:
+    chosen = {"auto": stock.under("auto" if device.type == "cuda" else "auto:1GiB"), "full": stock.under("full")}
+    trl = {"TRL selective": lambda model: stock.trl_selective(model.get_base_model())}
+    return chosen | {BASELINE: finetune.CONTENDERS[BASELINE]} | (trl if importlib.util.find_spec("trl") else {})
 
 
-def flops_of(model: nn.Module, batch: Batch) -> int:
-    with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
-        finetune.loss_of(model, batch).backward()
-    model.zero_grad()
-    return counter.get_total_flops()
+def train(run: Run, workload: Workload, lengths: list[int], is_timed: bool) -> dict[str, Any]:
+    peaks, losses, tokens, seconds, failures = [], [], 0, 0.0, 0
+    for number, length in enumerate(lengths):
+        batch = finetune.padded_batch(workload, length, run.device)
+        if (step := run.step(batch)) is None:
+            failures += 1
+            continue
+        losses.append(step["loss"])
+        if run.device.type == "cuda":
+            peaks.append((length, torch.cuda.max_memory_allocated(run.device)))
+        if number >= _WARM_UP:
+            tokens, seconds = tokens + int(batch["attention_mask"].sum()), seconds + step["seconds"]
+    speed = tokens / seconds if is_timed and seconds else None
+    return {"tokens_per_second": speed, "out_of_memory": failures, "last_loss": losses[-1], "peaks": peaks}
 
 
-def time_steps(runs: dict[str, Run], batches: list[Batch]) -> dict[str, list[dict[str, Any] | None]]:
-    steps: dict[str, list[dict[str, Any] | None]] = {name: [] for name in runs}
-    for number, batch in enumerate(batches):
-        # The kernels are prepared for each new shape. This untimed pass pays for that, so no contender does.
-        finetune.loss_of(runs[BASELINE].model, batch).backward()
-        runs[BASELINE].optimizer.zero_grad()
-        for name in random.Random(number).sample(list(runs), len(runs)):
-            steps[name].append(runs[name].step(batch))
-    return steps
+def flops_of(run: Run, workload: Workload, lengths: list[int]) -> list[int]:
+    """In a pass of their own, as torch's counter makes a step slower."""
+    batches = (finetune.padded_batch(workload, length, run.device) for length in lengths)
+    return [count_flops(run.model, functools.partial(finetune.loss_of, batch=batch)) for batch in batches]
 
 
-def compare(workload: Workload, device: torch.device) -> dict[str, Any]:
-    original, lengths = finetune.build(workload, device), lengths_of(workload)
-    batches = [finetune.padded_batch(workload, length, device) for length in lengths]
-    budget, plan = budget_and_plan(original, batches[lengths.index(workload.longest)])
-    trained = sum(weight.nbytes for weight in original.parameters() if weight.requires_grad)
-    states = sum(tensor.nbytes for tensor in (*original.parameters(), *original.buffers())) + 2 * trained
-    # On a GPU the budget is the whole process's, and each of the other contenders has its adapters and AdamW there.
-    others = 10 * trained * (device.type == "cuda")
-    contenders = {
-        "auto": stock.under(f"auto:{budget + others}"),
-        "fixed plan": stock.under(plan),
-        "full": stock.under("full"),
-        BASELINE: finetune.CONTENDERS[BASELINE],
-    }
-    runs = {name: Run(original, prepare, device) for name, prepare in contenders.items()}
-    with limited(device, budget + others):
-        steps = time_steps(runs, batches)
+def fitted_flops(run: Run, workload: Workload, lengths: list[int]) -> list[float]:
+    """With a fixed setting a step's FLOPs are an + bn² for n tokens, so short steps tell them all."""
+    short = [workload.shortest * times for times in (1, 2, 3)]
+    return np.polyval(np.polyfit(short, flops_of(run, workload, short), 2), lengths).tolist()
 
-    # torch's FLOP counter is slow, so it runs on a few of the batches, spread over the lengths.
-    in_order = sorted(dict(zip(lengths, batches, strict=True)).items())
-    shown = dict(in_order[:: max(len(in_order) // 12, 1)] + in_order[-3:])
-    plain = {length: flops_of(original, batch) for length, batch in shown.items()}
-    rows, problems = {}, []
-    for name, run in runs.items():
-        done = [(batch, step) for batch, step in zip(batches, steps[name], strict=True) if step]
-        peaks = [step["peak"] for _, step in done] if device.type == "cuda" else peaks_on_cpu(run, batches)
-        timed = done[_WARM_UP:]
-        tokens = sum(int(batch["attention_mask"].sum()) for batch, _ in timed)
-        rows[name] = {
-            "tokens_per_second": tokens / sum(step["seconds"] for _, step in timed) if timed else 0,
-            "out_of_memory": len(batches) - len(done),
-            "last_loss": done[-1][1]["loss"] if done else None,
-            "peaks": [(len(batch["labels"][0]), states + peak) for (batch, _), peak in zip(done, peaks, strict=True)],
-            "extra_flops": [(n, flops_of(run.model, batch) / plain[n] - 1) for n, batch in shown.items()],
-        }
-    if rows["auto"]["out_of_memory"] or max(peak for _, peak in rows["auto"]["peaks"]) > budget:
-        problems.append("auto passed its budget, though full fits it.")
-    return {"workload": dataclasses.asdict(workload), "budget": budget, "rows": rows, "problems": problems}
+
+def measure(original: nn.Module, name: str, workload: Workload, device: torch.device, counts: bool) -> dict[str, Any]:
+    lengths, prepare = lengths_of(workload), contenders(device)[name]
+    is_timed, run = not is_software_gpu(device), Run(original, prepare, device)
+    samples = np.linspace(min(lengths), max(lengths), _SAMPLES).round().astype(int).tolist()
+    row = train(run, workload, lengths if is_timed or name == "auto" else samples, is_timed)
+    if name == "auto":
+        row["status"] = {key: item for key, item in ckpt.status(run.model).to_dict().items() if key != "layers"}
+    if counts and name == "auto":
+        prepare(run.model)  # so that it learns anew, as it did
+        row["flops"] = flops_of(run, workload, lengths)
+    elif counts:
+        row["flops"] = fitted_flops(run, workload, lengths)
+    return row
+
+
+def compare(workload: Workload, device: torch.device, counts: bool = True) -> dict[str, Any]:
+    original, rows = finetune.build(workload, device), {}
+    with as_on_a_4090(device):
+        for name in contenders(device):
+            rows[name] = measure(original, name, workload, device, counts)
+            gc.collect()
+            torch.cuda.empty_cache()
+    lengths, budget, problems = lengths_of(workload), rows["auto"]["status"]["budget"], []
+    plain = fitted_flops(Run(original, finetune.CONTENDERS["none"], device), workload, lengths) if counts else None
+    if rows["auto"]["out_of_memory"] or any(peak > budget for _, peak in rows["auto"]["peaks"]):
+        problems.append("auto passed its budget.")
+    figures = {"lengths": lengths, "plain_flops": plain, "budget": budget, "rows": rows, "problems": problems}
+    return {"workload": dataclasses.asdict(workload), **figures}
 
 
 def cases(device: torch.device) -> Cases:
-    """For `benchmarks.gpu`. The vocabulary is small, or the logits would set every contender's peak."""
-    on_gpu = dataclasses.replace(finetune.MODELS["1b"], vocabulary=8192, steps=40)
-    dry_run = dataclasses.replace(finetune.DRY_RUN, layers=4, longest=64, steps=4)
-    return {"fine-tune": functools.partial(compare, on_gpu if device.type == "cuda" else dry_run, device)}
+    """For `benchmarks.gpu`."""
+    on_gpu, dry_run = dataclasses.replace(LLAMA_3B, steps=60), dataclasses.replace(finetune.DRY_RUN, steps=4)
+    is_gpu = device.type == "cuda"
+    return {"fine-tune": functools.partial(compare, on_gpu if is_gpu else dry_run, device, counts=not is_gpu)}
+
+
+def show(result: dict[str, Any]) -> None:
+    rows, plain, budget = result["rows"], result["plain_flops"], result["budget"]
+    extra = {name: sum(row["flops"]) - sum(plain) for name, row in rows.items()}
+    print(f"{'':<15}{'highest peak':>13}{'out of memory':>15}{'extra FLOPs':>13}{'of full':>9}")
+    for name, row in rows.items():
+        peak, shares = format_bytes(max(peak for _, peak in row["peaks"])), (sum(plain), extra["full"])
+        print(f"{name:<15}{peak:>13}{row['out_of_memory']:>15}{extra[name] / shares[0]:>13.1%}", end="")
+        print(f"{extra[name] / shares[1]:>9.3f}")
+    steps = list(zip(rows["auto"]["peaks"], rows["auto"]["flops"], plain, strict=False))[1:]  # the first runs as full
+    used = sorted(peak / budget for (_, peak), flops, least in steps if flops > 1.001 * least)
+    print(f"auto's budget is {format_bytes(budget)}. {len(used)} later steps redo a matmul.", end=" ")
+    print(f"They use {used[0]:.1%} to {used[-1]:.1%} of it." if used else "")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=LLAMA_3B.steps)
     parser.add_argument("--plot", type=Path, help="draw the peak and the recompute against the length")
-    parser.add_argument("--hidden-size", type=int, default=512, help="a multiple of 8; at 128, host time dominates")
-    parser.add_argument("--dropout", type=float, default=0.05, help="LoRA's; a CPU draws it slowly")
+    parser.add_argument("--output", type=Path, help="write the figures of each step, as JSON")
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    sizes = {"heads": 4, "vocabulary": 256, "shortest": 32, "longest": 512, "steps": 40}
-    workload = Workload(args.hidden_size, 3 * args.hidden_size, 12, tied=True, dropout=args.dropout, **sizes)
-    result = compare(workload, torch.device("cpu"))
-    print(f"Budget {format_bytes(result['budget'])}; measured on one thread of a CPU, torch {torch.__version__}.")
-    for name, row in result["rows"].items():
-        ratio = row["tokens_per_second"] / result["rows"][BASELINE]["tokens_per_second"]
-        peak = format_bytes(max(peak for _, peak in row["peaks"]))
-        print(f"{name:<13}{row['tokens_per_second']:8.0f} tokens/s  {ratio:.2f}x  peak {peak}  loss {row['last_loss']}")
+    if not torch.cuda.is_available():
+        parser.exit(2, "There is no CUDA device here. Run it under scripts/cuda --target 4090 --values small.\n")
+    result = compare(dataclasses.replace(LLAMA_3B, steps=args.steps), torch.device("cuda", 0))
+    result["device"] = torch.cuda.get_device_name()
+    print(f"Measured on {result['device']}, with torch {torch.__version__}.")
+    if args.output is not None:
+        args.output.write_text(json.dumps(result))
+    show(result)
     if args.plot is not None:
         from benchmarks import auto_plot
 

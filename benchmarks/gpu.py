@@ -9,7 +9,7 @@ short loses one case at most. With --dry-run the script goes through the same st
     field-case                         a report from the field at its real size, beside the estimate and the formula
     peers                              ckpt's policies beside torch's checkpoint, on the built-in models
     lora-1b, lora-8b                   a LoRA fine-tune with varying lengths, beside Transformers' own checkpointing
-    auto                               that fine-tune at one budget, under a limit on the allocator
+    auto                               a 3B Llama with LoRA under plain auto, with the allocator held to 24 GB
     long-context                       offload's cost beside its peers, and the longest sequence under a limit
     kernels                            layers with Triton kernels, and with Liger's where that is installed
     host                               host time on tiny models

@@ -42,8 +42,9 @@ def test_the_gpu_script_runs_on_a_cpu(tmp_path):
     at_budget = parts["auto"]["fine-tune"]
     assert len({row["last_loss"] for row in at_budget["rows"].values()}) == 1
     auto, full = (at_budget["rows"][name] for name in ("auto", "full"))
-    assert max(peak for _, peak in full["peaks"]) < max(peak for _, peak in auto["peaks"]) <= at_budget["budget"]
-    assert auto["extra_flops"][0][1] < full["extra_flops"][0][1] / 2
+    assert auto["flops"][-1] == pytest.approx(at_budget["plain_flops"][-1])
+    assert auto["flops"][-1] < full["flops"][-1]
+    assert auto["tokens_per_second"] > 0
 
     offloads = parts["long-context"]["offload"]["rows"]
     assert len({row["last_loss"] for name, row in offloads.items() if "tile" not in name}) == 1

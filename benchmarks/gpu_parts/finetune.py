@@ -34,6 +34,7 @@ class Workload:
     layers: int
     tied: bool  # whether the embedding and the head are one matrix
     heads: int = 32
+    groups: int | None = None  # of keys and values; by default a quarter of the heads
     vocabulary: int = 128256
     shortest: int = 256
     longest: int = 4096
@@ -67,7 +68,7 @@ def build(workload: Workload, device: torch.device) -> nn.Module:
         intermediate_size=workload.ffn,
         num_hidden_layers=workload.layers,
         num_attention_heads=workload.heads,
-        num_key_value_heads=workload.heads // 4,
+        num_key_value_heads=workload.groups or workload.heads // 4,
         vocab_size=workload.vocabulary,
         max_position_embeddings=workload.longest,
         tie_word_embeddings=workload.tied,

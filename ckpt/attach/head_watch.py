@@ -13,6 +13,7 @@ from ckpt.attach import forward
 from ckpt.compat import compiler, internals
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.layer import BESIDE, Layer, Stack
+from ckpt.engine.small_loss.program import CHUNKS
 from ckpt.engine.small_loss.tensors import can_watch
 from ckpt.engine.small_loss.watcher import Watcher
 
@@ -57,7 +58,7 @@ class HeadWatch(forward.Attachment):
         call = self.previous or functools.partial(type(module).forward, module)
         if self.layer is None or torch.compiler.is_compiling() or compiler.frame_compiler() is not None:
             return call(*args, **kwargs)
-        if not (args and isinstance(args[0], torch.Tensor) and torch.is_grad_enabled()) or internals.being_traced():
+        if not (args and isinstance(args[0], torch.Tensor) and _is_outside_function()) or internals.being_traced():
             return call(*args, **kwargs)
         if not all(map(internals.is_repeatable, internals.function_modes())):  # as while `chunk_loss` defers them
             return call(*args, **kwargs)
@@ -69,6 +70,11 @@ class HeadWatch(forward.Attachment):
         return logits
 
 
+def _is_outside_function() -> bool:
+    """A custom Function's results must be ordinary tensors."""
+    return internals.outside_function() or torch.is_inference_mode_enabled()
+
+
 def _watch_for_plan(layer: Layer, logits: object) -> None:
     if why_not := (watcher := layer.stack.state_of(Watcher)).why_not:
         layer.stack.notices.warn(
@@ -77,5 +83,5 @@ def _watch_for_plan(layer: Layer, logits: object) -> None:
             "Use auto.",
         )
     with internals.no_torch_function():
-        if can_watch(logits):
+        if can_watch(logits) and logits.numel() > logits.shape[-1] * CHUNKS:  # not while it generates
             watcher.watch(logits)

@@ -81,13 +81,21 @@ class Controller:
     def choose_loss(self, head: nn.Module, hidden: torch.Tensor, may_chunk: bool = False) -> Loss | None:
         """The head is about to be called. None if that is no part of a forward through the layers."""
         with internals.no_torch_function(), Unwatched():
-            if (device := self._at(head)) is None or (run := device.run_at_head()) is None:
+            if (
+                (device := self._at(head)) is None
+                or (run := device.run_at_head()) is None
+                or not torch.is_grad_enabled()
+            ):
                 return None
             return device.head.choose(run, hidden, head.out_features, may_chunk)  # type: ignore[arg-type]
 
     def after_logits(self, head: nn.Module, logits: object) -> None:
         with internals.no_torch_function():
-            if (device := self._at(head)) is not None and (run := device.run_at_head()) is not None:
+            if (device := self._at(head)) is None or internals.current_backward() >= 0:
+                return
+            if not torch.is_grad_enabled():
+                device.head.after_logits_without_gradients(logits)
+            elif (run := device.run_at_head()) is not None:
                 device.head.after_logits(run, logits)
 
     def choose_variant(self, model: nn.Module, stacks: Sequence[Stack], args: Any, kwargs: Any) -> Variant | None:
@@ -122,7 +130,7 @@ class Controller:
 
         def runs_elsewhere() -> list[ForwardPass]:
             others = each.devices.items() if (each := controller()) else ()
-            return [run for at, other in others if at != place for run in other.memory.gauge.pool.waiting()]
+            return [run for at, other in others if at != place for run in other.memory.gauge.pool.latest()]
 
         return self.devices.setdefault(place, DeviceController(memory, runs_elsewhere))
 

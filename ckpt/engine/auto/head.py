@@ -23,6 +23,8 @@ from ckpt.engine.small_loss.program import CHUNKS, Chunks, chunk_rows
 from ckpt.engine.small_loss.tensors import can_watch
 from ckpt.engine.small_loss.watcher import Watcher
 
+_WITHOUT_GRADIENTS = 8  # bytes for each logit: its cast, and the log_softmax of that
+
 
 class Head:
     """One for each model and device."""
@@ -94,6 +96,11 @@ class Head:
             self._old_logits = weakref.ref(logits.untyped_storage())
         if run.loss is Loss.SMALL:
             self._watcher.watch(logits, functools.partial(MeteredChunks, meter=run.meter) if run.meter else Chunks)
+
+    def after_logits_without_gradients(self, logits: object) -> None:
+        """In evaluation, or for a reference model. Training that fits only by the small loss must fit there too."""
+        if can_watch(logits) and MARGIN * _WITHOUT_GRADIENTS * logits.numel() > self.memory.free():
+            self._watcher.watch(logits)
 
     def end(self, run: ForwardPass) -> None:
         """Its last layer's backward, or another forward, is about to begin."""

@@ -59,6 +59,11 @@ class Memory:
     def in_use(self, run: ForwardPass) -> int:
         return run.gauge.in_use(self._resident + int(sum([other.unshown for other in run.pool.waiting()])))
 
+    def free(self) -> float:
+        """Outside a forward."""
+        unshown = sum([other.unshown for other in self.gauge.pool.waiting()])
+        return self.usable - self.gauge.in_use(self._resident + int(unshown)) - self.stranded()
+
     def room(self, run: ForwardPass) -> float:
         """What was not foreseen may grow with the batch, until a larger one has been measured."""
         unseen = self._unseen * max(run.input_bytes / self._largest_measured, 1)

@@ -40,6 +40,10 @@ class Pool(Generic[_Run]):
         """The runs whose backward is yet to come, oldest first."""
         return [run for ref in self._runs if (run := ref()) is not None and not run.is_done]
 
+    def latest(self) -> list[_Run]:
+        """Those that were waiting when the last one began, though their backward may have come since."""
+        return [run for ref in self._runs if (run := ref()) is not None]
+
     def enter(self, run: _Run) -> None:
         for other in (waiting := self.waiting()):
             other.is_left = True

@@ -100,7 +100,8 @@ class Wide:
 
 def is_ordinary(item: object) -> TypeGuard[Tensor]:
     """A subclass, such as DTensor, has its own ways. A simulated tensor stands for an ordinary one."""
-    return (type(item) is Tensor or isinstance(item, internals.Dataless)) and storage.is_plain(item)
+    is_usual = type(item) is Tensor or isinstance(item, internals.Dataless) or hasattr(type(item), "only_watches")
+    return is_usual and isinstance(item, Tensor) and storage.is_plain(item)
 
 
 def suits(logits: Tensor) -> bool:

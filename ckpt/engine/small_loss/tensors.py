@@ -40,7 +40,13 @@ _OF_THE_OBJECT = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Te
 
 
 def can_watch(logits: object) -> TypeGuard[Tensor]:
-    return calls.is_ordinary(logits) and logits.ndim > 1 and logits.requires_grad and logits.numel() > 0
+    return (
+        calls.is_ordinary(logits)
+        and not _is_watched(logits)
+        and logits.ndim > 1
+        and logits.is_floating_point()
+        and logits.numel() > 0
+    )
 
 
 class Watch:
@@ -223,8 +229,10 @@ def _follow(source: Tensor, result: Any) -> None:
     """Watch what may become the loss's input, and any alias, through which the logits could be written to."""
     watch: Watch = vars(source)[_WATCH]
     for tensor in result if type(result) in (tuple, list) else (result,):
-        if calls.is_ordinary(tensor) and not _is_watched(tensor):
-            is_wide = tensor.requires_grad and tensor.ndim > 1 and tensor.shape[-1] == watch.width
+        if calls.is_ordinary(tensor) and type(tensor) is not gradients.PassedOver and not _is_watched(tensor):
+            is_wide = (
+                tensor.requires_grad == source.requires_grad and tensor.ndim > 1 and tensor.shape[-1] == watch.width
+            )
             if is_wide or tensor.untyped_storage() is source.untyped_storage():
                 watch.add(tensor)
 
@@ -234,14 +242,18 @@ def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
     if not args and function in calls.RULES and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {name: item for name, item in kwargs.items() if name != "input"}
     first, rest = (args[0], args[1:]) if args else (None, ())
-    is_pending = type(first) is Pending
-    if (rule := (calls.RULES if is_pending else calls.FIRST_RULES).get(function)) is None or not _may_put_off():
+    if (
+        rule := (calls.RULES if type(first) is Pending else calls.FIRST_RULES).get(function)
+    ) is None or not _may_put_off(first):
         return None
-    if is_pending and _promise_of(first).content is None:
+    for tensor in storage.tensors_in([rest, kwargs]):  # such as a teacher's softmax
+        if type(tensor) is Pending:
+            _make_real(tensor)
+    if type(first) is Pending and _promise_of(first).content is None:
         watch, wide = _promise_of(first).watch, _promise_of(first).wide
         if wide.program.logits is None:  # its backward is over
             return None
-    elif _is_watched(first) and first.requires_grad and calls.suits(first):
+    elif function in calls.FIRST_RULES and _is_watched(first) and first.is_floating_point() and calls.suits(first):
         watch = vars(first)[_WATCH]
         if first.shape[-1] != watch.width:
             return None
@@ -264,9 +276,11 @@ def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
 _signature_of = functools.cache(inspect.signature)
 
 
-def _may_put_off() -> bool:
+def _may_put_off(tensor: Any) -> bool:
     """A checkpoint around the loss must find the same saved tensors when it runs that again."""
-    return torch.is_grad_enabled() and not (internals.outer_saved_hooks() or internals.under_transform())
+    with internals.no_torch_function():
+        keeps_history = isinstance(tensor, Tensor) and (torch.is_grad_enabled() or not tensor.requires_grad)
+    return keeps_history and not (internals.outer_saved_hooks() or internals.under_transform())
 
 
 def _put_off(watch: Watch, wide: Wide, parent: Any, call: Callable[[Tensor], Tensor]) -> Tensor:

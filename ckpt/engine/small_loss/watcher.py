@@ -20,10 +20,12 @@ class Watcher:
         self._compilations = 0  # in a row, each of which began while logits were watched
 
     def watch(self, logits: Tensor, chunks: Any = Chunks) -> None:
-        """Until their gradient is there, at the latest. `chunks` makes a `Chunks` of a number of rows."""
+        """Until the loss, or their gradient. `chunks` makes a `Chunks` of a number of rows."""
         node, rows = logits.grad_fn, chunk_rows(logits.numel() // logits.shape[-1])
-        if node is not None and not self.why_not:
-            node.register_prehook(functools.partial(self._end, Watch(logits, chunks(rows))))
+        if not self.why_not:
+            watch = Watch(logits, chunks(rows))
+            if node is not None:
+                node.register_prehook(functools.partial(self._end, watch))
 
     def _end(self, watch: Watch, gradients: Any) -> None:
         watch.end()

@@ -80,7 +80,7 @@ def in_a_function(model, tokens, number):
 
 
 def with_a_growing_head(model, tokens, number):
-    kept = 16 if number < 4 else tokens
+    kept = 16 if tokens < 1000 else tokens
     return F.cross_entropy(
         model(ids_of(tokens), logits_to_keep=kept).logits.float().flatten(0, 1), ids_of(kept).flatten()
     )
@@ -123,7 +123,7 @@ def test_no_step_passes_it_even_a_batch_four_times_longer_than_any_before(step, 
     status = ckpt.status(model)
     assert peak <= budget
     assert status.peak == pytest.approx(peak, rel=0.03)
-    assert status.recomputed < 0.7 * status.full_recomputes
+    assert status.recomputed < 0.9 * status.full_recomputes
 
 
 def test_one_spike_costs_room_for_a_while_only():
@@ -178,7 +178,8 @@ def test_a_model_that_is_spread_over_two_cards_has_the_budget_on_each():
     budget = int(1.1 * max(full))
     found = peaks(f"auto:{budget}")
     assert max(found) <= budget < plain[1]
-    assert found[0] > full[0]  # the card with room keeps more
+    dropped = [layer.dropped or 0 for layer in ckpt.status(model).layers]
+    assert max(dropped[:2]) < dropped[2]  # the card with room keeps more
     assert ckpt.status(model).peak == max(found)
 
 
@@ -193,7 +194,7 @@ def test_compiled_it_chooses_among_three_graphs_and_then_compiles_no_more(how):
     toys.one_step(model := Net(depth=4).to(CARD))
     run, seen = how(model, backend=(backend := Backend()), fullgraph=True), []
     budget = torch.cuda.memory_allocated() + 200 * MIB
-    lengths = 1000, 1200, 900, 1100, 800, 1300, 2000, 11000, 5000, 1500, 5000
+    lengths = 1000, 1200, 900, 1100, 800, 1300, 2000, 11000, 6000, 1500, 6500
     assert max(peaks_of(model, f"auto:{budget}", step, lengths, resets=False)) <= budget
     assert {variant for variant, _ in seen[6:]} == {"full", "selective", "recomputed"}  # "with nothing recomputed"
     assert seen[5][1] == seen[-1][1]

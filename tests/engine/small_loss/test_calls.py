@@ -338,3 +338,13 @@ def test_torchscript_gets_the_values_and_gives_the_gradient():
     with pytest.warns((FutureWarning, DeprecationWarning)):
         traced = torch.jit.trace(lambda x: x.sin().mean(), torch.ones(3, 19, 101))
     Head().assert_same(with_wide(lambda x, y: traced(x), entropy))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_with_no_gradients_each_loss_is_bit_identical_too(mode):
+    head, wrong = Head(), []
+    for name in LOSSES.keys() - {"a hook", "under a reentrant checkpoint"}:
+        with mode():
+            found = [LOSSES[name](head.logits(small), head.labels) for small in (True, False)]
+        wrong += [name] * (not toys.same(*found))
+    assert wrong == []

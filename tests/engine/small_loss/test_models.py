@@ -47,8 +47,9 @@ def most_softmax_rows(action):
     class Looking(toys.Operators):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            if "softmax" in op.name() and result.shape[-1] == WIDE["vocab_size"]:
-                rows.append(result.numel() // result.shape[-1])
+            is_softmax = "softmax" in op.name() or "cross_entropy" in op.name()  # inference mode shows it whole
+            if is_softmax and args[0].shape[-1] == WIDE["vocab_size"]:
+                rows.append(args[0].numel() // args[0].shape[-1])
             return result
 
     with Looking():
@@ -165,3 +166,18 @@ def test_an_estimate_of_auto_has_its_peak_and_says_what_it_keeps():
     unrecorded = sum(layer.path == "none" for layer in ckpt.status(model).layers)
     assert f"{unrecorded} of 2 layers run as with no policy" in choice
     assert "The loss is the small one" in choice
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_takes_it_too_where_training_needed_it(mode):
+    def evaluate():
+        with mode():
+            output = model(**batch)
+        return [output.loss, output.logits, type(output.logits)]
+
+    model, batch = RUN.build(), RUN.batch(padding=3)
+    expected = evaluate()
+    for policy, rows in (("auto:1GiB", 256), ("auto:3MiB", 16)):
+        ckpt.apply(model, policy)(**batch).loss.backward()
+        assert toys.same(evaluate(), expected)
+        assert most_softmax_rows(evaluate) == rows
