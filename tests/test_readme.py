@@ -21,7 +21,7 @@ def test_the_snippets_run_in_order_with_no_warning(capsys, recwarn):
     assert status.policy.kind == "auto"
     assert toys.paths(model) == {"steady"}
     assert 0 < status.recomputed < status.full_recomputes
-    assert "budget 70.00 MiB" in capsys.readouterr().out
+    assert "of a budget of 70.00 MiB" in capsys.readouterr().out
     for snippet in LATER:
         exec(snippet, names)
     assert "predicted for h100" in capsys.readouterr().out

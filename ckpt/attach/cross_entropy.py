@@ -107,7 +107,7 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
 def _is_smaller_whole(formula: Formula, tokens: int) -> bool:
     """Each chunk makes a gradient for the head's weight, beside their sum. That can outweigh few logits."""
     weights = [tensor for tensor in formula.weights() if tensor.requires_grad and tensor.dim() == 2]
-    return torch.is_grad_enabled() and any(_BYTES_PER_LOGIT * tokens < min(w.shape) * w.itemsize for w in weights)
+    return torch.is_grad_enabled() and any(_BYTES_PER_LOGIT * tokens <= min(w.shape) * w.itemsize for w in weights)
 
 
 def _by_chunks(head: nn.Module, formula: Formula, targets: Tensor, ignore_index: int, size: int) -> Tensor:

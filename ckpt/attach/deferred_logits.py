@@ -189,7 +189,7 @@ class DeferringMatmuls(LogitsFirst):
             names = ("input", "weight", "bias") if func is F.linear else ("input", "other")
             given = dict(zip(names, args, strict=False)) | kwargs
             operands = computed([given.get(name) for name in names if name in given or name != "bias"])
-            if given.keys() - names or any(item is None for item in operands[:2]):
+            if any(name not in names for name in given) or any(item is None for item in operands[:2]):
                 return func(*computed(args), **kwargs)
             if operands[0].dim() < 2 or operands[1].dim() != 2:
                 return func(*operands)

@@ -77,7 +77,7 @@ def test_a_file_of_version_2_opens_whole_holds_its_budget_and_trains_the_same(op
         (lambda text: text[: len(text) // 2], "cut off"),
         (lambda text: "", "cut off"),
         (lambda text: "[]", "not a plan"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "newer than the 2"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "newer than the 3"),
         (lambda text: text.replace('"weights"', '"w"'), "has no 'weights'"),
         (lambda text: text.replace('"selective"', '"some"'), "keeps 'some'"),
         (lambda text: text.replace('"rebuilds": 1', '"rebuilds": "1"'), "rebuilds is '1'"),

@@ -31,12 +31,13 @@ def train(layout, budgets):
 def compare(layout, second_budget):
     """Rank 0 has room for everything."""
     plain, _ = train(layout, None)
-    chosen, paths = train(layout, ("1GiB", second_budget))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*over the budget")
+        chosen, paths = train(layout, ("1GiB", second_budget))
     assert all(map(torch.equal, plain, chosen))
     return paths
 
 
-@pytest.mark.filterwarnings("ignore:.*over the budget")
 @pytest.mark.parametrize("layout", [layouts.tensor, layouts.ddp, layouts.fsdp, layouts.fsdp_nested])
 def test_each_rank_chooses_for_itself_unless_its_recompute_communicates(two_ranks, layout):
     roomy, tight = two_ranks(compare, layout, "64KiB")

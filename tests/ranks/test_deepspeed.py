@@ -40,6 +40,7 @@ def ranks(tmp_path_factory):
 def initialize(model, stage, options):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()), RANK=str(dist.get_rank()), WORLD_SIZE="2")
     warnings.simplefilter("ignore", FutureWarning)
+    warnings.filterwarnings("ignore", ".*over the budget of 1.00 KiB")
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
@@ -126,7 +127,6 @@ def test_stage_3_trains_the_same_keeps_less_and_holds_no_weight(ranks, run, opti
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:.*over the budget")
 def test_stage_3_with_groups_auto_and_offload(ranks):
     for found in ranks(compare, LLAMA, 3, ["auto:1GiB", "uniform:3", "auto:1KiB", "full+offload"], RELEASING, True):
         plain, roomy, *others = found.values()
