@@ -25,6 +25,8 @@ def watch_heads(model: nn.Module, layers: Sequence[nn.Module], stack: Stack) -> 
     found = list(_projections(model, set(layers)))
     widest = max((module.out_features for module in found), default=0)
     for module in found:
+        if (old := vars(module).get(_WATCHED)) and old.layer and old.layer.stack.controller is not stack.controller:
+            unwatch(module)  # it came with a copy of another head
         if module.out_features == widest > module.in_features and _WATCHED not in vars(module):
             layer = Layer(type(module).__name__, stack, None, BESIDE)
             forward.put_in_front(module, HeadWatch(module, layer, vars(module).get("forward")))

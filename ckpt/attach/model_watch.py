@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.attach import forward
+from ckpt.attach import forward, head_watch
 from ckpt.compat import compiler, internals
 from ckpt.engine.auto.compiled import Variant
 from ckpt.engine.diagnostics import LastCall, Path
@@ -72,6 +72,8 @@ def _choose(watch: ModelWatch, model: nn.Module, args: Any, kwargs: dict[str, An
     if watch.attachments is None:
         attached = filter(None, map(forward.attachment_of, model.modules()))
         watch.attachments = [each for each in attached if each.layer and each.layer.stack.controller is controller]
+        # The head may have been replaced since `apply`, as by `resize_token_embeddings`.
+        head_watch.watch_heads(model, [each.owner() for each in watch.attachments], watch.layer.stack)
     return controller.choose_variant(model, _stacks_of(watch), args, kwargs)  # type: ignore[no-any-return]
 
 

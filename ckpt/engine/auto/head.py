@@ -11,9 +11,11 @@ import functools
 import math
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
+from ckpt.compat import internals
 from ckpt.engine.auto import seconds
 from ckpt.engine.auto.head_meter import HeadMeter, MeteredChunks
 from ckpt.engine.auto.loss import SPARED_BYTES, USUAL_BYTES, Loss
@@ -95,7 +97,8 @@ class Head:
         if run.meter:
             self._old_logits = weakref.ref(logits.untyped_storage())
         if run.loss is Loss.SMALL:
-            self._watcher.watch(logits, functools.partial(MeteredChunks, meter=run.meter) if run.meter else Chunks)
+            chunks: Any = functools.partial(MeteredChunks, meter=run.meter) if run.meter else Chunks
+            self._watcher.watch(logits, chunks, functools.partial(_drop_all, weakref.ref(run)))
 
     def after_logits_without_gradients(self, logits: object) -> None:
         """In evaluation, or for a reference model. Training that fits only by the small loss must fit there too."""
@@ -138,6 +141,13 @@ def leaving_out_drops(run: ForwardPass) -> Iterator[None]:
     meter.read()
     yield
     meter.leave_out_freed()
+
+
+def _drop_all(ref: weakref.ref[ForwardPass]) -> None:
+    """The layers kept more as the loss was to be small. Nothing is known of this call, which may take far more."""
+    if (run := ref()) is not None and not run.is_done:
+        with internals.no_torch_function(), leaving_out_drops(run):
+            run.pool.drop(math.inf)
 
 
 def _leave_out(ref: weakref.ref[HeadMeter], nbytes: int) -> None:

@@ -95,7 +95,8 @@ class Wide:
         return program.attach(result, self.tie, make or functools.partial(program.compute, result))
 
     def content(self) -> Tensor:
-        return self.program.compute(Result(self.step)).view(self.step.shape)
+        """As a matrix."""
+        return self.program.compute(Result(self.step))
 
 
 def is_ordinary(item: object) -> TypeGuard[Tensor]:
@@ -182,7 +183,11 @@ def _gather(x: Wide, dim: Any, index: Any, *, sparse_grad: bool = False) -> Tens
 def _sum(x: Wide, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor | None:
     if x.is_logits or not x.is_last(dim) or x.layout_after(Tensor.contiguous) is not None:
         return None
-    sums = x.reduce(lambda rows: rows.sum(-1, dtype=dtype), make=lambda: x.content().sum(-1, dtype=dtype).flatten())
+
+    def of_rows(rows: Tensor) -> Tensor:
+        return rows.sum(-1, dtype=dtype)
+
+    sums = x.reduce(of_rows, make=lambda: of_rows(x.content()))
     return _shaped(sums, x.step.shape[:-1] + (1,) * keepdim)
 
 

@@ -2,6 +2,12 @@
 
 A call that is not recognised runs as it would have: each `Pending` argument is computed first, with its usual history,
 and the same Python object then is that ordinary tensor.
+
+The logits stay watched for as long as anything reads them later: a program until its backward, a pending tensor until
+it is computed. Plain autograd allows a write to them in that time, so each such reader is first given what it needs.
+
+If a result was made from a pending tensor chunk by chunk, that tensor is *passed over*, as in NOTE [Passed over]. When
+it is computed after all, its gradient must go through the program too.
 """
 
 from __future__ import annotations
@@ -10,11 +16,10 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeGuard, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ckpt.compat import compiler, internals, thread_state
@@ -26,7 +31,6 @@ from ckpt.engine.small_loss.calls import Wide
 from ckpt.engine.small_loss.program import WHO, Call, Chunks, Program, Result, changed_in_place
 from ckpt.engine.tiling import gradients, metadata
 from ckpt.errors import RecomputeError
-from ckpt.integrations import accelerate
 
 _WATCH, _PROMISE = "_ckpt_watch", "_ckpt_promise"
 _QUERIES = {
@@ -54,7 +58,9 @@ class Watch:
 
     met_compiler = False
 
-    def __init__(self, logits: Tensor, chunks: Chunks) -> None:
+    def __init__(self, logits: Tensor, chunks: Chunks, before_other: Callable[[Hashable], None] | None = None) -> None:
+        """`before_other` is told the kind of each call that is not recognised, and may make room for it."""
+        self.before_other = before_other
         _WATCHES.add(self)
         compiler.before_compiling(_end_all)
         self.width, self.chunks = logits.shape[-1], chunks
@@ -70,11 +76,13 @@ class Watch:
             tensor.__class__ = Watched
 
     def end(self) -> None:
-        """The watched tensors are of the class Tensor again."""
-        while self.watched:
-            if (tensor := self.watched[-1]()) is not None:
-                _unwatch(tensor)
-            self.watched.pop()
+        """No backward is to come. The tensors are of the class Tensor again, but for those that a pending one reads."""
+        promises = [_promise_of(tensor) for ref in self.pending if type(tensor := ref()) is Pending]
+        with internals.no_torch_function():
+            for tensor in [tensor for ref in self.watched if (tensor := ref()) is not None]:
+                if not any(promise.reads(tensor.untyped_storage()) for promise in promises):
+                    _unwatch(tensor)
+        self.watched = [ref for ref in self.watched if _is_watched(ref())]
 
     def before_write(self, held: torch.UntypedStorage) -> None:
         for ref in self.pending:
@@ -110,13 +118,12 @@ class Watched(Tensor):
         return on_call(func, types, args, kwargs or {})
 
 
-class Pending(Tensor):
+class Pending(Watched):
     """It has no memory yet. TorchScript and C++ do not ask `__torch_function__`, and meet it in the dispatcher."""
 
-    @classmethod
-    @internals.never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return on_call(func, types, args, kwargs or {})
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.untyped_storage()  # which computes it, and so changes its class
+        return self.__reduce_ex__(protocol)
 
     @classmethod
     @internals.never_compiled
@@ -197,14 +204,18 @@ def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool)
         tensors = storage.tensors_in([args, kwargs])
         request, asked = gradients.request_in(function, args, kwargs)
         for tensor in tensors:
-            if type(tensor) is Pending:
+            is_pending = type(tensor) is Pending
+            watch = _promise_of(tensor).watch if is_pending else vars(tensor).get(_WATCH)
+            if watch is not None and watch.before_other is not None:
+                watch.before_other((function, is_pending))
+            if is_pending:
                 if not internals.outside_function():
                     _promise_of(tensor).pass_over()
                 _make_real(tensor)
         if any(type(tensor) is gradients.PassedOver for tensor in asked):
             raise gradients.too_late(WHO, request)
         watched = [tensor for tensor in tensors if _is_watched(tensor)]
-        for tensor in _written_by(function, args, kwargs) if watched else ():
+        for tensor in watched if stands_back or not watched else _written_by(function, args, kwargs):
             if _is_watched(tensor):
                 vars(tensor)[_WATCH].before_write(tensor.untyped_storage())
         if stands_back:
@@ -218,9 +229,11 @@ def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool)
 
 
 def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """A write that this misses is caught by the version counter, and raises."""
+    """A write that this misses, as through a view that C++ has made, moves the version counter, and raises."""
     name = getattr(function, "__name__", "")
-    is_in_place = name.endswith("_") and (not name.endswith("__") or name in ("__setitem__", *_ARITHMETIC_IN_PLACE))
+    is_in_place = name.endswith("_") and (
+        not name.endswith("__") or name in ("__setitem__", "__set__", *_ARITHMETIC_IN_PLACE)
+    )
     first = args[:1] if is_in_place or kwargs.get("inplace") or function in _EXPOSING else ()
     return storage.tensors_in([first, kwargs.get("out")])
 
@@ -257,6 +270,10 @@ def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
         watch = vars(first)[_WATCH]
         if first.shape[-1] != watch.width:
             return None
+        # A small part, such as the last token's row, is not worth holding all the logits for.
+        is_part = 2 * first.nbytes <= first.untyped_storage().nbytes()
+        if is_part and not (first.requires_grad and first.numel() >= watch.width * watch.chunks.rows):
+            return None
         watch.programs.add((wide := Wide.of(first, watch.chunks)).program)
     else:
         return None
@@ -267,9 +284,6 @@ def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
     found = rule(wide, *rest, **kwargs)
     if isinstance(found, Wide):
         return first if found is wide else _put_off(watch, found, first, lambda whole: function(whole, *rest, **kwargs))
-    is_whole_loss = found is not None and function is F.cross_entropy and wide.program.share > 0.5
-    if is_whole_loss and not accelerate.widens_outputs():  # a cast that nobody reads is best never made
-        watch.end()
     return found
 
 
@@ -337,7 +351,7 @@ def _fulfil(tensor: Tensor) -> None:
         promise.content = real.detach()  # for TorchScript that has saved the stand-in
     internals.swap_tensors(tensor, real)
     vars(real)[_PROMISE] = vars(tensor).pop(_PROMISE)
-    if is_passed_over:
+    if is_passed_over and tensor.requires_grad:
         gradients.mark_passed_over(tensor, WHO)
     for child in children:
         _promise_of(child).version = internals.version_of(tensor)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -18,14 +20,34 @@ class Watcher:
     def __init__(self) -> None:
         self.why_not = ""  # once the loss has turned out to be one that must be left alone
         self._compilations = 0  # in a row, each of which began while logits were watched
+        self._other_calls: set[Hashable] = set()  # the kinds that were not recognised
+        self._without_gradients: Callable[[], Watch | None] = type(None)  # a weak reference to the last such watch
 
-    def watch(self, logits: Tensor, chunks: Any = Chunks) -> None:
-        """Until the loss, or their gradient. `chunks` makes a `Chunks` of a number of rows."""
+    def watch(
+        self, logits: Tensor, chunks: Callable[[int], Chunks] = Chunks, make_room: Callable[[], None] | None = None
+    ) -> None:
+        """Until their gradient is there. With no gradient, until other logits are watched.
+
+        `chunks` is given a number of rows. `make_room` is called before a call on them of a kind that is new.
+        """
+        self._end_last()
+        if self.why_not:
+            return
         node, rows = logits.grad_fn, chunk_rows(logits.numel() // logits.shape[-1])
-        if not self.why_not:
-            watch = Watch(logits, chunks(rows))
-            if node is not None:
-                node.register_prehook(functools.partial(self._end, watch))
+        watch = Watch(logits, chunks(rows), make_room and functools.partial(self._before_other, make_room))
+        if node is None:
+            self._without_gradients = weakref.ref(watch)
+        else:
+            node.register_prehook(functools.partial(self._end, watch))
+
+    def _end_last(self) -> None:
+        if (watch := self._without_gradients()) is not None:
+            watch.end()
+
+    def _before_other(self, make_room: Callable[[], None], kind: Hashable) -> None:
+        if kind not in self._other_calls:
+            self._other_calls.add(kind)
+            make_room()
 
     def _end(self, watch: Watch, gradients: Any) -> None:
         watch.end()

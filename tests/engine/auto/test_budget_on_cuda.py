@@ -1,5 +1,6 @@
 """On CUDA no step passes the budget if it would fit under `full`, whatever else the program does around the layers."""
 
+import dataclasses
 import gc
 import math
 import random
@@ -124,6 +125,18 @@ def test_no_step_passes_it_even_a_batch_four_times_longer_than_any_before(step, 
     assert peak <= budget
     assert status.peak == pytest.approx(peak, rel=0.03)
     assert status.recomputed < 0.9 * status.full_recomputes
+
+
+@pytest.mark.parametrize("other", [lambda x: x.logsumexp(-1), long(lambda x: x.detach().softmax(-1).square().sum(-1))])
+def test_nor_does_the_first_step_that_does_more_with_the_logits_than_the_small_loss_knows(other):
+    def step(model, tokens, number):
+        wide = model(ids := ids_of(tokens)).logits.float()
+        return F.cross_entropy(wide.flatten(0, 1), ids.flatten()) + (other(wide).mean() if number == 2 else 0)
+
+    model = dataclasses.replace(JOB, changes=SIZES | {"vocab_size": 4001}).build(CARD)  # so all layers are recorded
+    budget = int(1.03 * max(peaks_of(model, "full", step, [2048] * 3)))
+    assert max(peaks_of(model, f"auto:{budget}", step, [2048] * 4)) <= budget
+    assert ckpt.status(model).small_losses >= 2
 
 
 def test_one_spike_costs_room_for_a_while_only():

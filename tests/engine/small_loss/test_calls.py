@@ -3,15 +3,17 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from transformers.trainer_pt_utils import LabelSmoother
 
 import ckpt
 from ckpt.engine.small_loss.program import Chunks
-from ckpt.engine.small_loss.tensors import Watch
+from ckpt.engine.small_loss.watcher import Watcher
 from ckpt.memory.meter import Meter
 from tests import toys
 from tests.toys import long
@@ -32,10 +34,7 @@ def picked(log_probabilities, labels):
 
 
 def label_smoother(logits, labels):
-    """As Transformers' Trainer smooths labels."""
-    losses = -F.log_softmax(logits[..., :-1, :].contiguous(), dim=-1)
-    smooth = losses.sum(dim=-1, keepdim=True, dtype=torch.float32)
-    return 0.9 * picked(losses, labels[:, 1:]).mean() + 0.1 * smooth.mean() / logits.shape[-1]
+    return LabelSmoother(0.1)({"logits": logits}, labels, shift_labels=True)
 
 
 def distillation(logits, labels, **options):
@@ -119,10 +118,23 @@ def written_after_the_cast(logits, labels):
     return entropy(wide, labels) + logits.mean()
 
 
-def written_after_the_loss(logits, labels):
-    loss = picked(logits.float().log_softmax(-1), labels).mean()
-    logits.detach()[..., 0] = 9
-    return loss
+def written_after_the_loss(write):
+    def loss_of(logits, labels):
+        probabilities, loss = logits.float().softmax(-1), entropy(logits.float(), labels)
+        write(logits)
+        return loss + probabilities.detach().square().sum()
+
+    return loss_of
+
+
+def printed_and_written(logits):
+    repr(logits)
+    logits.detach().mul_(2)
+
+
+def written_through_numpy(logits):
+    if logits.is_cpu and logits.dtype is not HALF:
+        logits.detach().numpy()[..., 0] = 9
 
 
 def written_through_a_view(logits, labels):
@@ -177,7 +189,11 @@ OTHERS = {
     "a softmax over the tokens": lambda x, y: x.float().log_softmax(1)[:, 0].mean(),
     "each term of a divergence": lambda x, y: distillation(x, y, reduction="none").sum(-1).square().mean(),
     "written after the cast": written_after_the_cast,
-    "written after the loss": written_after_the_loss,
+    "written after the loss": written_after_the_loss(lambda x: x.detach().__setitem__((..., 0), 9)),
+    "written through .data": written_after_the_loss(lambda x: x.data.mul_(2)),
+    "given other .data": written_after_the_loss(lambda x: setattr(x, "data", x.data * 2)),
+    "written through NumPy": written_after_the_loss(written_through_numpy),
+    "printed and written": written_after_the_loss(printed_and_written),
     "written through a view": written_through_a_view,
     "a hook": hooked,
     "metrics": with_metrics,
@@ -200,7 +216,7 @@ class Head:
     def logits(self, small):
         logits = F.linear(self.hidden, self.weight)
         if small:
-            Watch(logits, Chunks(16))
+            Watcher().watch(logits, lambda rows: Chunks(16))
         return logits
 
     def results(self, loss_of, small, autocast=False, backward=torch.Tensor.backward):
@@ -242,9 +258,8 @@ def test_a_recognised_loss_takes_a_few_bytes_for_each_logit(name):
 def test_logits_that_the_program_holds_are_ordinary_and_are_not_overwritten():
     head = Head()
     expected, logits = head.logits(False), head.logits(True)
-    loss = entropy(logits.float(), head.labels)
+    entropy(logits.float(), head.labels).backward()
     assert (type(logits), vars(logits)) == (torch.Tensor, {})
-    loss.backward()
     assert torch.equal(logits, expected)
 
 
@@ -256,7 +271,6 @@ def test_nor_are_they_if_it_holds_only_something_that_is_made_from_them(keep):
     del logits
     loss.backward()
     assert torch.equal(kept, keep(head.logits(False)))
-    assert type(kept) is torch.Tensor
 
 
 def saved_and_loaded(tensor):
@@ -317,7 +331,8 @@ def test_what_could_not_be_exact_raises():
         wide.retain_grad()
 
     loss = entropy((logits := head.logits(True)).float(), head.labels)
-    logits.mul_(2)
+    with torch._C.DisableTorchFunction():  # as an extension's write is
+        logits.mul_(2)
     with pytest.raises(ckpt.RecomputeError, match="the logits were modified in place"):
         loss.backward()
 
@@ -348,3 +363,17 @@ def test_with_no_gradients_each_loss_is_bit_identical_too(mode):
             found = [LOSSES[name](head.logits(small), head.labels) for small in (True, False)]
         wrong += [name] * (not toys.same(*found))
     assert wrong == []
+
+
+def test_a_cast_that_the_loss_has_used_is_saved_and_compared_as_an_ordinary_tensor():
+    head = Head(dtype=torch.float32)
+    entropy(wide := head.logits(True).double(), head.labels)
+    assert torch.equal(saved_and_loaded(wide), head.logits(False).double())
+    torch.testing.assert_close((logits := head.logits(True)).double(), logits, check_dtype=False)
+
+
+def test_the_cast_of_a_small_part_does_not_hold_all_the_logits(no_collector):
+    logits = Head().logits(True)
+    last, held = logits.detach()[:, -1].float(), weakref.ref(logits.untyped_storage())
+    del logits
+    assert (held(), last.shape) == (None, (3, 101))

@@ -83,13 +83,13 @@ def test_training_on_padded_batches_is_bit_identical(device, repeatable, job, lo
     assert most_softmax_rows(lambda: program(models[-1])) == 16  # rows of a chunk
 
 
-def test_the_logits_are_those_of_no_policy_and_of_the_class_tensor():
+def test_the_logits_are_those_of_no_policy():
     model, batch = RUN.build(), RUN.batch(padding=3)
     expected = model(**batch).logits
     output = ckpt.apply(model, "auto:1KiB")(**batch)
-    assert type(output.logits) is torch.Tensor
-    output.loss.backward()
     assert torch.equal(output.logits, expected)
+    output.loss.backward()
+    assert (type(output.logits), torch.equal(output.logits, expected)) == (torch.Tensor, True)
     assert ckpt.status(model).small_losses == 1
 
 
@@ -173,7 +173,7 @@ def test_evaluation_takes_it_too_where_training_needed_it(mode):
     def evaluate():
         with mode():
             output = model(**batch)
-        return [output.loss, output.logits, type(output.logits)]
+        return [output.loss, output.logits]
 
     model, batch = RUN.build(), RUN.batch(padding=3)
     expected = evaluate()
@@ -181,3 +181,11 @@ def test_evaluation_takes_it_too_where_training_needed_it(mode):
         ckpt.apply(model, policy)(**batch).loss.backward()
         assert toys.same(evaluate(), expected)
         assert most_softmax_rows(evaluate) == rows
+
+
+def test_a_head_that_is_replaced_after_apply_gets_it_too():
+    run = Run(layers=2, config={"vocab_size": 1000})
+    model, batch = ckpt.apply(run.build(), "auto:1KiB"), run.batch()
+    model.lm_head = torch.nn.Linear(run.hidden, 2001)
+    model.config.vocab_size = 2001
+    assert most_softmax_rows(lambda: model(**batch).loss.backward()) == 16
