@@ -127,13 +127,14 @@ def test_no_step_passes_it_even_a_batch_four_times_longer_than_any_before(step, 
     assert status.recomputed < 0.9 * status.full_recomputes
 
 
-@pytest.mark.parametrize("other", [lambda x: x.logsumexp(-1), long(lambda x: x.detach().softmax(-1).square().sum(-1))])
+@pytest.mark.long
+@pytest.mark.parametrize("other", [lambda x: x.logsumexp(-1), lambda x: x.detach().softmax(-1).square().sum(-1)])
 def test_nor_does_the_first_step_that_does_more_with_the_logits_than_the_small_loss_knows(other):
     def step(model, tokens, number):
         wide = model(ids := ids_of(tokens)).logits.float()
         return F.cross_entropy(wide.flatten(0, 1), ids.flatten()) + (other(wide).mean() if number == 2 else 0)
 
-    model = dataclasses.replace(JOB, changes=SIZES | {"vocab_size": 4001}).build(CARD)  # so all layers are recorded
+    model = dataclasses.replace(JOB, changes={**JOB.changes, "num_hidden_layers": 24}).build(CARD)  # all are recorded
     budget = int(1.03 * max(peaks_of(model, "full", step, [2048] * 3)))
     assert max(peaks_of(model, f"auto:{budget}", step, [2048] * 4)) <= budget
     assert ckpt.status(model).small_losses >= 2
