@@ -1,6 +1,5 @@
 """On CUDA no step passes the budget if it would fit under `full`, whatever else the program does around the layers."""
 
-import dataclasses
 import gc
 import math
 import random
@@ -134,7 +133,7 @@ def test_nor_does_the_first_step_that_does_more_with_the_logits_than_the_small_l
         wide = model(ids := ids_of(tokens)).logits.float()
         return F.cross_entropy(wide.flatten(0, 1), ids.flatten()) + (other(wide).mean() if number == 2 else 0)
 
-    model = dataclasses.replace(JOB, changes={**JOB.changes, "num_hidden_layers": 24}).build(CARD)  # all are recorded
+    model = RealJob(JOB.model, {"vocab_size": 32001}, lora=16).build(CARD)  # no layer then goes unrecorded
     budget = int(1.03 * max(peaks_of(model, "full", step, [2048] * 3)))
     assert max(peaks_of(model, f"auto:{budget}", step, [2048] * 4)) <= budget
     assert ckpt.status(model).small_losses >= 2
