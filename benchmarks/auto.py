@@ -83,16 +83,19 @@ def train(run: Run, workload: Workload, lengths: list[int], is_timed: bool) -> d
     return {"tokens_per_second": speed, "out_of_memory": failures, "last_loss": losses[-1], "peaks": peaks}
 
 
-def flops_of(run: Run, workload: Workload, lengths: list[int]) -> list[int]:
-    """In a pass of their own, as torch's counter makes a step slower."""
-    batches = (finetune.padded_batch(workload, length, run.device) for length in lengths)
-    return [count_flops(run.model, functools.partial(finetune.loss_of, batch=batch)) for batch in batches]
+def counted(run: Run, workload: Workload, length: int) -> tuple[int, int]:
+    """A step's FLOPs and its peak. These steps make a pass of their own, as torch's counter slows them."""
+    step = functools.partial(finetune.loss_of, batch=finetune.padded_batch(workload, length, run.device))
+    if run.device.type != "cuda":
+        return count_flops(run.model, step), 0
+    torch.cuda.reset_peak_memory_stats(run.device)
+    return count_flops(run.model, step), torch.cuda.max_memory_allocated(run.device)
 
 
 def fitted_flops(run: Run, workload: Workload, lengths: list[int]) -> list[float]:
     """With a fixed setting a step's FLOPs are an + bn² for n tokens, so short steps tell them all."""
     short = [workload.shortest * times for times in (1, 2, 3)]
-    return np.polyval(np.polyfit(short, flops_of(run, workload, short), 2), lengths).tolist()
+    return np.polyval(np.polyfit(short, [counted(run, workload, length)[0] for length in short], 2), lengths).tolist()
 
 
 def measure(original: nn.Module, name: str, workload: Workload, device: torch.device, counts: bool) -> dict[str, Any]:
@@ -104,7 +107,7 @@ def measure(original: nn.Module, name: str, workload: Workload, device: torch.de
         row["status"] = {key: item for key, item in ckpt.status(run.model).to_dict().items() if key != "layers"}
     if counts and name == "auto":
         prepare(run.model)  # so that it learns anew, as it did
-        row["flops"] = flops_of(run, workload, lengths)
+        row["flops"], row["counted_peaks"] = zip(*(counted(run, workload, length) for length in lengths), strict=True)
     elif counts:
         row["flops"] = fitted_flops(run, workload, lengths)
     return row
@@ -140,8 +143,10 @@ def show(result: dict[str, Any]) -> None:
         peak, shares = format_bytes(max(peak for _, peak in row["peaks"])), (sum(plain), extra["full"])
         print(f"{name:<15}{peak:>13}{row['out_of_memory']:>15}{extra[name] / shares[0]:>13.1%}", end="")
         print(f"{extra[name] / shares[1]:>9.3f}")
-    steps = list(zip(rows["auto"]["peaks"], rows["auto"]["flops"], plain, strict=False))[1:]  # the first runs as full
-    used = sorted(peak / budget for (_, peak), flops, least in steps if flops > 1.001 * least)
+    steps = list(zip(rows["auto"]["counted_peaks"], rows["auto"]["flops"], plain, strict=True))[
+        1:
+    ]  # the first runs as full
+    used = sorted(peak / budget for peak, flops, least in steps if flops > 1.001 * least)
     print(f"auto's budget is {format_bytes(budget)}. {len(used)} later steps redo a matmul.", end=" ")
     print(f"They use {used[0]:.1%} to {used[-1]:.1%} of it." if used else "")
 

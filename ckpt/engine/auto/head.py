@@ -60,6 +60,9 @@ class Head:
         if run.logits:
             return run.loss
         run.logits, meter = math.prod(hidden.shape[:-1]) * width, run.meter
+        is_as_foreseen = run.expected is Loss.USUAL and run.logits <= run.forecast.logits * run.batch.elements
+        if is_as_foreseen and run.is_plain and not run.has_recorded:  # its room was made sure of at the first layer
+            return run.loss
         needs = _needs(run, hidden.itemsize, width)
         if meter:
             meter.read()
