@@ -293,8 +293,8 @@ class DeviceController:
         if backward != self._measured and run.counters is not None and runs:
             self._measured = backward
             internals.after_backward(functools.partial(self._after_backward, runs))
-        if (meter := run.meter) is not None and not meter.is_running and not run.is_done:
-            run.forecast.heads[run.loss].note_measure(run.batch, meter.bound, meter.is_exact)
+        if not run.is_done:
+            learning.note_measures(run)
         run.is_done = run.is_done or not internals.keeps_graph()
 
     def _after_backward(self, runs: list[ForwardPass]) -> None:

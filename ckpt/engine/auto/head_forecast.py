@@ -40,9 +40,9 @@ class HeadForecast:
 
     # --- From the graph
 
-    def has_surveyed(self, batch: Batch) -> bool:
+    def surveyed_like(self, batch: Batch) -> Batch | None:
         found = self._surveyed.get(batch.place)
-        return found is not None and batch.growth_from(found[0]) <= 1
+        return found and found[0]
 
     def note_survey(self, batch: Batch, outside: Outside) -> None:
         # The loss follows only one of a step's forwards, and may take only some of its tokens.

@@ -16,13 +16,24 @@ _NO_ROOTS = (
 def has_news(runs: list[ForwardPass]) -> bool:
     """Whether the graph may tell something that is not known."""
     for run in runs:
-        if not (run.forecast.has_seen(run.batch) and run.forecast.heads[run.loss].has_surveyed(run.batch)):
+        if (surveyed := run.forecast.heads[run.loss].surveyed_like(run.batch)) is None:
+            return True
+        # Where the allocator gives the need, one survey serves all batches of about one size.
+        if run.meter is None and not (run.forecast.has_seen(run.batch) and run.batch.growth_from(surveyed) <= 1):
             return True
     if not runs or runs[-1].is_plain or runs[-1].meter:  # there was room to spare, or the allocator has told
         return False
     # A head that runs only on the labelled tokens can grow while the batch's shape stays the same.
     largest = head_memory.largest_after(frames.backward_roots(), runs[-1].spans[-1].stop)
     return largest > MARGIN * runs[-1].outside.largest
+
+
+def note_measures(run: ForwardPass) -> None:
+    """In its backward, on an accelerator."""
+    if (meter := run.meter) is not None and not meter.is_running:
+        run.forecast.heads[run.loss].note_measure(run.batch, meter.bound, meter.is_exact)
+        if run.unit is not None and not run.forecast.has_seen(run.batch):
+            run.forecast.note_batch(run.batch, run.unit)
 
 
 def survey(runs: list[ForwardPass], elsewhere: list[ForwardPass], memory: Memory) -> None:
