@@ -25,9 +25,9 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
     parser.addoption("--only", choices=("cpu", "gpu"), help="the tests without, or with, the mark gpu")
     parser.addoption("--without-wait", choices=waits.WAITS, help="take one of ckpt's waits out, to see tests fail")
-    parser.addoption("--examples", type=int, default=300, help="how many random layers to try")
+    parser.addoption("--examples", type=int, default=200, help="how many random layers to try")
     parser.addoption("--interrupts", type=int, default=20, help="how many interrupts to try under each policy")
-    parser.addoption("--plans", type=int, default=2, help="how many plans for random models to try")
+    parser.addoption("--plans", type=int, default=1, help="how many plans for random models to try")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -214,3 +214,9 @@ def assert_steady(model, action):
     """Both the status and the profiler say so."""
     assert dispatched(action) == 0
     assert paths(model) == {"steady"}, ckpt.status(model)
+
+
+def sampled(cases, every):
+    """For `parametrize`: each so many of the cases always run, and the others under --long."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [(pytest.param if number % every == 0 else long)(*row) for number, row in enumerate(rows)]

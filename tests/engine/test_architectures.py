@@ -80,7 +80,7 @@ def test_selective_and_full_keep_their_share_from_the_first_step(name, device):
         assert first_peak <= peak + 2 * layer, policy
 
 
-@pytest.mark.parametrize("name", zoo.MAIN)
+@pytest.mark.parametrize("name", toys.sampled(zoo.MAIN, 2))
 def test_selective_redoes_no_weight_matmul_and_full_none_twice(name):
     model, step = zoo.build(name)
     weight_matmuls = "mm", "addmm", "_grouped_mm"

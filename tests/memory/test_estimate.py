@@ -36,7 +36,7 @@ def assert_predicted(model, step, policy, **options):
     assert predicted.layers == measured.layers
 
 
-@pytest.mark.parametrize("name", zoo.MAIN + zoo.OTHERS)
+@pytest.mark.parametrize("name", toys.sampled(zoo.MAIN + zoo.OTHERS, 2))
 def test_the_predicted_peak_is_the_allocators(name, device):
     model, step = zoo.build(name, device)
     assert_predicted(model, step, "selective")
@@ -89,7 +89,9 @@ def test_a_real_a_meta_and_a_fake_model_give_one_answer():
         assert (other.peak, other.activations, other.kept) == (real.peak, real.activations, real.kept)
 
 
-@pytest.mark.parametrize("kind", ["BatchNorm", "TokenCounter", "OwnGenerator", "OwnPythonAndNumpyGenerators"])
+@pytest.mark.parametrize(
+    "kind", toys.sampled(["BatchNorm", "TokenCounter", "OwnPythonAndNumpyGenerators", "OwnGenerator"], 2)
+)
 def test_it_leaves_no_trace_even_between_a_forward_and_its_backward(kind):
     def program(model, interrupt):
         x = batch().requires_grad_()

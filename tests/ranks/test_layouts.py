@@ -1,6 +1,7 @@
 """Each layout under each policy: the gradients of the same layout with none, and activations by count."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch.distributed as dist
@@ -39,8 +40,7 @@ def check(pool, layout, policy, **options):
     return max(added)
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("layout", KEEPS)
+@pytest.mark.parametrize(("layout", "policy"), toys.sampled(itertools.product(KEEPS, POLICIES), 2))
 def test_a_rank_has_the_plain_gradients_and_keeps_what_one_device_would(two_ranks, layout, policy):
     added = check(two_ranks, layout, policy)
     if policy == "selective" or (KEEPS[layout] in (WHOLE, HALF_PRECISION) and layout is not layouts.fsdp_nested):

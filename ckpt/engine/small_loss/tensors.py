@@ -39,18 +39,15 @@ _QUERIES = {
 }
 # After these, something that is no torch call may write to the tensor.
 _EXPOSING = (Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_ARITHMETIC_IN_PLACE = tuple(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod"))
+_WRITING = {f"__{name}__" for name in ("setitem", "set", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")}
+# These look at the object's class, or run other code, so they are given plain tensors.
 _OF_THE_OBJECT = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.__format__, Tensor.backward)
 
 
 def can_watch(logits: object) -> TypeGuard[Tensor]:
-    return (
-        calls.is_ordinary(logits)
-        and not _is_watched(logits)
-        and logits.ndim > 1
-        and logits.is_floating_point()
-        and logits.numel() > 0
-    )
+    if not calls.is_ordinary(logits) or _is_watched(logits):
+        return False
+    return logits.ndim > 1 and logits.is_floating_point() and logits.numel() > 0
 
 
 class Watch:
@@ -189,9 +186,7 @@ def on_call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if function in _QUERIES:
         with internals.no_torch_function():
             return function(*args, **kwargs)
-    has_others = any(
-        kind is not Watched and kind is not Pending and internals.overrides_functions(kind) for kind in types
-    )
+    has_others = any(map(internals.overrides_functions, types))
     result = thread_state.guarded(_answer, function, args, kwargs, has_others or function in _OF_THE_OBJECT)
     return function(*args, **kwargs) if result is NotImplemented else result
 
@@ -231,9 +226,7 @@ def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool)
 def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """A write that this misses, as through a view that C++ has made, moves the version counter, and raises."""
     name = getattr(function, "__name__", "")
-    is_in_place = name.endswith("_") and (
-        not name.endswith("__") or name in ("__setitem__", "__set__", *_ARITHMETIC_IN_PLACE)
-    )
+    is_in_place = name in _WRITING if name.endswith("__") else name.endswith("_")
     first = args[:1] if is_in_place or kwargs.get("inplace") or function in _EXPOSING else ()
     return storage.tensors_in([first, kwargs.get("out")])
 
@@ -243,10 +236,10 @@ def _follow(source: Tensor, result: Any) -> None:
     watch: Watch = vars(source)[_WATCH]
     for tensor in result if type(result) in (tuple, list) else (result,):
         if calls.is_ordinary(tensor) and type(tensor) is not gradients.PassedOver and not _is_watched(tensor):
-            is_wide = (
-                tensor.requires_grad == source.requires_grad and tensor.ndim > 1 and tensor.shape[-1] == watch.width
-            )
-            if is_wide or tensor.untyped_storage() is source.untyped_storage():
+            is_wide = tensor.ndim > 1 and tensor.shape[-1] == watch.width
+            if (
+                is_wide and tensor.requires_grad == source.requires_grad
+            ) or tensor.untyped_storage() is source.untyped_storage():
                 watch.add(tensor)
 
 
@@ -255,9 +248,8 @@ def _recognised(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | No
     if not args and function in calls.RULES and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {name: item for name, item in kwargs.items() if name != "input"}
     first, rest = (args[0], args[1:]) if args else (None, ())
-    if (
-        rule := (calls.RULES if type(first) is Pending else calls.FIRST_RULES).get(function)
-    ) is None or not _may_put_off(first):
+    rules = calls.RULES if type(first) is Pending else calls.FIRST_RULES
+    if (rule := rules.get(function)) is None or not _may_put_off(first):
         return None
     for tensor in storage.tensors_in([rest, kwargs]):  # such as a teacher's softmax
         if type(tensor) is Pending:

@@ -3,6 +3,7 @@
 The tiler's `Deferred` and the chunked loss's `DeferredLogits` both answer these. They share no more, since they stand
 in for a tensor in opposite ways. `Deferred` has no `__torch_function__`: a mode answers for it, and it turns into the
 real tensor in place. `DeferredLogits` must pass through Dynamo, which can trace neither, and outlives any mode.
+The small loss's `Pending` answers them too: it turns into the real tensor in place, and outlives any mode.
 """
 
 # All follow from the shape, the dtype and the device.

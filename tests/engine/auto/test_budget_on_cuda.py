@@ -111,7 +111,7 @@ STEPS = with_a_teacher, dpo, with_generation_and_evaluation, in_a_function, with
 
 
 @pytest.mark.parametrize(("share", "resets"), [(1.05, False), long(1.3, True), long(2, False), long(1.05, True)])
-@pytest.mark.parametrize("step", [*STEPS[:2], *map(long, (usual, *STEPS[2:]))])
+@pytest.mark.parametrize("step", [STEPS[0], *map(long, (usual, *STEPS[1:]))])
 def test_no_step_passes_it_even_a_batch_four_times_longer_than_any_before(step, share, resets):
     model, lengths = JOB.build(CARD), (400, 512, 300, 450, 2048, 1024, 2048, 1500)
     if step is with_a_teacher:

@@ -22,7 +22,7 @@ if ckpt.compat.frames.FUNCTION_APPLY is not None:
     REPEATABLE += "overwrites by extension, dirty 0", "clamp in a Function that bites later"
 
 
-@pytest.mark.parametrize("policy", ["selective", "selective:up,down", "full", "uniform:2"])
+@pytest.mark.parametrize("policy", toys.sampled(["selective", "selective:up,down", "full", "uniform:2"], 2))
 @pytest.mark.parametrize("name", raw_kernels.LAYERS)
 def test_gradients_are_exact_from_the_first_step(name, policy):
     toys.assert_same_training(lambda: Net(raw_kernels.LAYERS[name]), toys.one_step, policy, steps=6)

@@ -74,6 +74,7 @@ def test_the_peak_beside_torchs_checkpoint_and_its_estimate(run):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_other_models_on_padded_batches(changes, share):
     run = dataclasses.replace(SMALL, layers=4, rows=16, tokens=64, **changes)
     step, model = run.step(run.batch(padding=9)), run.build()
@@ -85,6 +86,7 @@ def test_other_models_on_padded_batches(changes, share):
 
 
 @pytest.mark.parametrize("tokens", [524_288, toys.long(1_048_576)])
+@pytest.mark.long
 def test_llama_3_8b_with_lora_is_predicted_to_fit_an_h100(tokens):
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**LLAMA_3_8B), dtype=torch.bfloat16)
@@ -110,6 +112,7 @@ PLANNED = dataclasses.replace(SMALL, layers=4, rows=8, tokens=128)
 UNIT = 4 * 8 * 128 * 64  # a layer's input
 
 
+@pytest.mark.long
 def test_offload_takes_the_place_of_recompute_in_a_plan(tmp_path):
     model, step = PLANNED.build(), unpadded(PLANNED)
     budget = ckpt.estimate(model, step, policy="full").peak + 4 * UNIT

@@ -22,7 +22,7 @@ def without_kinks(model):
 
 
 @pytest.mark.parametrize("policy", ["full+tile+offload", toys.long("selective+tile"), toys.long("uniform:2+tile")])
-@pytest.mark.parametrize("name", [*zoo.MAIN, *zoo.OTHERS])
+@pytest.mark.parametrize("name", toys.sampled([*zoo.MAIN, *zoo.OTHERS], 2))
 def test_public_architectures(name, policy, device):
     steps = []
 
