@@ -45,7 +45,8 @@ def whole_count(report):
         for index, run in enumerate(runs)
     ],
 )
-def test_peaks_that_nvidia_measured_are_predicted(run):
+def test_peaks_that_nvidia_measured_are_predicted(run, monkeypatch):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # they ran on a torch before 2.15
     assert published.predict(run.command) == pytest.approx(
         run.peak, rel=0.02 if run in published_megatron.DENSE else 0.05
     )

@@ -63,7 +63,8 @@ def test_a_cards_limit_is_what_cuda_sees_less_its_context():
 @pytest.mark.parametrize(
     ("target", "each"), [("a100", 8.125), ("h100", 32), ({"like": "a100", "capability": 12.0}, 32)]
 )
-def test_the_peak_counts_a_cublas_workspace_for_each_of_two_threads(target, each):
+def test_the_peak_counts_a_cublas_workspace_for_each_of_two_threads(target, each, monkeypatch):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # as always before torch 2.15
     report, bare = linear_on(target), linear_on({"like": "a100", "workspace": 0})
     assert report.peak - bare.peak == report.at_peak["workspaces"] == 2 * each * MIB
     assert sum(report.at_peak.values()) == report.peak <= report.reserved

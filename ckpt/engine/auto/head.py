@@ -25,6 +25,8 @@ from ckpt.engine.small_loss.program import CHUNKS, Chunks, chunk_rows
 from ckpt.engine.small_loss.tensors import can_watch
 from ckpt.engine.small_loss.watcher import Watcher
 
+# In bytes for each logit. A float32 copy may be cut from a cached block whose rest is too small for the next one.
+_STRANDED_BY_USUAL = 8
 _WITHOUT_GRADIENTS = 8  # bytes for each logit: its cast, and the log_softmax of that
 
 
@@ -67,10 +69,11 @@ class Head:
         if meter:
             meter.read()
         # What has been allocated since the last layer is part of each need.
-        more = self.memory.stranded() - (max(meter.last.current - meter.start, 0) if meter else 0)
+        there = max(meter.last.current - meter.start, 0) if meter else 0
+        more = self.memory.stranded(_STRANDED_BY_USUAL * run.logits) - there
         lacking = MARGIN * needs[Loss.USUAL] + more - self.memory.room(run)
         if not self._watcher.why_not and self._small_is_better(run, lacking):
-            run.loss = Loss.SMALL
+            run.loss, more = Loss.SMALL, self.memory.stranded() - there
         if may_chunk and not self._fits(run, needs[run.loss] + more):
             run.loss = Loss.CHUNKED
         self.small_losses += run.loss is Loss.SMALL
@@ -78,7 +81,7 @@ class Head:
         with leaving_out_drops(run):
             fits = self.memory.drop_for(run, MARGIN * run.head + more)
         if fits and is_known:
-            self.memory.foresee(run, run.head + min(more, 0))
+            self.memory.foresee(run, run.head - there)
         return run.loss
 
     def _fits(self, run: ForwardPass, need: float) -> bool:

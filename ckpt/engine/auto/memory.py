@@ -69,14 +69,14 @@ class Memory:
         unseen = self._unseen * max(run.input_bytes / self._largest_measured, 1)
         return self.usable - self.in_use(run) - unseen
 
-    def stranded(self) -> float:
+    def stranded(self, more: float = 0) -> float:
         """With no budget given: what the free blocks between tensors take beyond the share that is left for them.
 
-        Logits need whole segments, so they can use none of that.
+        Logits need whole segments, so they can use none of that. `more` is what may yet be stranded.
         """
         if self.limit is not None or (counters := self.gauge.counters()) is None:
             return 0
-        return max(counters.stranded - _FOR_FREE_BLOCKS * (1 / USABLE - 1) * (self.budget or 0), 0)
+        return max(counters.stranded + more - _FOR_FREE_BLOCKS * (1 / USABLE - 1) * (self.budget or 0), 0)
 
     @property
     def usable(self) -> int:

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -349,8 +350,9 @@ def test_a_compiled_loss_gets_what_it_would_have(cast):
     Head().assert_same(compiled if cast == "inside" else lambda x, y: compiled(x.float(), y))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript_gets_the_values_and_gives_the_gradient():
-    with pytest.warns((FutureWarning, DeprecationWarning)):
+    with warnings.catch_warnings(action="ignore"):  # it is deprecated
         traced = torch.jit.trace(lambda x: x.sin().mean(), torch.ones(3, 19, 101))
     Head().assert_same(with_wide(lambda x, y: traced(x), entropy))
 
