@@ -69,7 +69,7 @@ def test_attention_with_dropout_has_the_gradients_of_autograd_under_the_same_mas
 def test_packed_attention_has_the_output_and_gradients_of_each_sequence_alone():
     varlen = pytest.importorskip("torch.nn.attention.varlen")
     packed, ends = torch.randn(3, 12, 2, 16, requires_grad=True), torch.tensor([0, 5, 12], dtype=torch.int32).cuda()
-    parts = (F.scaled_dot_product_attention(*part.transpose(1, 2)) for part in packed.split([5, 7], 1))
+    parts = (F.scaled_dot_product_attention(*part.transpose(1, 2)[:, None])[0] for part in packed.split([5, 7], 1))
     outs = torch.cat(list(parts), 1).transpose(0, 1), varlen.varlen_attn(*packed.cuda().half(), ends, ends, 7, 7)
     expected, found = ([out, *torch.autograd.grad(out.square().sum(), packed)] for out in outs)
     assert max(map(distance, found, expected)) < 0.01

@@ -207,7 +207,7 @@ def test_compiled_it_chooses_among_three_graphs_and_then_compiles_no_more(how):
     toys.one_step(model := Net(depth=4).to(CARD))
     run, seen = how(model, backend=(backend := Backend()), fullgraph=True), []
     budget = torch.cuda.memory_allocated() + 200 * MIB
-    lengths = 1000, 1200, 900, 1100, 800, 1300, 2000, 11000, 6000, 1500, 6500
+    lengths = 1000, 1200, 900, 1100, 800, 1300, 2000, 11000, 1500, *range(3000, 8000, 1000)
     assert max(peaks_of(model, f"auto:{budget}", step, lengths, resets=False)) <= budget
     assert {variant for variant, _ in seen[6:]} == {"full", "selective", "recomputed"}  # "with nothing recomputed"
     assert seen[5][1] == seen[-1][1]
