@@ -1,6 +1,8 @@
 """The small loss under `auto` and in plans: on Transformers' models, in the user's own loop, and in estimates."""
 
+import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,4 +190,13 @@ def test_a_head_that_is_replaced_after_apply_gets_it_too():
     model, batch = ckpt.apply(run.build(), "auto:1KiB"), run.batch()
     model.lm_head = torch.nn.Linear(run.hidden, 2001)
     model.config.vocab_size = 2001
+    assert most_softmax_rows(lambda: model(**batch).loss.backward()) == 16
+
+
+def test_a_plan_file_of_version_3_opens_whole_and_has_the_small_loss():
+    """Never make the file again: it stands for those that users have."""
+    file = Path(__file__).parents[2] / "stored" / "plan-v3.json"
+    plan, batch = ckpt.Plan.load(file), RUN.batch()
+    assert json.loads(json.dumps(plan.to_dict())) == json.loads(file.read_text())
+    model = ckpt.apply(RUN.build(), plan)
     assert most_softmax_rows(lambda: model(**batch).loss.backward()) == 16
