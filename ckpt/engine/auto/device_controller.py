@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,12 +55,11 @@ class Work:
     recomputed: float = 0
     by_full: float = 0  # what `full` would have recomputed
 
-    def add_layers(
-        self, rankings: list[Ranking], shape: Sequence[int], input_bytes: int, recomputed: float = 0
-    ) -> None:
+    def add_layers(self, rankings: list[Ranking], shape: Sequence[int], input_bytes: int) -> None:
+        """That recompute nothing."""
         forward = sum([ranked.forward.at(shape) for ranked in rankings])
         by_full = sum([ranked.full.at(shape) for ranked in rankings])
-        self.add(forward * input_bytes, recomputed * input_bytes, by_full * input_bytes)
+        self.add(forward * input_bytes, 0, by_full * input_bytes)
 
     def add(self, forward: float, recomputed: float, by_full: float) -> None:
         self.forward, self.recomputed, self.by_full = (
@@ -315,7 +314,7 @@ class DeviceController:
             run.shortfall = shortfall.at_leanest(memory, run, result)
             # A head that is only taken to grow with the square gives no lower bound. Its backward will tell.
             is_guess = run.outside.pairs and forecast.heads[run.expected].surveyed_like(run.batch) is None
-            run.shortfall(0 if is_guess else run.outside.largest).warn_if_over()
+            run.shortfall.warn_if_over(0 if is_guess else run.outside.largest)
 
     def _gradients_by(self, forecast: Forecast, index: int) -> int:
         """Those that are allocated by the end of this layer's backward."""
@@ -325,16 +324,19 @@ class DeviceController:
 
     def _offer(self, run: ForwardPass, layer: Layer, ranked: Ranking, result: CallResult) -> None:
         """Put in the pool what the layer holds and could recompute."""
-        tape, shape, spared = result.tape, run.batch.shape, 0.0
+        tape, shape = result.tape, run.batch.shape
+        spared: dict[Hashable, float] = {}  # the work of each matmul, until a value that it lies behind is dropped
+        on_drop = functools.partial(_on_drop, weakref.ref(self), weakref.ref(layer), spared)
         for value in sorted(result.kept.keys() & result.schedule.recomputable):
             if (name := tape.names.get(value)) is not None:
                 worth = ranked.worth.get(name) or ranking.UNKNOWN
-                work = worth.work.at(shape)
+                for matmul, work in worth.matmuls.items():
+                    spared[matmul] = work.at(shape) * run.input_bytes
                 if value not in result.moved:
-                    on_drop = functools.partial(_on_drop, weakref.ref(self), weakref.ref(layer), work * run.input_bytes)
-                    run.pool.add(result.kept[value], tape.sizes[value], worth.rank(shape), on_drop)
-                spared += work
-        self.work.add_layers([ranked], shape, run.input_bytes, max(ranked.full.at(shape) - spared, 0))
+                    dropped = functools.partial(on_drop, worth.matmuls)
+                    run.pool.add(result.kept[value], tape.sizes[value], worth.rank(shape), dropped)
+        by_full = ranked.full.at(shape) * run.input_bytes
+        self.work.add(ranked.forward.at(shape) * run.input_bytes, max(by_full - sum(spared.values()), 0), by_full)
 
     def note_drop(self, layer: Layer, work: float, nbytes: int) -> None:
         self.work.recomputed += work
@@ -351,7 +353,7 @@ class DeviceController:
             if is_due or learning.has_news(runs):
                 learning.survey(runs, self._runs_elsewhere())
                 if run.shortfall is not None and run.counters is None and run.outside.pairs:
-                    run.shortfall(run.outside.largest).warn_if_over()
+                    run.shortfall.warn_if_over(run.outside.largest)
         if backward != self._measured and run.counters is not None and runs:
             self._measured = backward
             internals.after_backward(functools.partial(self._after_backward, runs))
@@ -363,14 +365,20 @@ class DeviceController:
     def _after_backward(self, runs: list[ForwardPass]) -> None:
         peak, lean = self.memory.after_backward(runs), runs[-1].shortfall
         if peak is not None and lean is not None and not any(run.unrecorded for run in runs):
-            lean(runs[-1].outside.largest).warn_if_over(peak)
+            lean.warn_if_over(runs[-1].outside.largest, peak)
 
 
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return (tensor.numel(),) if tensor.is_nested or not tensor.ndim else tuple(tensor.shape)
 
 
-def _on_drop(device: weakref.ref[DeviceController], ref: weakref.ref[Layer], work: float, nbytes: int) -> None:
+def _on_drop(
+    device: weakref.ref[DeviceController],
+    ref: weakref.ref[Layer],
+    spared: dict[Hashable, float],
+    matmuls: Iterable[Hashable],
+    nbytes: int,
+) -> None:
     """The pool belongs to the device, so it must not keep a model's controller alive."""
     if (layer := ref()) is not None and (controller := device()) is not None:
-        controller.note_drop(layer, work, nbytes)
+        controller.note_drop(layer, sum([spared.pop(matmul, 0) for matmul in matmuls]), nbytes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -37,7 +36,7 @@ class ForwardPass:
     meter: PeakMeter | None = None  # from its last layer's end
     cpu_meter: CpuMeter | None = None  # in its place, where there are no counters
     block: torch.UntypedStorage | None = None  # see NOTE [A block for the logits]
-    shortfall: Callable[[int], Shortfall] | None = None  # if nothing was left to drop at its last layer
+    shortfall: Shortfall | None = None  # if nothing was left to drop at its last layer
     began_with = 0  # what was certainly in use
     unrecorded = 0.0  # what the layers that are not recorded keep
     backward = 0.0  # what a layer's backward needs beyond what the forward leaves

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ckpt.engine.auto.loss import Loss
 from ckpt.engine.auto.memory import Memory
-from ckpt.engine.auto.over_budget import Shortfall
+from ckpt.engine.auto.over_budget import SMALLER_BATCH, Share, Shortfall
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.tape_graph import graph_of
 
-_SMALLER_BATCH = "Take fewer tokens in a micro-batch"
 
-
-def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Callable[[int], Shortfall]:
-    """At the end of the stack's last layer. What it returns takes the bytes of the largest result after the stack."""
+def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfall:
+    """At the end of the stack's last layer."""
     policy = run.stack.policy
     # The largest result and its gradient. The small loss may need only the logits, in half the bytes of their cast.
     copies = {Loss.USUAL: 0.5 if run.forecast.logits else 2, Loss.SMALL: 1, Loss.CHUNKED: 1}[run.expected]
@@ -28,24 +24,17 @@ def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Callable
     inputs = min(sum(other.all_inputs for other in waiting), in_use)
     lasting = min(other.began_with - other.input_bytes for other in waiting)
     options = "".join(f"+{option}" for option in ("tile", "offload") if not getattr(policy, option))
-    for_layers = f"{_SMALLER_BATCH}, add {options} to the policy" if options else _SMALLER_BATCH
-    parts = (
-        (lasting + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
-        (inputs + backward, "the layers' inputs and one layer's backward", for_layers),
+    for_layers = f"{SMALLER_BATCH}, add {options} to the policy" if options else SMALLER_BATCH
+    largest = max(
+        Share(lasting + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
+        Share(inputs + backward, "the layers' inputs and one layer's backward", for_layers),
     )
     # In the first layer's backward, only the later layers' gradients are there for certain.
     later = min(
         sum(nbytes for index, nbytes in run.forecast.gradients.items() if index > run.layers.start), memory.missing
     )
     at_end = lasting + max(memory.missing, later + backward)
-    layer, budget = result.layer, memory.budget or 0
-
-    def with_head(largest: int) -> Shortfall:
-        head = int(copies * largest)
-        largest_part = max(*parts, (head, "the head and the loss", f"{_SMALLER_BATCH}, or use ckpt.chunk_loss"))
-        return Shortfall(layer, budget, max(in_use + max(backward, head), at_end), largest_part)
-
-    return with_head
+    return Shortfall(result.layer, memory.budget or 0, max(in_use + backward, at_end), in_use, copies, largest)
 
 
 def _start_of_backward(result: CallResult) -> int:

@@ -306,16 +306,8 @@ def test_unfused_attention_is_spared_while_there_is_room_and_status_counts_the_r
     assert status.recomputed / status.full_recomputes == pytest.approx(share, abs=0.05)
 
 
-_UNDERSTATED = pytest.mark.xfail(
-    reason="status understates the recompute by up to 0.1", raises=AssertionError, strict=True
-)
-
-
 # Four groups of four heads is no grouping. torch 2.11 cannot count the FLOPs of SDPA with grouped heads.
-@pytest.mark.parametrize(
-    ("attention", "groups"),
-    [("eager", 2), ("sdpa", 4), pytest.param("eager", 4, marks=(_UNDERSTATED, pytest.mark.long))],
-)
+@pytest.mark.parametrize(("attention", "groups"), [toys.long("eager", 2), ("eager", 4), ("sdpa", 4)])
 @pytest.mark.parametrize(("first", "later"), [((2, 16), (2, 256)), ((2, 256), (16, 32)), ((2, 24), (96, 24))])
 def test_attention_counts_for_what_it_costs_at_each_length(attention, groups, first, later):
     """It is under a tenth of a layer's work at 16 tokens, and half at 256. Values are ranked on the first batch."""
@@ -326,9 +318,18 @@ def test_attention_counts_for_what_it_costs_at_each_length(attention, groups, fi
     plain, full = (sum(flops_of(ckpt.apply(model, fixed), steps)) for fixed in ("none", "full"))
     flops = flops_of(ckpt.apply(model, policy), steps)
     status = ckpt.status(model)
-    assert status.recomputed / status.full_recomputes == pytest.approx((sum(flops) - plain) / (full - plain), abs=0.03)
+    assert status.recomputed / status.full_recomputes == pytest.approx((sum(flops) - plain) / (full - plain), abs=0.01)
     if first[1] < later[1]:
         assert flops[-1] <= flops_of(ckpt.apply(ckpt.remove(model), policy), [step] * 3)[-1]
+
+
+def test_dropping_a_softmax_redoes_query_times_key_and_neither_projection():
+    rows, tokens, hidden = 2, 256, 32
+    run = Run(layers=6, hidden=hidden, config={"attn_implementation": "eager", "num_key_value_heads": 4})
+    model, step = run.build(), run.step(run.batch(rows, tokens))
+    budget, (plain,) = budget_for(model, step, 2.5), flops_of(ckpt.remove(model), [step])
+    extra = flops_of(ckpt.apply(model, f"auto:{budget}"), [step] * 3)[-1] - plain
+    assert extra / (2 * rows * tokens * tokens * hidden) in range(1, 7)
 
 
 class Windowed(nn.Module):
@@ -347,7 +348,9 @@ def windowed_stack():
     return model, lambda *shape: lambda model: model(torch.ones(*shape, 32)).square().mean()
 
 
-@pytest.mark.parametrize("early", [[(2, 32)] * 2, [(16, 64)] * 2, [(2, 32), (2, 32), (0, 16)]])
+@pytest.mark.parametrize(
+    "early", [[(2, 32)] * 2, [(16, 64)] * 2, [(2, 32), (2, 32), (0, 16)], [(0, 16), (2, 32), (2, 32)]]
+)
 def test_attention_in_windows_does_not_grow_with_the_length_and_an_empty_batch_changes_no_figure(early):
     model, step_of = windowed_stack()
     steps = [step_of(*shape) for shape in (*early, *[(2, 2048)] * 3)]
