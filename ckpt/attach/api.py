@@ -19,6 +19,7 @@ from ckpt.attach import (
     model_watch,
     named_parts,
     planned,
+    stages,
     switches,
 )
 from ckpt.compat.nn_modules import unwrapped
@@ -156,6 +157,8 @@ def install(
     if isinstance(policy, Plan):
         stacks = [planned.layers_of_plan(model, policy)]
     stacks = [] if policy.kind == "none" else stacks or find.find_stacks(model)
+    nested = stages.nested_stacks(model, stacks) if policy.kind == "full" and not policy.offload else []
+    stacks = find.without_repeats([*nested, *stacks]) if nested else stacks
     names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
     members = [module for stack in stacks for module in stack]
     _require_separate_layers(members, names)
@@ -172,7 +175,7 @@ def install(
 
     _remove_policies(model)
     for stack in stacks:
-        shared = Stack(policy, engine, check, notices, split, controller, host)
+        shared = Stack(policy, engine, check, notices, split, controller, host, is_nested=stack in nested)
         shared.model, shared.checks_coverage = weakref.ref(model), were_found and stack is max(stacks, key=len)
         shared.state_of(Places).note(weight for module in stack for weight in module.parameters())
         for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):

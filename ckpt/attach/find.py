@@ -21,7 +21,7 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 def find_stacks(model: nn.Module) -> list[Stack]:
-    stacks = _without_repeats(_with_declared(model, list(_stacks_in(model, "", None))) or _already_wrapped(model))
+    stacks = without_repeats(_with_declared(model, list(_stacks_in(model, "", None))) or _already_wrapped(model))
     if not stacks:
         raise PolicyError(
             f"Found no stack of layers in {type(model).__name__}: no list of like blocks. Point at them with "
@@ -181,7 +181,7 @@ def _classes(modules: Iterable[nn.Module]) -> set[type]:
     return set(map(type, modules))
 
 
-def _without_repeats(stacks: Iterable[Stack]) -> list[Stack]:
+def without_repeats(stacks: Iterable[Stack]) -> list[Stack]:
     """A layer that is shared belongs to the first stack that has it."""
     seen: set[int] = set()
     result = []
@@ -210,7 +210,7 @@ def select_stacks(model: nn.Module, layers: Any) -> list[Stack]:
         stacks = _by_parent(model, names)
     else:
         stacks = [_listed(model, layers)]
-    return _without_repeats(stacks)
+    return without_repeats(stacks)
 
 
 def _is_sequence(item: Any) -> bool:

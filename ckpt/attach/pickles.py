@@ -3,7 +3,7 @@
 By default a pickle names each object's class and attributes, which then can never be moved or renamed. So each of our
 objects that hangs on a model is written as a record instead. A layer under `full` becomes:
 
-    restore(1, "layer", {"name": "layers.0", "index": 0, "parts": None, "stack": restore(1, "stack", {...})})
+    restore(2, "layer", {"name": "layers.0", "index": 0, "parts": None, "stack": restore(2, "stack", {...})})
 
 pickle and `copy.deepcopy` make each object once, so the layers of a stack still share it. A record holds only what the
 user chose: a copy learns about its layers anew, and its host memory starts empty.
@@ -37,7 +37,7 @@ from ckpt.integrations.own_checkpointing import Bypass
 from ckpt.plans import LayerPlan, LayerSizes, Plan, Sizes
 from ckpt.policy import Policy
 
-VERSION = 1
+VERSION = 2  # a stack of version 1 lacks `is_nested`, and gets the default
 Fields = dict[str, Any]
 
 
@@ -72,7 +72,8 @@ def _layer_fields(layer: Layer) -> Fields:
 def _stack_fields(stack: Stack) -> Fields:
     """`Policy` has no record, so that one in a user's saved arguments still loads without torch."""
     policy = stack.policy if isinstance(stack.policy, Plan) else dataclasses.asdict(stack.policy)
-    return {"policy": policy, **_attributes("engine", "check", "notices", "split", "controller", "host")(stack)}
+    others = _attributes("engine", "check", "notices", "split", "controller", "host", "is_nested")
+    return {"policy": policy, **others(stack)}
 
 
 def _stack(policy: Plan | Fields, **others: Any) -> Stack:

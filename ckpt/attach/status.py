@@ -68,7 +68,8 @@ class Status:
         rows = [("layer", "path", "kept", "dropped", "offloaded", "tiles", "why")]
         for like, run in itertools.groupby(self.layers, lambda layer: dataclasses.replace(layer, name="")):
             names = [layer.name for layer in run]
-            span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1].rpartition('.')[2]}"
+            parent = names[0].rpartition(".")[0]
+            span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1].removeprefix(f'{parent}.')}"
             sizes = _size(like.kept), _size(like.dropped), _size(like.offloaded)
             rows.append((span, like.path, *sizes, str(like.tiles), like.why))
         columns = "{0:<{width}}  {1:<9}  {2:>11}  {3:>11}" + "  {4:>11}" * self.policy.offload

@@ -40,6 +40,7 @@ class Stack:
     split: SavedTensorHooks | None = None
     controller: Any = None  # under `auto`: the model's `auto.controller.Controller`
     host: Any = None  # under `+offload`: the model's `offload.arena.Host`
+    is_nested: bool = False  # under `full`: it keeps only its first layer's input. See `attach/stages.py`.
 
     def __post_init__(self) -> None:
         self.model: Callable[[], Any] = type(None)  # a weak reference to what the policy was applied to
@@ -116,9 +117,12 @@ class LayerSpec:
     keeps_all: bool = False  # as with no policy, for a variant that `auto` has compiled
 
     @staticmethod
-    def of(policy: Policy, parts: Parts | None, index: int) -> LayerSpec:
+    def of(stack: Stack, parts: Parts | None, index: int) -> LayerSpec:
+        policy = stack.policy
         if index == BESIDE:
             return LayerSpec()
+        if stack.is_nested:
+            return LayerSpec(rebuilds=1, next_drops_input=True, tiled=policy.tile)
         if not isinstance(policy, Plan):
             always = policy.kind != "auto"
             return LayerSpec(
@@ -164,7 +168,7 @@ class LayerState:
 class Layer:
     def __init__(self, name: str, stack: Stack, parts: Parts | None, index: int = 0) -> None:
         self.name, self.stack, self.index = name, stack, index
-        self.spec = LayerSpec.of(stack.policy, parts, index)
+        self.spec = LayerSpec.of(stack, parts, index)
         self.state = LayerState()
         if index != BESIDE:
             stack.states[index] = self.state
@@ -175,7 +179,7 @@ class Layer:
 
     def join(self, inputs: Sequence[Tensor]) -> tuple[Group, list[tuple[Tensor, Output]]]:
         """The group for a call with these inputs, and those of them that earlier layers can recompute."""
-        if not self.spec.planned or self.spec.grouped:
+        if self.spec.grouped or not (self.spec.planned or self.spec.rebuilds):
             return self.stack.join(inputs, self.name)
         handed_over = self.stack.join(inputs, self.name)[1] if self.spec.rebuilds else []
         for _, output in handed_over:

@@ -1,6 +1,7 @@
 """diffusers' models, with no `layers=`, beside its own checkpointing."""
 
 import copy
+import pickle
 
 import diffusers
 import pytest
@@ -54,6 +55,12 @@ def vae():
     return model, (torch.randn(2, 3, 32, 32),)
 
 
+def video_vae(frames=9):
+    """Its own checkpointing takes each stage, and again each block inside."""
+    sizes = {"block_out_channels": (8, 16, 16, 32), "layers_per_block": 2, "latent_channels": 4, "norm_num_groups": 2}
+    return diffusers.AutoencoderKLCogVideoX(**sizes), (torch.randn(1, 3, frames, 16, 16),)
+
+
 def unconditional():
     blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
     return diffusers.UNet2DModel(**blocks, block_out_channels=(32, 32)), (torch.randn(2, 3, 32, 32), 3)
@@ -70,7 +77,7 @@ def gradients(model, step):
     return [weight.grad for weight in model.parameters()]
 
 
-@pytest.mark.parametrize("make", [unet, flux, wan, *map(toys.long, (ltx, sd3, vae, unconditional))])
+@pytest.mark.parametrize("make", [unet, flux, wan, *map(toys.long, (ltx, sd3, vae, video_vae, unconditional))])
 def test_full_peaks_no_higher_than_its_own_and_has_the_plain_gradients(make):
     model, step = built(make)
     stock, expected = copy.deepcopy(model), gradients(copy.deepcopy(model), step)
@@ -82,6 +89,59 @@ def test_full_peaks_no_higher_than_its_own_and_has_the_plain_gradients(make):
     print(f"{make.__name__}: {(ours.peak - states) / (theirs.peak - states):.3f}")
     assert ours.peak - states <= 1.03 * (theirs.peak - states)
     assert toys.paths(model) == {"steady"}
+
+
+def convolutions_run(model, step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(model).backward()
+    return sum(event.name == "aten::convolution" for event in profile.events())
+
+
+def test_where_it_checkpoints_stages_and_their_blocks_full_keeps_one_input_for_a_stage():
+    model, step = built(lambda: video_vae(frames=5))
+    stock, expected = copy.deepcopy(model), gradients(copy.deepcopy(model), step)
+    stock.enable_gradient_checkpointing()
+    model = pickle.loads(pickle.dumps(ckpt.apply(model, "full")))
+    for _ in range(3):
+        assert toys.same(gradients(model, step), expected)
+    kept = {layer.name: layer.kept for layer in ckpt.status(model).layers if "encoder.down_blocks.0." in layer.name}
+    assert [*kept.values()] == [8 * 5 * 16 * 16 * 4, 0, 0]
+    assert convolutions_run(model, step) <= convolutions_run(stock, step)
+
+
+_ABOVE = pytest.mark.xfail(reason="code between a stage's blocks makes them keep their inputs", strict=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_size
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "frames", "config"),
+    [
+        *((name, 9, {}) for name in ("CogVideoX", "HunyuanVideo", "HunyuanVideo15", "LTXVideo", "LTX2Video")),
+        ("CogVideoX", 25, {}),
+        ("CogVideoX", 9, {"layers_per_block": 9}),  # so many like blocks that an estimate might skip some
+        pytest.param("Mochi", 13, {}, marks=_ABOVE),
+    ],
+)
+def test_a_video_vae_of_real_size_peaks_as_low_as_its_own_and_keeps_what_is_estimated(
+    name, frames, config, record_property
+):
+    with torch.device("cuda"):
+        model = getattr(diffusers, f"AutoencoderKL{name}")(**config).train().bfloat16()
+        clip = torch.randn(1, 3, frames, 256, 256, dtype=torch.bfloat16)
+
+    def step(model):
+        return toys.loss_of(model(clip)[0])
+
+    predicted = ckpt.estimate(model, step, policy="full", optimizer="none", accumulate=True)
+    model.enable_gradient_checkpointing()
+    theirs = ckpt.measure(model, step, accumulate=True)
+    ours = ckpt.measure(ckpt.apply(model, "full"), step, accumulate=True)
+    states = theirs.parameters + theirs.gradients
+    record_property("ratio", ratio := (ours.peak - states) / (theirs.peak - states))
+    assert predicted.activations == pytest.approx(ours.activations, rel=0.02)
+    assert ratio <= 1.01
 
 
 def test_its_switch_is_displaced_and_given_back():

@@ -58,7 +58,7 @@ def report_lowered(layer: Layer) -> None:
         region.warn_of_nearest(layer, nearest, cause, "To offload or tile, leave the layers uncompiled.")
     if layer.stack.controller is not None and (cause := _why_no_variants(layer)):
         region.warn_of_nearest(layer, "full", cause, "To recompute less, apply a plan from ckpt.plan.")
-    if layer.spec.rebuilds:
+    if layer.spec.rebuilds and layer.spec.planned:
         region.warn_of_nearest(
             layer,
             "if this layer and its like kept their inputs",
