@@ -1,6 +1,7 @@
 """An interrupt at any line leaves the model able to train on, and the next step bit-identical."""
 
 import copy
+import functools
 import gc
 import random
 
@@ -14,6 +15,7 @@ from ckpt import undo
 from ckpt.attach.forward import hosts_in
 from ckpt.compat import internals
 from tests import interrupts, toys
+from tests.budgets import Run
 from tests.tiles import small_tiles  # noqa: F401 (a fixture)
 
 # Python reports an interrupt in a finalizer, and goes on.
@@ -94,7 +96,7 @@ def state_of_thread():
     )
 
 
-def assert_trains_on(make, action, trials):
+def assert_trains_on(make, action, trials, step=step):
     """Each trial takes a line at random, so that rare lines count as much as common ones, and one of its runs.
 
     Half are in a model's first step. A notebook holds the traceback, so this does too.
@@ -147,6 +149,25 @@ def test_the_next_step_is_bit_identical(kind, device, request):
         policy = ckpt.plan(plain, loss_of, sum(peaks) // 2 + 2**20 * (device.type == "cuda"))
     trials = request.config.getoption("--interrupts")
     assert_trains_on(lambda: ckpt.apply(copy.deepcopy(plain), policy, **options), step, trials)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize("policy", ["selective", "full+offload", "full+tile", "auto:1KiB"])
+def test_so_it_is_for_a_bfloat16_llama_with_lora_on_padded_batches(policy, deterministic, request):
+    run = Run(layers=2, precision="bf16", lora=True)
+    plain = run.build().cuda()
+    short, long = ({name: ids.cuda() for name, ids in run.batch(tokens=n, padding=3).items()} for n in (24, 41))
+
+    def step_on(batch, model):
+        model.zero_grad()
+        loss = model(**batch).loss
+        loss.backward()
+        return [loss.detach(), *(weight.grad for weight in model.parameters())]
+
+    interrupted, after = functools.partial(step_on, long), functools.partial(step_on, short)
+    trials = request.config.getoption("--interrupts")
+    assert_trains_on(lambda: ckpt.apply(copy.deepcopy(plain), policy), interrupted, trials, after)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,24 @@ def test_a_teacher_and_the_batch_count_in_a_measure_and_in_an_estimate(device):
     assert measured.peak > measured.others + measured.parameters + 4 * x.shape[:2].numel() * 4096
 
 
+@pytest.mark.gpu
+def test_so_does_the_teacher_of_a_bfloat16_llama_with_lora_on_a_padded_batch():
+    run = budgets.Run(precision="bf16", lora=True)
+    model, teacher = ckpt.apply(run.build().cuda(), "full"), budgets.Run(precision="bf16", hidden=256).build().cuda()
+    batch = {name: tensor.cuda() for name, tensor in run.batch(padding=3).items() if name != "labels"}
+
+    def step(model):
+        with torch.no_grad():
+            wanted = teacher(**batch).logits.float().softmax(-1)
+        return F.kl_div(model(**batch).logits.float().log_softmax(-1), wanted, reduction="batchmean")
+
+    unread = teacher.model.rotary_emb.original_inv_freq
+    read = [tensor for tensor in (*teacher.parameters(), *teacher.buffers(), *batch.values()) if tensor is not unread]
+    measured, predicted = ckpt.measure(model, step), ckpt.estimate(model, step)
+    assert measured.others == predicted.others == sum(-(-tensor.nbytes // 512) * 512 for tensor in read)
+    assert predicted.peak == pytest.approx(measured.peak, rel=0.03)
+
+
 def test_a_teacher_of_40_gib_does_not_fit_24_gb():
     with torch.device("meta"):
         teacher = nn.Sequential(nn.Linear(32, 5 * 2**25, bias=False), nn.Linear(5 * 2**25, 32, bias=False))

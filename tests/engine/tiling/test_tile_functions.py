@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import ckpt
 from tests import tiles, toys
+from tests.budgets import Run
 from tests.engine.tiling.test_tile import net_with, peak_above_states
 from tests.tiles import small_tiles  # noqa: F401 (a fixture)
 from tests.toys import Layer, Net
@@ -146,6 +147,43 @@ class Gating(Layer):
 def test_a_declared_function_with_two_inputs_and_a_weight(device):
     model = tiles.assert_same_to_rounding(lambda: Net(Gating).to(device), toys.one_step, "full+tile")
     assert [layer.why for layer in ckpt.status(model).layers] == [""] * 3
+
+
+@ckpt.token_wise
+class Swish(torch.autograd.Function):
+    rows = 0  # the most that a forward has been given
+
+    @staticmethod
+    def forward(ctx, x):
+        Swish.rows = max(Swish.rows, x.shape[:-1].numel())
+        ctx.save_for_backward(x)
+        return torch.nn.functional.silu(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.ops.aten.silu_backward(gradient, *ctx.saved_tensors)
+
+
+def test_a_declared_function_runs_in_tiles_in_a_bfloat16_llama_with_lora_on_padded_batches(device):
+    run, rows = Run(layers=2, precision="bf16", lora=True, config={"attn_implementation": "sdpa"}), []
+
+    def make():
+        model = run.build().to(device)
+        for layer in model.get_base_model().model.layers:
+            del layer.mlp.act_fn
+            layer.mlp.act_fn = Swish.apply
+            torch.nn.init.normal_(layer.mlp.up_proj.lora_B.default.weight, std=0.1)
+        return model
+
+    def program(model):
+        Swish.rows, batch = 0, run.batch(tokens=(64, 97, 48)[len(rows) % 3], padding=3)
+        loss = model(**{name: tensor.to(device) for name, tensor in batch.items()}).loss
+        loss.backward()
+        rows.append(Swish.rows / batch["input_ids"].numel())
+        return loss
+
+    tiles.assert_same_to_rounding(make, program, "full+tile", tolerance=0.05, steps=6)
+    assert (min(rows[:6]), max(rows[6:]) < 0.55) == (1, True)
 
 
 def test_a_declared_function_is_unchanged_with_no_tiles_and_under_the_compiler():
