@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import cross_entropy, forward, heads
 from ckpt.attach.deferred_logits import LogitsFirst, computed, is_deferred
-from ckpt.compat import compiler, internals
+from ckpt.compat import compiler, torch_modes
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.auto.loss import Loss
 from ckpt.engine.layer import Stack
@@ -199,14 +199,14 @@ class _DeferringHead:
             self.has_declined = True
             return self.head(hidden)  # type: ignore[no-any-return]
         logits = heads.deferred_logits(self.head, hidden)
-        if not torch.compiler.is_compiling() and internals.count_function_modes() and not self.in_mode:
-            internals.push_function_mode(LogitsFirst())  # until the loss; around the layers it would slow the engine
+        if not torch.compiler.is_compiling() and torch_modes.count_function_modes() and not self.in_mode:
+            torch_modes.push_function_mode(LogitsFirst())  # until the loss; around the layers it would slow the engine
             self.in_mode = True
         return logits
 
     def leave_mode(self) -> None:
         if self.in_mode:
-            internals.pop_function_mode()
+            torch_modes.pop_function_mode()
             self.in_mode = False
 
     def __getattr__(self, name: str) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from ckpt.attach import find
-from ckpt.compat import frames, internals
+from ckpt.compat import frames, torch_autograd, torch_modes
 from ckpt.engine.auto.head_memory import activations_and_weights
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import Stack
@@ -25,9 +25,9 @@ from ckpt.integrations import own_checkpointing
 Path = tuple[str, ...]
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def watch(stack: Stack, outputs: Any) -> None:
-    if (node := next(filter(None, map(internals.grad_fn_of, tensors_in(outputs))), None)) is not None:
+    if (node := next(filter(None, map(torch_autograd.grad_fn_of, tensors_in(outputs))), None)) is not None:
         node.register_prehook(functools.partial(_look, weakref.ref(stack)))
 
 
@@ -36,7 +36,7 @@ def _look(ref: weakref.ref[Stack], _: Any) -> None:
     if stack is None or not stack.checks_coverage or (model := stack.model()) is None:
         return
     stack.checks_coverage = False
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         total, inside = _bytes_by_module(model, frames.backward_roots())
     layers = {_path(name) for name, module in model.named_modules() if own_checkpointing.is_claimed(module)}
     missed = list(_missed_blocks(model, (), layers, inside, collections.Counter(map(type, model.modules()))))

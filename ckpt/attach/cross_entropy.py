@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import forward, heads
 from ckpt.attach.deferred_logits import LAST, DeferredLogits, Formula, Rows, computed, is_deferred
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes, torch_tensors
 from ckpt.compat.thread_state import guarded
 from ckpt.engine import entry
 from ckpt.engine.auto import head_memory
@@ -92,7 +92,7 @@ def summed_loss(head: nn.Module, logits: DeferredLogits, labels: Tensor, ignore_
         return _loss_of(formula.compute(lambda rows: rows.tensor).flatten(0, -2), labels.flatten(), ignore_index)
     targets = labels.flatten().to(formula.rows()[0].tensor.device)
     size = max(min(-(-len(targets) // _CHUNKS), _CHUNK_ELEMENTS // logits.blank.shape[-1]), 1)
-    first_node = None if torch.compiler.is_compiling() else internals.nodes_created()
+    first_node = None if torch.compiler.is_compiling() else torch_autograd.nodes_created()
     if len(targets) and _suits_torchs_kernel(formula):
         hidden, weight, *bias = formula.tensors
         arguments = head, ignore_index, size, targets, hidden.flatten(0, -2), weight, *bias
@@ -144,7 +144,7 @@ def _suits_torchs_kernel(formula: Formula) -> bool:
         and all(bias.shape == formula.tensors[1].shape[:1] for bias in formula.tensors[2:])
         and formula.autocast is None
         and not torch.is_autocast_enabled(formula.device_type)
-        and all(t.dtype is torch.float32 and internals.holds_own_data(type(t)) for t in formula.tensors)
+        and all(t.dtype is torch.float32 and torch_tensors.holds_own_data(type(t)) for t in formula.tensors)
     )
 
 
@@ -210,7 +210,7 @@ def warn_of_whole_logits(head: nn.Module, who: str, cause: str) -> None:
         forward.loss_layer(head)[0].stack.notices.warn(cause, message)
 
 
-@internals.at_compile_time
+@torch_modes.at_compile_time
 def _warn_while_compiling(message: str) -> bool:
     warnings.warn(message, RecomputeWarning, stacklevel=2)
     return True

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.compat.backends import autocast_dtype
 from ckpt.engine.capture.routes import GET_DATA, name_of
 from ckpt.engine.graph.storage import tensors_in
@@ -124,7 +124,7 @@ class DeferredLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
-            with internals.no_torch_function():  # after a graph break, Dynamo looks at the stand-in itself
+            with torch_modes.no_torch_function():  # after a graph break, Dynamo looks at the stand-in itself
                 return func(*args, **kwargs)
         request, asked = gradients.request_in(func, args, kwargs)
         for tensor in asked:
@@ -277,7 +277,7 @@ def _stand_in(formula: Formula, shape: Any, dtype: torch.dtype, device: torch.de
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
     """A stand-in is no part of the step, so no mode that counts operators or memory should meet it."""
-    with internals.no_torch_function(), internals.no_dispatch():
+    with torch_modes.no_torch_function(), torch_modes.no_dispatch():
         yield
 
 
@@ -293,5 +293,5 @@ def _state_of(tensor: Tensor) -> Any:
     """What shows a write, a new `.data` or a freed storage. The compiler keeps reads and writes in order by itself."""
     if torch.compiler.is_compiling():
         return None
-    held = internals.inner_tensors(tensor)[0].untyped_storage()
-    return internals.version_of(tensor), held, held.nbytes()
+    held = torch_tensors.inner_tensors(tensor)[0].untyped_storage()
+    return torch_tensors.version_of(tensor), held, held.nbytes()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.compat import internals, nn_modules
+from ckpt.compat import nn_modules, torch_modes
 from ckpt.engine.graph import storage
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.parallel import units
@@ -33,7 +33,7 @@ class _Call:
 _LAST_CALLS: weakref.WeakKeyDictionary[Stack, _Call] = weakref.WeakKeyDictionary()
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def watch(layer: Layer, module: nn.Module, on_eviction: Callable[[Stack], None]) -> None:
     """Call it as the forward of a layer with hooks starts. A later layer's hook may be the one that evicts."""
     if not torch.is_grad_enabled() or units.units_of(module) or deepspeed.is_sharded(module):
@@ -53,6 +53,6 @@ def watch(layer: Layer, module: nn.Module, on_eviction: Callable[[Stack], None])
 
 
 def _places(module: nn.Module) -> set[weakref.ref[torch.UntypedStorage]]:
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         weights = (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
         return {weakref.ref(weight.untyped_storage()) for weight in weights if storage.is_plain(weight)}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.attach import forward
-from ckpt.compat import compiler, frames, internals
+from ckpt.compat import compiler, frames, torch_modes
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import Stack
@@ -52,7 +52,7 @@ class TiledNorm(forward.Attachment):
             return call(*args, **kwargs)
         policy, state = self.layer.stack.policy, self.layer.stack.state_of(TilingState)
         tiles = state.auto_tiles if policy.kind == "auto" else policy.tile
-        if not (tiles and torch.is_grad_enabled()) or internals.under_transform() or internals.being_traced():
+        if not (tiles and torch.is_grad_enabled()) or torch_modes.under_transform() or torch_modes.being_traced():
             return call(*args, **kwargs)
         if (tokens := tokens_in(next(iter(tensors_in([args, kwargs])), None))) is not None:
             call = TiledForward(self.layer.name, call, tokens, state.rules)

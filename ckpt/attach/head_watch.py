@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ckpt.attach import forward
-from ckpt.compat import compiler, internals
+from ckpt.compat import compiler, torch_autograd, torch_modes
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.layer import Layer, Stack
 from ckpt.engine.small_loss.program import CHUNKS
@@ -61,9 +61,13 @@ class HeadWatch(forward.Attachment):
         if (controller := self.layer.stack.controller) and torch.is_grad_enabled() and not controller.awaits_head:
             return call(*args, **kwargs)
         # A custom Function's results must be ordinary tensors.
-        if not (args and isinstance(args[0], torch.Tensor)) or internals.inside_function() or internals.being_traced():
+        if (
+            not (args and isinstance(args[0], torch.Tensor))
+            or torch_autograd.inside_function()
+            or torch_modes.being_traced()
+        ):
             return call(*args, **kwargs)
-        if not all(map(internals.is_repeatable, internals.function_modes())):  # as while `chunk_loss` defers them
+        if not all(map(torch_modes.is_repeatable, torch_modes.function_modes())):  # as while `chunk_loss` defers them
             return call(*args, **kwargs)
         if controller is None:
             guarded(_watch_for_plan, self.layer, logits := call(*args, **kwargs))
@@ -80,6 +84,6 @@ def _watch_for_plan(layer: Layer, logits: object) -> None:
             f"{layer.name}: this step may pass the plan's budget, which counts on the small loss, as {why_not}. "
             "Use auto.",
         )
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         if can_watch(logits) and logits.numel() > logits.shape[-1] * CHUNKS:  # not while it generates
             watcher.watch(logits)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import forward
 from ckpt.attach.deferred_logits import DeferringMatmuls, deferred
-from ckpt.compat import distributed, internals, nn_modules
+from ckpt.compat import distributed, nn_modules, torch_modes
 from ckpt.undo import Undo
 
 _NOT_TOKENWISE = (nn.Dropout, nn.BatchNorm1d, nn.SyncBatchNorm)
@@ -20,7 +20,7 @@ _NOT_TOKENWISE = (nn.Dropout, nn.BatchNorm1d, nn.SyncBatchNorm)
 
 def obstacle(head: nn.Module) -> str | None:
     """Why this head's logits cannot be deferred, with the remedy."""
-    if not torch.compiler.is_compiling() and internals.under_transform():
+    if not torch.compiler.is_compiling() and torch_modes.under_transform():
         return "torch.func and forward-mode AD do not allow saved tensors to be dropped. Take smaller batches there."
     for module in head.modules():
         if forward.layer_of(module) is not None:
@@ -52,7 +52,7 @@ def deferred_logits(head: nn.Module, hidden: Tensor) -> Tensor:
     if _is_sealed(head):
         return deferred(head, _width_of(head), hidden)
     # torch's FLOP counter hooks the gradient of every module's output, for which it would have the logits computed.
-    watched = not torch.compiler.is_compiling() and internals.user_modes() and nn_modules.is_called_bare(head)
+    watched = not torch.compiler.is_compiling() and torch_modes.user_modes() and nn_modules.is_called_bare(head)
     quantized = [module for module in head.modules() if _is_quantized(module)]
     changes = [(each, "forward", functools.partial(deferred, each.forward, _width_of(each))) for each in quantized]
     with shadowed(changes), DeferringMatmuls():

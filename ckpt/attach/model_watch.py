@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ckpt.attach import forward, head_watch
-from ckpt.compat import compiler, internals, nn_modules
+from ckpt.compat import compiler, nn_modules, torch_autograd, torch_modes
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.auto.compiled import Variant
 from ckpt.engine.diagnostics import LastCall, Path
@@ -67,13 +67,13 @@ def _call(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 _FRAMES = {variant: types.FunctionType(_call.__code__.replace(), globals()) for variant in Variant}
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _choose(
     watch: ModelWatch, model: nn.Module, args: Any, kwargs: dict[str, Any], is_compiled: bool
 ) -> Variant | None:
     assert watch.layer is not None
     controller = watch.layer.stack.controller
-    if internals.current_backward() >= 0 or internals.being_traced():
+    if torch_autograd.current_backward() >= 0 or torch_modes.being_traced():
         return None
     if watch.attachments is None:
         attached = filter(None, map(forward.attachment_of, model.modules()))
@@ -91,17 +91,17 @@ def _choose(
     return controller.choose_variant(model, watch.stacks, args, kwargs)  # type: ignore[no-any-return]
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _after_uncompiled(layer: Layer, outputs: Any) -> None:
     if (
         layer.stack.controller.awaits_head
-        and not internals.being_traced()
-        and all(map(internals.is_repeatable, internals.function_modes()))
+        and not torch_modes.being_traced()
+        and all(map(torch_modes.is_repeatable, torch_modes.function_modes()))
     ):
         guarded(layer.stack.controller.after_model, outputs)
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _use(watch: ModelWatch, variant: Variant | None) -> None:
     """With None, the layers are as they were: a call that does not come through here is compiled as `full`."""
     values, everything = variant is Variant.SELECTIVE, variant is Variant.NONE
@@ -113,7 +113,7 @@ def _use(watch: ModelWatch, variant: Variant | None) -> None:
                 attachment.use(layer)
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _finish(watch: ModelWatch, variant: Variant, outputs: Any) -> None:
     assert watch.layer is not None
     if not watch.layer.stack.controller.after_variant(watch.stacks, outputs):

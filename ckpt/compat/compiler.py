@@ -1,4 +1,4 @@
-"""The private API of torch's compiler, as `internals.py` holds the rest.
+"""The private API of torch's compiler, as the `torch_*.py` files hold the rest.
 
 Dynamo takes seconds to import, so it is imported only inside functions that run once it is at work.
 """
@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes, torch_ops, torch_tensors
 from ckpt.compat.autograd_graph import nodes_behind
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
@@ -52,7 +52,7 @@ def is_at_work() -> bool:
 
 def declines(function: Callable[..., Any]) -> bool:
     """Dynamo compiles nothing that is marked by `torch.compiler.disable`, nor under most dispatch modes."""
-    watched = not all(mode.ignore_compile_internals() for mode in internals.user_modes())
+    watched = not all(mode.ignore_compile_internals() for mode in torch_modes.user_modes())
     return watched or bool(getattr(function, "_torchdynamo_disable", False))
 
 
@@ -68,7 +68,7 @@ def compiled_with(backend: Backend, function: _F) -> _F:
 # --- Dynamo, while it traces
 
 
-@internals.at_compile_time
+@torch_modes.at_compile_time
 def is_exporting() -> bool:
     """Traced by torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
     return torch.compiler.is_exporting()
@@ -135,7 +135,7 @@ def is_parameter(placeholder: fx.Node) -> bool:
 def writes_so_far(placeholder: fx.Node) -> int:
     """How often the code that Dynamo has traced, in any part of the graph, writes to an input."""
     example = placeholder.meta.get("example_value")
-    return internals.version_of(example) if isinstance(example, Tensor) else 0
+    return torch_tensors.version_of(example) if isinstance(example, Tensor) else 0
 
 
 def outputs_of(graph: fx.GraphModule) -> Sequence[Any]:
@@ -230,7 +230,7 @@ def nodes_of(tensor: Tensor) -> list[fx.Node]:
 
     mode = get_proxy_mode()
     assert mode is not None
-    parts = (p.from_functional() if isinstance(p, FunctionalTensor) else p for p in internals.inner_tensors(tensor))
+    parts = (p.from_functional() if isinstance(p, FunctionalTensor) else p for p in torch_tensors.inner_tensors(tensor))
     slots = (get_proxy_slot(part, mode.tracer, None) for part in parts)
     return [slot.proxy.node for slot in slots if slot is not None]
 
@@ -243,9 +243,9 @@ def was_written(item: Any) -> bool:
 
 
 def saved_since(count: int, outputs: list[Tensor]) -> Iterator[Tensor]:
-    """What the autograd nodes behind the outputs hold, of those made since `internals.nodes_created()` was `count`."""
+    """What the autograd nodes behind the outputs hold, of those made since `nodes_created()` was `count`."""
     for node in nodes_behind(outputs, since=count):
-        yield from (saved for saved in internals.saved_by(node) if isinstance(saved, Tensor))
+        yield from (saved for saved in torch_autograd.saved_by(node) if isinstance(saved, Tensor))
 
 
 def result_of(node: fx.Node) -> Any:
@@ -267,11 +267,11 @@ def _hint(size: Any) -> int:
     return int(size if isinstance(size, int) else size.node.hint or 1)
 
 
-def operator_of(node: fx.Node) -> internals.Operator | None:
+def operator_of(node: fx.Node) -> torch_ops.Operator | None:
     return node.target if isinstance(node.target, torch._ops.OperatorBase) else None
 
 
-def decomposed_from(node: fx.Node) -> internals.Operator | None:
+def decomposed_from(node: fx.Node) -> torch_ops.Operator | None:
     """Inductor takes operators such as softmax apart while they are traced."""
     copy = node.meta.get("original_aten")  # which equals no other operator
     return getattr(copy.overloadpacket, copy._overloadname) if isinstance(copy, torch._ops.OpOverload) else None

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ckpt.compat.internals import Dataless, Operator
+from ckpt.compat.torch_ops import Operator
+from ckpt.compat.torch_tensors import Dataless
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Dataless)

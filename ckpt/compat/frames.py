@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes
 
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 FUNCTION_APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code__", None)  # C++ from torch 2.14
@@ -106,7 +106,7 @@ def backward_roots() -> list[Any]:
 def roots_given_to(frame: FrameType) -> list[Any]:
     """There are none unless it is the frame that runs a backward."""
     given = frame.f_locals["t_outputs"] if frame.f_code is _RUN_BACKWARD else ()
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         return [getattr(root, "node", None) or root.grad_fn for root in given]
 
 
@@ -171,7 +171,7 @@ def _look_up(code: CodeType) -> tuple[CodeType, weakref.WeakSet[type] | None, fl
 
 def _calls_by_method(frame: FrameType, owners: weakref.WeakSet[type], rebound: bool) -> list[FunctionCall]:
     args, kwargs = _arguments(frame)
-    if args and (function := internals.function_of(args[0])) is not None:
+    if args and (function := torch_autograd.function_of(args[0])) is not None:
         return [FunctionCall(function, args[1:], kwargs, frame, rebound)]
     if not owners:  # a factory's earlier Functions are gone
         _list_methods()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import frames, internals
+from ckpt.compat import frames, torch_autograd, torch_modes, torch_tensors
 
 MODULE_FRAMES = "a module's call is not found on the stack"
 
@@ -25,7 +25,7 @@ class _Reports(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, seen: list[Any]) -> Tensor:
         calls = [(call.function, call.args[0] is x) for call in frames.running_functions()]
-        seen += calls, internals.outside_function(), internals.nodes_created()
+        seen += calls, torch_autograd.outside_function(), torch_autograd.nodes_created()
         return x.clone()
 
 
@@ -45,42 +45,42 @@ def _finds_functions(x: Tensor) -> bool:
     seen: list[Any] = []
     result = frames.call_layer(_Reports.apply, (x, seen), {})  # on torch 2.11 its node goes with it
     node = result.grad_fn
-    known = internals.function_of(node) is _Reports and internals.outside_function()
-    return known and seen == [[(_Reports, True)], False, internals.number_of(node) + 1]
+    known = torch_autograd.function_of(node) is _Reports and torch_autograd.outside_function()
+    return known and seen == [[(_Reports, True)], False, torch_autograd.number_of(node) + 1]
 
 
 def _sees_saves(x: Tensor) -> bool:
     saved: list[Tensor] = []
-    internals.push_saved_hooks(saved.append, lambda _: x)
+    torch_autograd.push_saved_hooks(saved.append, lambda _: x)
     try:
         x.sin()
     finally:
-        internals.pop_saved_hooks()
+        torch_autograd.pop_saved_hooks()
     found = len(saved) == 1 and saved[0].untyped_storage() is x.untyped_storage()
     saved.clear()
     return found
 
 
 def _sees_calls(x: Tensor) -> bool:
-    internals.push_function_mode(mode := _Counts())
+    torch_modes.push_function_mode(mode := _Counts())
     try:
         x.sin()
     finally:
-        internals.pop_function_mode()
+        torch_modes.pop_function_mode()
     return mode.calls == 1
 
 
 def _sees_writes(x: Tensor) -> bool:
     alias = (written := x.clone()).detach()
-    before = internals.version_of(alias)
+    before = torch_tensors.version_of(alias)
     written.add_(1)
-    return internals.version_of(alias) > before
+    return torch_tensors.version_of(alias) > before
 
 
 def _counts_tensors(x: Tensor) -> bool:
     one = x.detach().clone()
-    alone, other = internals.count_tensors_on(one), one.detach()
-    return (alone, internals.count_tensors_on(other)) == (1, 2)
+    alone, other = torch_tensors.count_tensors_on(one), one.detach()
+    return (alone, torch_tensors.count_tensors_on(other)) == (1, 2)
 
 
 _ASSUMPTIONS: dict[str, Callable[[Tensor], bool]] = {
@@ -95,7 +95,7 @@ _ASSUMPTIONS: dict[str, Callable[[Tensor], bool]] = {
 
 def failures() -> list[str]:
     """What does not hold on this torch. It takes well under a millisecond."""
-    with internals.outside_modes(), torch.enable_grad():
+    with torch_modes.outside_modes(), torch.enable_grad():
         x = torch.ones(1, device="cpu", dtype=torch.float32, requires_grad=True)
         return [failure for failure, holds in _ASSUMPTIONS.items() if not _passes(holds, x)]
 

@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from ckpt import undo
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes
 
 _C: Any = torch._C
 _P = ParamSpec("_P")
@@ -24,29 +24,29 @@ _R = TypeVar("_R")
 
 def guarded(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
     """Call the function. If it raises, the thread is as it was before, and so is all that an `Undo` has listed."""
-    depth, hooks, grad_mode = undo.depth(), internals.outer_saved_hooks(), torch.is_grad_enabled()
-    function_modes = internals.function_modes() if internals.count_function_modes() else ()
-    modes = _dispatch_modes() if internals.count_modes() else ()
+    depth, hooks, grad_mode = undo.depth(), torch_autograd.outer_saved_hooks(), torch.is_grad_enabled()
+    function_modes = torch_modes.function_modes() if torch_modes.count_function_modes() else ()
+    modes = _dispatch_modes() if torch_modes.count_modes() else ()
     excluded, functions = _C._dispatch_tls_local_exclude_set(), _C._get_torch_function_state()
     handled = sys.exception()
     try:
         return function(*args, **kwargs)
     except BaseException as error:
         finish_cleanup(error, depth)
-        for _ in range(internals.count_function_modes()):
-            internals.pop_function_mode()
+        for _ in range(torch_modes.count_function_modes()):
+            torch_modes.pop_function_mode()
         for mode in function_modes:
-            internals.push_function_mode(mode)
+            torch_modes.push_function_mode(mode)
         for _ in _dispatch_modes():
-            internals.pop_mode()
+            torch_modes.pop_mode()
         for mode in modes:
-            internals.push_mode(mode)
-        while internals.outer_saved_hooks() not in (hooks, None):
-            internals.pop_saved_hooks()
+            torch_modes.push_mode(mode)
+        while torch_autograd.outer_saved_hooks() not in (hooks, None):
+            torch_autograd.pop_saved_hooks()
         for key in _EXCLUDED_BY_US:
             _C._dispatch_tls_set_dispatch_key_excluded(key, excluded.has(key))
         _C._set_torch_function_state(functions)
-        internals.set_grad_mode(grad_mode)
+        torch_autograd.set_grad_mode(grad_mode)
         # A cleanup that finds things half done may fail in its turn. The user should still see their Ctrl-C.
         if isinstance(interrupt := error.__context__, KeyboardInterrupt) and interrupt is not handled:
             raise interrupt from None
@@ -86,7 +86,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _dispatch_modes() -> list[Any]:
     """Fake tensors' and tracers' modes lie apart from the stack, and ckpt leaves them alone."""
-    modes = map(_C._get_dispatch_stack_at, range(internals.count_modes()))
+    modes = map(_C._get_dispatch_stack_at, range(torch_modes.count_modes()))
     return [mode for mode in modes if not hasattr(mode, "_mode_key")]
 
 

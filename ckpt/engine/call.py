@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine import call_status
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.recording import Recording
@@ -45,16 +45,16 @@ class LayerCall:
         sees_operators: bool,
         partitioner: Partitioner | None,
     ) -> Any:
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             recording = self._begin(forward, args, kwargs, partitioner)
         recorder = self._recorder(recording, sees_operators)
         try:
             outputs = recorder.run(forward, args, kwargs)
-            with internals.no_torch_function(), Unwatched():
+            with torch_modes.no_torch_function(), Unwatched():
                 self._end(recorder, storage.tensors_in(outputs))
             return outputs
         except BaseException:
-            with internals.no_torch_function(), Unwatched():
+            with torch_modes.no_torch_function(), Unwatched():
                 recording.release(recording.handles())
             raise
         finally:

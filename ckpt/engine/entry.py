@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.compat import compiler, internals
+from ckpt.compat import compiler, torch_autograd, torch_modes, torch_tensors
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.call import needs_gradient
 from ckpt.engine.capture.modes import CallMode
@@ -42,8 +42,8 @@ def run(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: An
     if torch.is_grad_enabled() not in layer.stack.has_looked_around and _displaces_another(layer, module):
         return forward(*args, **kwargs)
     if not torch.is_grad_enabled():
-        if internals.inside_function():
-            layer.state.function_around = internals.nodes_created()
+        if torch_autograd.inside_function():
+            layer.state.function_around = torch_autograd.nodes_created()
         if layer.stack.controller is not None:
             guarded(layer.stack.controller.before_inference, layer, args, kwargs)
         if layer.state.set_to_themselves:
@@ -55,11 +55,11 @@ def run(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: An
 def _run_keeping_versions(layer: Layer, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
     """A call with no gradient may come before an earlier call's backward. See NOTE [Set to itself]."""
     weights = (weight for weight in module.parameters() if id(weight) in layer.state.set_to_themselves)
-    before = [(weight, internals.version_of(weight)) for weight in weights]
+    before = [(weight, torch_tensors.version_of(weight)) for weight in weights]
     outputs = forward(*args, **kwargs)
     for weight, version in before:
-        if internals.version_of(weight) == version + 1:
-            internals.set_versions([weight], [version])
+        if torch_tensors.version_of(weight) == version + 1:
+            torch_tensors.set_versions([weight], [version])
     return outputs
 
 
@@ -67,7 +67,7 @@ def _frame(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args:
     return _lower(layer, recipe, module, forward, args, kwargs)
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _frame_for(kind: type, recipe: str) -> Forward:
     """What Dynamo compiles when it meets the layer alone.
 
@@ -80,7 +80,7 @@ def _frame_for(kind: type, recipe: str) -> Forward:
     return frames[recipe]
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _report_lone(layer: Layer) -> None:
     """Dynamo traces only the first of the layers that share compiled code."""
     if layer in _BROKEN:
@@ -101,7 +101,7 @@ def _lower(layer: Layer, recipe: str, module: nn.Module, forward: Forward, args:
     return lowering.call_lowered(layer, recipe, module, forward, args, kwargs)
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _run_broken(
     dynamo: Any, layer: Layer, recipe: str, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
 ) -> Any:
@@ -113,18 +113,18 @@ def _run_broken(
     return _run_eagerly(layer, module, pieces.under_engine(dynamo, layer, forward), args, kwargs, broken=True)
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _run_eagerly(
     layer: Layer, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any], broken: bool = False
 ) -> Any:
-    if is_recomputing() or internals.being_traced():
+    if is_recomputing() or torch_modes.being_traced():
         return forward(*args, **kwargs)
     if own_checkpointing.is_enabled(module):  # by the switch of a model around the one that has the policy
         own_checkpointing.claim(module)
         own_checkpointing.bypass(module)
     if obstacle := _obstacle():
         # Another checkpoint that is recomputing was warned of, or displaced, in its forward.
-        if obstacle is not _TWICE or not (internals.current_backward() >= 0 or _displaces_another(layer, module)):
+        if obstacle is not _TWICE or not (torch_autograd.current_backward() >= 0 or _displaces_another(layer, module)):
             layer.stand_aside(*obstacle)
         return forward(*args, **kwargs)
     if layer.state.function_around is not None and _is_recomputed_alone(layer):
@@ -141,15 +141,15 @@ def _run_eagerly(
 def _is_recomputed_alone(layer: Layer) -> bool:
     """By a reentrant checkpoint, which is a Function. Around several layers one still leaves work for the policy."""
     numbers = [state.function_around for state in layer.stack.states.values()]
-    return internals.current_backward() >= 0 and numbers.count(layer.state.function_around) == 1
+    return torch_autograd.current_backward() >= 0 and numbers.count(layer.state.function_around) == 1
 
 
 def is_recording(layer: Layer) -> bool:
-    recorders = (mode.handler for mode in internals.function_modes() if type(mode) is CallMode)
+    recorders = (mode.handler for mode in torch_modes.function_modes() if type(mode) is CallMode)
     return any(type(recorder) is Recorder and recorder.layer == layer.name for recorder in recorders)
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def _displaces_another(layer: Layer, module: nn.Module) -> bool:
     """Nothing tells when torch's checkpoint wrappers are put around the layers, as Accelerate does for FSDP.
 
@@ -162,14 +162,16 @@ def _displaces_another(layer: Layer, module: nn.Module) -> bool:
 
 def _obstacle() -> tuple[str, str, str] | None:
     """A code, a cause and a remedy, if recording this call would be wrong or would checkpoint it twice."""
-    if internals.under_transform():
+    if torch_modes.under_transform():
         return (
             "transform",
             "torch.func and forward-mode AD do not allow saved tensors to be dropped",
             "The gradients are exact. To save memory, take smaller batches inside the transform.",
         )
-    hooks = internals.outer_saved_hooks()
-    recorded = internals.count_function_modes() and any(type(mode) is CallMode for mode in internals.function_modes())
+    hooks = torch_autograd.outer_saved_hooks()
+    recorded = torch_modes.count_function_modes() and any(
+        type(mode) is CallMode for mode in torch_modes.function_modes()
+    )
     if recorded or (hooks and getattr(hooks[0], "__module__", "") in _CHECKPOINTS):
         return _TWICE
     return None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 from ckpt.engine.call import LayerCall, inputs_of
 from ckpt.engine.capture import fused_modules
 from ckpt.engine.extension import Extension
@@ -55,7 +55,7 @@ def run_layer(
             extensions.append(tiles)
     if stack.host is not None:
         extensions.append(Offloader(layer, choices.offloads))
-    if (hooks := internals.outer_saved_hooks()) or stack.split:
+    if (hooks := torch_autograd.outer_saved_hooks()) or stack.split:
         extensions.append(Packer(hooks, stack.split))
     if layer.spec.planned:
         extensions.append(OverrunCheck())

@@ -15,7 +15,7 @@ from weakref import ref
 
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_tensors
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.capture.storages import Slot
@@ -38,7 +38,7 @@ from ckpt.engine.weights import WeightSource
 from ckpt.errors import RecomputeError
 from ckpt.integrations.attention import UNFUSED
 
-_version = internals.counter_of
+_version = torch_tensors.counter_of
 
 
 class Finalizer:
@@ -204,7 +204,9 @@ class Finalizer:
         handles = {*self.handles, *self.others}
         drops = rerun.adopt(recording, self.schedule, handles, self.layer.spec.keeps_values, staying)
         for tensor in outputs if recording.evicted else ():
-            if internals.node_number(tensor) >= self.storages.first_node and (node := internals.grad_fn_of(tensor)):
+            if torch_autograd.node_number(tensor) >= self.storages.first_node and (
+                node := torch_autograd.grad_fn_of(tensor)
+            ):
                 node.register_prehook(functools.partial(_rerun_now, ref(recording.group), ref(self.tape)))
         rerun.expect(self.storages, outputs if recording.checked else ())
         used = [drops[handle][0] if handle in drops else handle.slot.value for handle in handles if handle.slot]

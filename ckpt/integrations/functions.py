@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_ops
 from ckpt.integrations import attention, deepspeed
 
 # Functions in these modules touch tensors only through torch's calls, which are recorded in the Function's place.
-_TRANSPARENT = (*internals.BOOKKEEPING_MODULES, "ckpt.", deepspeed.PACKAGE)
+_TRANSPARENT = (*torch_autograd.BOOKKEEPING_MODULES, "ckpt.", deepspeed.PACKAGE)
 _GENERATED = "GeneratedBackwardFor_"  # `torch.library` makes one around each custom operator
 # The raw kernels of these write only to what their Function allocates, and to their package's own state. Liger's rotary
 # embedding and losses work in place, so they are not here.
@@ -44,7 +44,7 @@ def is_transparent(function: type) -> bool:
 def leaves_arguments_alone(function: type) -> bool:
     """Or else moves their version counters, as compiled code does."""
     is_known = f"{function.__module__}.".startswith(_READ_ONLY) or fused_attention(function) is not None
-    return is_known or internals.is_compiled(function)
+    return is_known or torch_autograd.is_compiled(function)
 
 
 def never_draws(function: type) -> bool:
@@ -68,7 +68,7 @@ def is_rotation(function: type) -> bool:
 
 def is_quantized_operator(function: Any) -> bool:
     """For a function from `torch.ops`."""
-    return f"{internals.namespace_of(function)}::{function.__name__}".partition(".")[0] == QUANTIZED_MATMUL
+    return f"{torch_ops.namespace_of(function)}::{function.__name__}".partition(".")[0] == QUANTIZED_MATMUL
 
 
 def weight_shape(arguments: Sequence[Any]) -> Any:
@@ -91,5 +91,5 @@ def _wraps_flash_operator(module: str) -> bool:
     if module.rpartition(".")[2] != "flash_attn_interface":
         return False
     names = vars(sys.modules[module])
-    is_operator = internals.is_custom_op(names.get("_flash_attn_forward"))
+    is_operator = torch_ops.is_custom_op(names.get("_flash_attn_forward"))
     return is_operator or names.get("flash_attn_3_cuda") is torch.ops.flash_attn_3

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import dataless, internals
+from ckpt.compat import dataless, torch_autograd, torch_modes
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.parallel.units import SIMULATED
 from ckpt.memory.optimizers import MakeOptimizer
@@ -95,7 +95,7 @@ class FsdpSharding:
     ) -> None:
         self.ranks, self.log = ranks, log
         self.buffers = Buffers(log, over_gloo=not on_cuda)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             self.shard_of: dict[Tensor, Tensor] = {weight: self._shard(weight) for weight in model.parameters()}
         self.shards: list[Any] = list(self.shard_of.values())
         self.units = [self._unit(list(layer.parameters())) for layer in layers]
@@ -162,9 +162,9 @@ class FsdpSharding:
     def _after_model(self, model: nn.Module, args: Any, outputs: Any) -> None:
         """FSDP2 hooks the model's outputs, so neither flat buffer is alive during a loss outside the model."""
         self._end_forward()
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for tensor in tensors_in(outputs):
-                if internals.grad_fn_of(tensor) and self.root.weights:
+                if torch_autograd.grad_fn_of(tensor) and self.root.weights:
                     tensor.register_hook(self._before_model_backward)
 
     def _end_forward(self) -> None:

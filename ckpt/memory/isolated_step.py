@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, torch_tensors
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import is_plain, layout_of
 from ckpt.engine.runtime.generators import Generators
@@ -57,7 +57,7 @@ class IsolatedStep:
             inner.detach()
             for tensor in held
             if tensor.grad_fn is None and not tensor.is_inference() and tensor.layout is torch.strided
-            for inner in internals.inner_tensors(tensor)
+            for inner in torch_tensors.inner_tensors(tensor)
             if inner.untyped_storage().nbytes() and not inner.is_meta
         ]
         plain = (tensor for tensor in held if tensor.grad_fn is None and is_plain(tensor) and not tensor.is_inference())
@@ -74,7 +74,7 @@ class IsolatedStep:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        versions = [internals.version_of(tensor) for tensor in self._tensors]
+        versions = [torch_tensors.version_of(tensor) for tensor in self._tensors]
         with Undo() as undo:
             undo.callback(self._restore, versions)
             for parameter in self.model.parameters():
@@ -95,7 +95,7 @@ class IsolatedStep:
         for tensor, content in zip(self._tensors, self._contents, strict=True):
             if 0 not in tensor.stride() or tensor.numel() < 2:  # an expanded tensor cannot be written to
                 tensor.copy_(content)
-        internals.set_versions(self._tensors, versions)
+        torch_tensors.set_versions(self._tensors, versions)
         for leaf, gradient in self._gradients.items():
             leaf.grad = gradient
         self._gradients = {}

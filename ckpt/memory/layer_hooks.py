@@ -15,7 +15,7 @@ from ckpt.attach import find
 from ckpt.attach.chunked_loss import is_chunked
 from ckpt.attach.deferred_logits import is_deferred
 from ckpt.attach.forward import layer_of
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import is_plain, tensors_in
 from ckpt.engine.tiling.tiler import tokens_in
@@ -74,10 +74,14 @@ class LayerHooks:
 
     def _enter(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if _is_original_forward():
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 main = _hidden_states(args, kwargs)
                 self.input = weakref.ref(main.untyped_storage()) if main is not None and is_plain(main) else None
-                if main is not None and internals.grad_fn_of(main) and (self._output and self._output()) is not main:
+                if (
+                    main is not None
+                    and torch_autograd.grad_fn_of(main)
+                    and (self._output and self._output()) is not main
+                ):
                     main.register_hook(functools.partial(self._passed, Mark("done", index)))
                 if index == 0:
                     # The batch is the first dimension, or the second as in Megatron.
@@ -89,9 +93,9 @@ class LayerHooks:
     def _exit(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
         if _is_original_forward():
             self.mark(Mark("exit", index))
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 main = _hidden_states(outputs, {})
-                if main is not None and internals.grad_fn_of(main):
+                if main is not None and torch_autograd.grad_fn_of(main):
                     main.register_hook(functools.partial(self._passed, Mark("backward", index)))
                     self._output, self._width = weakref.ref(main), main.size(-1) if main.dim() else 0
                 self._results.update(_held_by([outputs]))
@@ -104,7 +108,7 @@ class LayerHooks:
     def _after_head(self, module: nn.Module, args: Any, outputs: Any) -> None:
         """Note the logits: the largest output of a head or the model that is wider than the last layer's output."""
         if _is_original_forward():
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 self._results.update(_held_by([outputs]))
         if _is_original_forward() and self._width:
             for tensor in tensors_in(outputs):
@@ -118,7 +122,9 @@ class LayerHooks:
         """A cross-entropy ends in `nll_loss`. Any other way back from the loss to the vocabulary's width is not one."""
         if self.logits is not None:
             nodes = nodes_behind(losses, stops_at=lambda node: node.name().startswith("NllLoss"))
-            shapes = (shape for node in nodes if node.next_functions for shape, _ in internals.results_of_node(node))
+            shapes = (
+                shape for node in nodes if node.next_functions for shape, _ in torch_autograd.results_of_node(node)
+            )
             self.is_cross_entropy = not any(len(shape) > 1 and shape[-1] == self.logits[0][-1] for shape in shapes)
 
     def stored(self) -> set[torch.UntypedStorage]:
@@ -132,7 +138,7 @@ class LayerHooks:
 
 def _is_original_forward() -> bool:
     """False while `torch.compile` traces, and during a recompute in the backward."""
-    return not torch.compiler.is_compiling() and internals.current_backward() < 0
+    return not torch.compiler.is_compiling() and torch_autograd.current_backward() < 0
 
 
 def _hidden_states(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -143,7 +149,7 @@ def _held_by(items: Any, depth: int = 0) -> Iterator[torch.UntypedStorage]:
     """The storages of the tensors that have a `grad_fn`, found in containers and in objects' attributes."""
     for item in items:
         if isinstance(item, Tensor):
-            if internals.grad_fn_of(item) and is_plain(item):
+            if torch_autograd.grad_fn_of(item) and is_plain(item):
                 yield item.untyped_storage()
         elif depth < _OBJECT_DEPTH and not callable(item):
             inner = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpt.compat import internals, nn_modules
+from ckpt.compat import nn_modules, torch_modes
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.layer import EARLY_INPUTS
 from ckpt.memory.splice import Gap, LayersDiffer
@@ -101,14 +101,14 @@ class LayerSkipper:
             raise LayersDiffer
 
     def _note(self, index: int, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             main = tensors_in([args, kwargs])[:1]
             if not isinstance(output, Tensor) or _signature(main) != _signature([output]):
                 raise LayersDiffer
             self.calls[index] = _signature([args, kwargs])
 
     def _skip(self, like: int, *args: Any, **kwargs: Any) -> Tensor:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             if self.calls.get(like) != _signature([args, kwargs]):
                 raise LayersDiffer
         self.has_skipped = True

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt.attach.forward import hosts_in
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.compat.thread_state import guarding
 from ckpt.integrations import bitsandbytes
 from ckpt.memory import findings
@@ -135,7 +135,7 @@ def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
 
 
 def _storages_of(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
-    parts = (inner for tensor in tensors for inner in internals.inner_tensors(tensor))
+    parts = (inner for tensor in tensors for inner in torch_tensors.inner_tensors(tensor))
     return {part.untyped_storage() for part in parts if part.layout is torch.strided}
 
 

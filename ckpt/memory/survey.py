@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.storage import is_plain
 from ckpt.engine.runtime.saved import Group, Saved
@@ -26,7 +26,7 @@ class Survey:
         self.spared: dict[str, int] = collections.defaultdict(int)
         groups: dict[Group, str] = {}
         for node in nodes_behind(losses):
-            for item in internals.saved_by(node):
+            for item in torch_autograd.saved_by(node):
                 if isinstance(item, Saved):
                     if item.group is not None:
                         groups.setdefault(item.group, item.layer)

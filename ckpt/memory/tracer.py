@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ckpt.attach import api, forward, head_watch, stages
 from ckpt.attach.status import describe_choice
-from ckpt.compat import dataless, internals
+from ckpt.compat import dataless, torch_autograd, torch_modes
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.diagnostics import Notices
 from ckpt.engine.graph.storage import tensors_in
@@ -151,7 +151,7 @@ class Tracer:
         with self._simulating(policy, engine) as kernels:
             losses = [require_loss(self.job.step(self.job.model)) for _ in range(self.job.in_flight)]
             loss = functools.reduce(torch.add, losses)
-            with internals.only_function_modes():
+            with torch_modes.only_function_modes():
                 yield loss, kernels
 
     def trace(self, policy: Policy | None) -> Trace:
@@ -244,7 +244,7 @@ class _SimulatedTraining:
 
     def step(self, whole: bool) -> None:
         job, kernels = self.job, self.kernels
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for leaf in () if job.accumulate else self.leaves:
                 leaf.grad = None
             self.resident = _bytes([*self.weights, *self.scales, *job.model.buffers(), *gradients_of(self.leaves)])
@@ -257,7 +257,7 @@ class _SimulatedTraining:
         with self.skipping.running_model():
             losses = [require_loss(job.step(job.model)) for _ in range(job.in_flight)]
         self.mark(Mark("forward"))
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             self.hooks.note_losses(losses)
         reached = dict.fromkeys(self._prepare_backward(losses))
         skipped = [weight for weight, like in self.skipping.weights.items() if like in reached]
@@ -282,7 +282,7 @@ class _SimulatedTraining:
             self.optimizer.step()
             kernels.in_optimizer = False
         self.mark(Mark("end"))
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             gradients = gradients_of(self.weights)
         for role, tensors in (("gradients", gradients), ("optimizer", state_of(self.optimizer))):
             for block in _blocks_of(kernels.simulate_all(tensors)):
@@ -326,7 +326,7 @@ class _SimulatedTraining:
         try:
             yield
         finally:
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 for leaf, gradient in self.leaves.items():
                     leaf.grad = gradient
 
@@ -347,7 +347,7 @@ class _SimulatedTraining:
     def _prepare_backward(self, losses: Sequence[Tensor]) -> list[Tensor]:
         """Returns the leaves that will get a gradient."""
         reached, producers = [], collections.defaultdict(list)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for node in nodes_behind(losses):
                 for edge in node.next_functions:
                     producers[edge].append(node)
@@ -357,7 +357,7 @@ class _SimulatedTraining:
                         self.leaves[leaf], leaf.grad = leaf.grad, None
         summed = {node for (source, _), nodes in producers.items() if source and len(nodes) > 1 for node in nodes}
         for node in summed:
-            if internals.function_of(node) is not Tiled:  # a hook would hold the gradient whose memory that reuses
+            if torch_autograd.function_of(node) is not Tiled:  # a hook would hold the gradient whose memory that reuses
                 node.register_hook(self._after_node)
         return reached
 
@@ -365,7 +365,7 @@ class _SimulatedTraining:
         self.kernels.finished_node = dataless.current_node()
 
     def _allocate_gradients(self, leaves: Sequence[Tensor]) -> None:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for leaf in leaves:
                 if type(leaf) is SimulatedTensor and not hasattr(leaf, "main_grad"):
                     leaf.grad = self.kernels.new_like(leaf)
@@ -373,7 +373,7 @@ class _SimulatedTraining:
                         self.sharding.on_gradient(leaf)
 
     def _survey(self, losses: Sequence[Tensor]) -> None:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             survey = Survey(losses)
         self.reasons = {_block_in(held): "" for held in survey.kept}
         self.reasons |= {_block_in(held): node for held, node in survey.saved_for.items()}
@@ -384,7 +384,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def _blocks_of(tensors: Iterable[Tensor]) -> set[Block]:
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         return {block_of(tensor) for tensor in tensors if type(tensor) is SimulatedTensor}
 
 

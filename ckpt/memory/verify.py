@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ckpt.attach.forward import layer_of, policy_of, renewed, suspended
 from ckpt.attach.status import status
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, torch_tensors
 from ckpt.compat.thread_state import guarding
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.runtime.function_node import is_recomputing
@@ -212,7 +212,7 @@ def _one_step(isolated: _VerifiedStep, layers: Sequence[str]) -> dict[tuple[str,
     model = isolated.subject
 
     def note(place: str, what: str, tensor: Tensor) -> None:
-        local = internals.inner_tensors(tensor.detach())[0]
+        local = torch_tensors.inner_tensors(tensor.detach())[0]
         dense = local.to_dense().resolve_conj().clone(memory_format=torch.contiguous_format)
         while (place, what) in tensors:
             what += ", again"

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.memory.fsdp import Buffers
 from ckpt.memory.optimizers import MakeOptimizer
 from ckpt.memory.timeline import Mark
@@ -68,7 +68,7 @@ class ZeroSharding:
 
     def on_gradient(self, weight: Tensor) -> None:
         """Called as a weight gets its gradient."""
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             if self.zero.stage < 3 and self.bucket is None:
                 self.bucket = self._gradients(self.zero.reduce_bucket_size * (1 + self.zero.overlap_comm))
             if self.zero.stage > 1:

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckpt.attach.forward import layer_of
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.memory.timeline import Mark
 from ckpt.memory.zero_settings import Zero
@@ -82,10 +82,10 @@ class Gathers:
 
     def _after_forward(self, own: list[_Weight], module: nn.Module, args: Any, outputs: Any) -> None:
         self.events.append((self.log.tick, self.forwards.pop(), False))
-        with internals.no_torch_function():
-            output: Tensor | None = next(filter(internals.grad_fn_of, tensors_in(outputs)), None)
-            if output is not None and internals.current_backward() < 0:
-                internals.grad_fn_of(output).register_prehook(functools.partial(self._before_backward, own))
+        with torch_modes.no_torch_function():
+            output: Tensor | None = next(filter(torch_autograd.grad_fn_of, tensors_in(outputs)), None)
+            if output is not None and torch_autograd.current_backward() < 0:
+                torch_autograd.grad_fn_of(output).register_prehook(functools.partial(self._before_backward, own))
 
     def _before_backward(self, own: list[_Weight], gradients: Any) -> None:
         """A module's backward is taken to last until operators have run and another module's begins."""

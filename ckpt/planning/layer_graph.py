@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph.values import Node, Value
 from ckpt.engine.runtime.executor import Executor, Replay
@@ -96,7 +96,7 @@ class _Dropped(NamedTuple):
 def _saved_behind(loss: Tensor) -> dict[str, _Dropped]:
     calls: dict[str, tuple[Group, Tape]] = {}
     for node in nodes_behind([loss]):
-        dropped = (item for item in internals.saved_by(node) if isinstance(item, Saved))
+        dropped = (item for item in torch_autograd.saved_by(node) if isinstance(item, Saved))
         calls.update((item.layer, (item.group, item.tape)) for item in dropped if item.group is not None)
     found = {}
     for name, (group, tape) in calls.items():

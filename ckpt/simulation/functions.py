@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.simulation import attention, autocast, raw_kernels
 from ckpt.simulation.kernels import Kernels
@@ -52,7 +52,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             self.replaced |= {F.dropout: _dropout, torch.dropout: _dropout, F.cross_entropy: _cross_entropy}
             self.replaced |= {F.rms_norm: _rms_norm, torch.rms_norm: _rms_norm}
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernels = self.kernels
         if kernels.in_optimizer and args and type(args[0]) is SimulatedTensor:  # it does these for every weight
@@ -87,7 +87,7 @@ class Functions(torch.overrides.TorchFunctionMode):
             return attention.attend(self.target, self.attention, call)
 
     def _look_inside(self, function: Any) -> Callable[..., Any]:
-        copy = internals.without_overrides(function)
+        copy = torch_modes.without_overrides(function)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -160,7 +160,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
-        with internals.kernels_only():
+        with torch_modes.kernels_only():
             output, rstd = _aten._fused_rms_norm.default(x, shape, weight, eps)
         ctx.save_for_backward(x, rstd, weight)
         ctx.shape = shape
@@ -170,6 +170,6 @@ class _FusedRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, rstd, weight = ctx.saved_tensors
         wanted = [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
-        with internals.kernels_only():
+        with torch_modes.kernels_only():
             for_x, for_weight = _aten._fused_rms_norm_backward.default(grad, x, ctx.shape, rstd, weight, wanted)
         return for_x, None, for_weight, None

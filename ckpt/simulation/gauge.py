@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.auto.gauge import USABLE, Counters, Gauge
 from ckpt.engine.small_loss import tensors
 from ckpt.simulation.allocation_log import NEVER, AllocationLog, Block
@@ -60,7 +60,7 @@ class WatchingLogits(torch.overrides.TorchFunctionMode):
 
     replaces_kernels = True
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if tensors.takes_part(args, kwargs):
             return tensors.on_call(func, types, args, kwargs or {})

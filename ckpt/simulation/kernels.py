@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import dataless, frames, internals
+from ckpt.compat import dataless, frames, torch_modes, torch_ops, torch_tensors
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument
 from ckpt.engine.runtime.saved import Saved
@@ -36,7 +36,7 @@ OTHERS = "others"
 _ONLY_SIMULATED = frozenset({SimulatedTensor})
 
 
-class Kernels(internals.Mode):
+class Kernels(torch_modes.Mode):
     replaces_kernels = True
 
     def __init__(self, outcomes: Outcomes, variation: Variation) -> None:
@@ -72,14 +72,14 @@ class Kernels(internals.Mode):
                 "quantized. Estimate the plain model, with fsdp= for sharding, or run ckpt.measure."
             )
         is_parameter = isinstance(tensor, nn.Parameter)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             held = tensor.untyped_storage()
             if held not in self._storages:
                 lease = lease_of(row := self._new(Extent(torch.uint8, (held.nbytes(),), (1,)), "input"))
                 lease.block.role = role
                 if not role:
                     self._note_other(tensor, lease.block)
-                if internals.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
+                if torch_tensors.has_data(tensor) and not is_parameter and held.nbytes() <= contents.LIMIT:
                     lease.content = contents.Given(tensor)
                 elif not tensor.is_floating_point():
                     lease.content = contents.Ones(held.nbytes())
@@ -114,7 +114,7 @@ class Kernels(internals.Mode):
 
     def note_input(self, simulated: Tensor) -> None:
         """Its values are those of one batch among many."""
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             lease = lease_of(simulated)
             if lease.content is not None and lease.block.role in ("", OTHERS) and could_hold_padding(simulated):
                 lease.content = contents.Batch(simulated, self.variation)
@@ -135,20 +135,20 @@ class Kernels(internals.Mode):
             return dict(zip(item, operands, strict=True)) if kind is dict else kind(operands)
         return self.simulate(item) if kind is not SimulatedTensor and isinstance(item, Tensor) else item
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             return _HANDLERS[op](self, OP_INFO[op], args, kwargs or {})
 
     def new_like(self, weight: Tensor, zeroed: bool = False) -> Tensor:
         """`empty_like` or `zeros_like`, without the dispatcher's round trip. Call it with the function modes off."""
         info = OP_INFO[_aten.zeros_like.default if zeroed else _aten.empty_like.default]
         if (extent := describe(weight)) not in self._likes[zeroed]:
-            mode = internals.pop_mode()
+            mode = torch_modes.pop_mode()
             try:
                 self._likes[zeroed][extent] = self.outcomes.of(info, (weight,), {})
             finally:
-                internals.push_mode(mode)
+                torch_modes.push_mode(mode)
         outcome = self._likes[zeroed][extent]
         self.log.advance(outcome.seconds)
         return self._new(outcome.result, info.name)
@@ -156,7 +156,7 @@ class Kernels(internals.Mode):
     def _view(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if type(args[0]) is not SimulatedTensor:
             args = self.simulate_all(args)
-        with internals.no_dispatch():
+        with torch_modes.no_dispatch():
             result = info.call(*args, **kwargs)
             if type(result) is list:
                 return [dataless.as_subclass(SimulatedTensor, item) for item in result]
@@ -166,7 +166,7 @@ class Kernels(internals.Mode):
         """`torch.tensor([...])` has made a real tensor."""
         self.log.advance()
         simulated = self._new(describe(args[0]), info.name)
-        if internals.has_data(args[0]):
+        if torch_tensors.has_data(args[0]):
             lease_of(simulated).content = contents.Given(args[0])
         return simulated
 
@@ -177,22 +177,22 @@ class Kernels(internals.Mode):
     def _give_shape(self, simulated: Tensor, extent: Extent) -> Tensor:
         fits = simulated.storage_offset() * simulated.itemsize + extent.nbytes <= simulated.untyped_storage().nbytes()
         source = simulated if fits else self._new(extent, "aten::resize_")
-        with internals.no_dispatch(), internals.kernels_only():
+        with torch_modes.no_dispatch(), torch_modes.kernels_only():
             return simulated.set_(source.untyped_storage(), source.storage_offset(), extent.shape, extent.stride)
 
     def _take_apart(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        internals.push_mode(self)
+        torch_modes.push_mode(self)
         try:
             kernel = quantized.stand_in(info.label, self.is_cuda) or dataless.own_python_kernel(info.op)
             if info.name in quantized.ASSUMPTIONS:
                 self.assumptions.add(quantized.ASSUMPTIONS[info.name])
-            return kernel(*args, **kwargs) if kernel else internals.call_composite(info.op, args, kwargs)
+            return kernel(*args, **kwargs) if kernel else torch_ops.call_composite(info.op, args, kwargs)
         finally:
-            internals.pop_mode()
+            torch_modes.pop_mode()
 
     def _ask(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         """A question about tensors' sizes, or about none."""
-        with internals.no_dispatch():
+        with torch_modes.no_dispatch():
             return info.op(*args, **kwargs)
 
     def _ignore(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> None:
@@ -209,7 +209,7 @@ class Kernels(internals.Mode):
                 f"{info.name} needs the values of a tensor of over {contents.LIMIT >> 20} MiB, which a simulation "
                 "does not compute. Use a smaller batch, or ckpt.measure."
             )
-        with internals.kernels_only():
+        with torch_modes.kernels_only():
             real = info.op(*self._values(args), **{key: self._values(item) for key, item in kwargs.items()})
         if not (tensors := list(storage.tensors_in(real))):
             return real
@@ -328,7 +328,7 @@ class Kernels(internals.Mode):
     def _note_reuse(self, info: OpInfo, args: Any, made: list[Tensor]) -> None:
         """With no mode active, autograd would have done this in place, if nothing else holds the first argument."""
         if info.sums and self.finished_node is not None and self.finished_node is dataless.current_node():
-            reuses = internals.base_of(args[0]) is None
+            reuses = torch_tensors.base_of(args[0]) is None
         else:
             reuses = info.name in _WRITES_INTO_ZEROS and "zeros" in block_of(args[0]).op
         if reuses and block_of(args[0]).nbytes == block_of(made[0]).nbytes:
@@ -352,7 +352,7 @@ class _Handlers(dict[Any, Any]):
 
 
 def _handler(info: OpInfo) -> Any:
-    schema = internals.schema_of(info.op)
+    schema = torch_ops.schema_of(info.op)
     if schema is None or info.kind is Kind.COLLECTIVE:
         raise ValueError(
             f"{info.name} cannot be simulated. Estimate the model on one rank, with no collective or higher-order "
@@ -360,7 +360,7 @@ def _handler(info: OpInfo) -> Any:
         )
     if has_rule(info):
         return Kernels._compute
-    if internals.is_composite(info.op) or dataless.own_python_kernel(info.op) or quantized.stand_in(info.label, True):
+    if torch_ops.is_composite(info.op) or dataless.own_python_kernel(info.op) or quantized.stand_in(info.label, True):
         return Kernels._take_apart
     if info.wraps_array:
         return Kernels._literal

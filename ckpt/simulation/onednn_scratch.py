@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import backends, internals, profiling
+from ckpt.compat import backends, profiling, torch_ops
 from ckpt.engine.graph.op_info import OpInfo
 from ckpt.simulation.roofline import Extent, extents_in
 
@@ -59,13 +59,13 @@ def _span(x: Extent) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _measure(op: internals.Operator, args: Any, kwargs: Any, threads: int, settings: Any) -> int | None:
+def _measure(op: torch_ops.Operator, args: Any, kwargs: Any, threads: int, settings: Any) -> int | None:
     """In a thread of its own, which has none of the caller's modes, and which the caller's profiler does not see."""
     with ThreadPoolExecutor(1, "ckpt-onednn-scratch") as pool:
         return pool.submit(_run, op, args, dict(kwargs), threads).result()
 
 
-def _run(op: internals.Operator, args: Any, kwargs: dict[str, Any], threads: int) -> int | None:
+def _run(op: torch_ops.Operator, args: Any, kwargs: dict[str, Any], threads: int) -> int | None:
     if torch.get_num_threads() != threads:  # the caller's alone was limited, and to set it would change everyone's
         return None
     profiling.stop_recording_operators()

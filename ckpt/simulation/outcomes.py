@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt.compat import dataless, internals
+from ckpt.compat import dataless, torch_modes
 from ckpt.engine.graph.op_info import OpInfo, argument
 from ckpt.simulation import lstm, onednn_scratch, roofline, scratch
 from ckpt.simulation.roofline import Extent, extents_in
@@ -89,7 +89,7 @@ class Outcomes:
                 return Same(same[0]) if same else describe(item)
             return type(item)(map(unmake, item)) if type(item) in (list, tuple) else item
 
-        with self.mode, dataless.quiet_fake_kernels(), internals.kernels_only():
+        with self.mode, dataless.quiet_fake_kernels(), torch_modes.kernels_only():
             made, options = make(args), {key: make(value) for key, value in kwargs.items()}
             if info.takes_device:
                 options.update(device=self.device, **({"pin_memory": False} if "pin_memory" in options else {}))

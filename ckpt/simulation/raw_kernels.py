@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import dataless, internals
+from ckpt.compat import dataless, torch_autograd
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.undo import Undo
 
@@ -63,7 +63,9 @@ def _skip_launch(*args: Any, **kwargs: Any) -> None:
 
 def pointer_of(tensor: Tensor) -> int:
     """It is null, so a custom Function that followed it would crash the process."""
-    in_function = not internals.outside_function() or internals.function_of(dataless.current_node()) is not None
+    in_function = (
+        not torch_autograd.outside_function() or torch_autograd.function_of(dataless.current_node()) is not None
+    )
     if in_function and not getattr(_THREAD, "launching", False) and not torch.is_grad_enabled():
         raise RuntimeError(_NO_DATA[1])
     return 0
@@ -91,6 +93,6 @@ def _function_in(error: BaseException) -> str | None:
         code, module = entry.tb_frame.f_code, entry.tb_frame.f_globals.get("__name__", "")
         context = entry.tb_frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if isinstance(context, torch.autograd.function.FunctionCtx) and not module.startswith(("ckpt.", "torch.")):
-            found = f"The kernel of {getattr(internals.function_of(context), '__name__', code.co_qualname)}"
+            found = f"The kernel of {getattr(torch_autograd.function_of(context), '__name__', code.co_qualname)}"
         entry = entry.tb_next
     return found

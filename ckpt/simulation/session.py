@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import dataless, internals, nn_modules
+from ckpt.compat import dataless, nn_modules, torch_modes
 from ckpt.engine.runtime.generators import Generators
 from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.snapshot import Snapshot
@@ -62,7 +62,7 @@ def simulating(model: nn.Module, outcomes: Outcomes, attention: str | None, vari
         stack.enter_context(raw_kernels.skipping_triton())
         stack.enter_context(raw_kernels.naming_untraceable())
         stack.enter_context(Functions(kernels, attention))
-        internals.push_mode(kernels)
-        stack.callback(internals.pop_mode)
+        torch_modes.push_mode(kernels)
+        stack.callback(torch_modes.pop_mode)
         kernels.in_step = True
         yield kernels

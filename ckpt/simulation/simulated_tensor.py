@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import dataless, internals
+from ckpt.compat import dataless, torch_modes, torch_tensors
 from ckpt.simulation.allocation_log import AllocationLog, Block
 
 _ESCAPED = (
@@ -34,7 +34,7 @@ class Lease:
         self.log.free(self.block)
 
 
-class SimulatedTensor(internals.Dataless):
+class SimulatedTensor(torch_tensors.Dataless):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(_ESCAPED)
@@ -46,7 +46,7 @@ class SimulatedTensor(internals.Dataless):
         return self._read("numpy")
 
     def _read(self, method: str) -> Any:
-        with internals.no_torch_function(), internals.no_dispatch(), internals.kernels_only():
+        with torch_modes.no_torch_function(), torch_modes.no_dispatch(), torch_modes.kernels_only():
             return getattr(lease_of(self).read(self), method)()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -62,7 +62,7 @@ def block_of(simulated: Tensor) -> Block:
 
 
 def window(held: torch.UntypedStorage, dtype: torch.dtype, size: Any, stride: Any, offset: int) -> SimulatedTensor:
-    with internals.no_dispatch():
+    with torch_modes.no_dispatch():
         return dataless.as_subclass(
             SimulatedTensor, torch.empty(0, dtype=dtype, device="cpu").set_(held, offset, size, stride)
         )

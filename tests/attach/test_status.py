@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ckpt
-from ckpt.compat import frames, internals, self_check
+from ckpt.compat import frames, self_check, torch_autograd, torch_tensors
 from tests import raw_kernels, toys
 from tests.toys import BATCH, TOKENS, WIDTH, Net, batch, loss_of
 
@@ -101,8 +101,8 @@ def test_where_a_modules_frame_is_not_found_training_is_exact_and_warns(monkeypa
     ("owner", "name", "broken", "cause"),
     [
         (frames, "FUNCTION_APPLY", (lambda: None).__code__, "Function's call is not found"),
-        (internals, "outside_function", lambda: True, "Function's call is not found"),
-        (internals, "version_of", lambda tensor: 0, "version counter"),
+        (torch_autograd, "outside_function", lambda: True, "Function's call is not found"),
+        (torch_tensors, "version_of", lambda tensor: 0, "version counter"),
     ],
 )
 def test_where_anything_else_has_changed_it_raises_before_the_layer_runs(owner, name, broken, cause, monkeypatch):

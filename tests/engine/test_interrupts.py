@@ -13,7 +13,7 @@ from torch import nn
 import ckpt
 from ckpt import undo
 from ckpt.attach.forward import hosts_in
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes
 from tests import interrupts, toys
 from tests.budgets import Run
 from tests.tiles import small_tiles  # noqa: F401 (a fixture)
@@ -81,9 +81,9 @@ def step(model):
 
 def state_of_thread():
     return (
-        internals.function_modes(),
-        internals.count_modes(),
-        internals.outer_saved_hooks(),
+        torch_modes.function_modes(),
+        torch_modes.count_modes(),
+        torch_autograd.outer_saved_hooks(),
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch._C._get_torch_function_state(),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import dispatcher, internals, nn_modules
+from ckpt.compat import dispatcher, nn_modules, torch_tensors
 from ckpt.engine.graph.storage import is_plain, tensors_in
 
 _MOST_SAMPLES = 1000  # of a step's course, in a message
@@ -77,5 +77,5 @@ def _alive(refs: Iterable[weakref.ref[Tensor]]) -> list[Tensor]:
 
 
 def _bytes_on(card: int, tensors: Iterable[Tensor | None]) -> int:
-    inner = (each for tensor in tensors if tensor is not None for each in internals.inner_tensors(tensor))
+    inner = (each for tensor in tensors if tensor is not None for each in torch_tensors.inner_tensors(tensor))
     return sum({t.data_ptr(): t.nbytes for t in inner if t.is_cuda and t.get_device() == card and is_plain(t)}.values())

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ckpt.compat import dispatcher, internals
+from ckpt.compat import dispatcher, torch_autograd, torch_modes
 from ckpt.dry_run.inside import extensions, messages, stand_ins, weights
 from ckpt.launch import hooks
 from ckpt.simulation.targets import Target
@@ -73,7 +73,7 @@ class _Steps:
             self.graph_seconds[kernel.graph] += self.times.of(kernel)
         else:
             self.kernel_takes(kernel.device, kernel.stream, self.times.of(kernel))
-        backward = internals.current_backward()
+        backward = torch_autograd.current_backward()
         if backward >= 0 and (backward != self.backward or not self.backwards):
             self.backward = backward
             self._on_card(self._note_backward)
@@ -104,7 +104,7 @@ class _Steps:
         if self.backwards == _MOST_BACKWARDS and not self.leader and not _has_an_optimizer():
             messages.send("no optimizer")
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not self.kernels:
             messages.send("no cuda")

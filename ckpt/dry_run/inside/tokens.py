@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 
 
 class Tokens:
@@ -25,7 +25,7 @@ class Tokens:
         @functools.wraps(forward)
         def counting(module: nn.Embedding, input: torch.Tensor) -> Any:
             embedded = forward(module, input)
-            if not torch.compiler.is_compiling() and internals.current_backward() < 0:
+            if not torch.compiler.is_compiling() and torch_autograd.current_backward() < 0:
                 if torch.is_grad_enabled():
                     on_card(functools.partial(self._count, module, input.shape))
                 elif not module.training and module in self._trained:

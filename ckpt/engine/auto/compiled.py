@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 from ckpt.engine.auto.batch import Batch
 from ckpt.engine.auto.measured_needs import MeasuredNeeds
 from ckpt.engine.auto.memory import MARGIN, Memory
@@ -94,13 +94,13 @@ class Variants:
         for each in sizes:
             each.is_new = False
         once = [running]
-        for node in filter(None, map(internals.grad_fn_of, tensors_in(outputs))):
+        for node in filter(None, map(torch_autograd.grad_fn_of, tensors_in(outputs))):
             node.register_prehook(functools.partial(self._in_backward, once))
         return variant
 
     def _in_backward(self, once: list[tuple[Variant, Batch, PeakMeter]], gradients: Any) -> None:
         if once:
-            internals.after_backward(functools.partial(self._note, *once.pop()))
+            torch_autograd.after_backward(functools.partial(self._note, *once.pop()))
 
     def _note(self, variant: Variant, batch: Batch, meter: PeakMeter) -> None:
         meter.read()

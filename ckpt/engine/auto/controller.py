@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ckpt.compat import backends, internals
+from ckpt.compat import backends, torch_autograd, torch_modes
 from ckpt.engine.auto.compiled import Variant, Variants
 from ckpt.engine.auto.device_controller import DeviceController
 from ckpt.engine.auto.gauge import Gauge, gauge_for
@@ -70,7 +70,7 @@ class Controller:
         self, layer: Layer, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, broken: bool
     ) -> Any:
         if (device := self._current) is None or (run := device.run_with(layer)) is None:
-            with internals.no_torch_function(), Unwatched():
+            with torch_modes.no_torch_function(), Unwatched():
                 device, run = self._begin(layer, module, inputs_of(args, kwargs))
             if run is None:
                 return forward(*args, **kwargs)
@@ -100,7 +100,7 @@ class Controller:
 
     def choose_loss(self, head: nn.Module, hidden: torch.Tensor, may_chunk: bool = False) -> Loss | None:
         """The head is about to be called. None if that is no part of a forward through the layers."""
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             if (
                 (device := self._at(head)) is None
                 or (run := device.run_at_head()) is None
@@ -113,7 +113,7 @@ class Controller:
         """A head that is no module, such as `F.linear` on the embedding, shows only in what the model returns."""
         if (device := self._current) is None or (run := device.run_at_head()) is None or run.logits:
             return
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             returned = tensors_in(outputs)
             has_loss = any(tensor.requires_grad and not tensor.ndim for tensor in returned)  # so it comes too late
             for logits in () if has_loss else filter(can_watch, returned):
@@ -124,8 +124,8 @@ class Controller:
                     break
 
     def after_logits(self, head: nn.Module, logits: object) -> None:
-        with internals.no_torch_function():
-            if (device := self._at(head)) is None or internals.current_backward() >= 0:
+        with torch_modes.no_torch_function():
+            if (device := self._at(head)) is None or torch_autograd.current_backward() >= 0:
                 return
             if not torch.is_grad_enabled():
                 device.head.after_logits_without_gradients(logits)
@@ -135,7 +135,7 @@ class Controller:
 
     def note_arguments(self, args: Any, kwargs: Any) -> None:
         """Of a model with several stacks. An encoder's own input does not tell that the decoder's will be long."""
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             sizes = [tensor.numel() for tensor in inputs_of(args, kwargs)]
         largest = self._largest_arguments.setdefault(len(sizes), sizes)
         growth = max([1, *(size / max(most, 1) for size, most in zip(sizes, largest, strict=True))])
@@ -151,14 +151,14 @@ class Controller:
             if len(places) != 1 or (place := places.pop()) is None or self.gauge_for(place).counters() is None:
                 return None
             self._variants = Variants((self.devices.get(place) or self._add(place)).memory)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             return self._variants.choose(inputs_of(args, kwargs), (model.training, backends.autocast_state()))
 
     def after_variant(self, stacks: Sequence[Stack], outputs: Any) -> bool:
         """Whether the layers ran compiled."""
         if self._variants is None or self.has_run_uncompiled:
             return False
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             variant = self._variants.after_forward(stacks, outputs)
         if variant is not None:  # a trace does not tell what share the compiler leaves out, so `full`'s is taken as all
             next(iter(self.devices.values())).work.add(1, variant is Variant.FULL, 1)

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import backends, frames, internals
+from ckpt.compat import backends, frames, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.auto import head_memory
 from ckpt.engine.auto.head_memory import Outside
 from ckpt.engine.graph import storage
@@ -29,7 +29,7 @@ from ckpt.engine.small_loss.tensors import Watched
 _MOST_EVENTS = 500_000  # enough for a teacher of 200 layers; the backward may never come
 _TEMPORARIES = 2  # as large as the largest tensor: those inside a kernel, or between the operators of an expression
 _KINDS_OF_CODE = inspect.CO_OPTIMIZED | inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_OTHER_CLASSES = nn.Parameter, internals.Dataless
+_OTHER_CLASSES = nn.Parameter, torch_tensors.Dataless
 _MODULE_ATTRIBUTE = nn.Module.__getattr__.__code__
 
 
@@ -61,7 +61,7 @@ class CpuMeter:
         self, shape: Sequence[int], counted: Iterable[torch.UntypedStorage], is_wanted: Callable[[], object]
     ) -> None:
         """With the shape of the stack's input, and what is counted already. It stops once `is_wanted()` is false."""
-        self._shape, self._is_wanted, self._first_node = shape, is_wanted, internals.nodes_created()
+        self._shape, self._is_wanted, self._first_node = shape, is_wanted, torch_autograd.nodes_created()
         self._is_running, self._events = True, 0
         # A tensor with a gradient is in some graph, though not always in the loss's. So there are two sums.
         self._all, self._without_gradients = _Storages(), _Storages()
@@ -90,7 +90,7 @@ class CpuMeter:
         unseen, pairs = found.unseen + most - found.need - self._held, found.pairs + self._pairs
         return found._replace(before=found.before + self._held, unseen=unseen, casts=self._casts, pairs=pairs)
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         self._events += 1
         if not (self._is_running and self._is_wanted()) or self._events > _MOST_EVENTS:
@@ -104,7 +104,7 @@ class CpuMeter:
     def _look_at(self, frame: FrameType, event: str, argument: Any) -> None:
         items: list[Any]
         if event == "call":
-            if (roots := frames.roots_given_to(frame)) and internals.current_backward() < 0:
+            if (roots := frames.roots_given_to(frame)) and torch_autograd.current_backward() < 0:
                 self._of_graphs = max(self._of_graphs, head_memory.need_after(roots, self._first_node))
             return
         if event == "c_call":
@@ -113,8 +113,8 @@ class CpuMeter:
             items = [argument, *frame.f_locals.values()] if _can_read_variables(frame) else [argument]
         is_state = frame.f_code is _MODULE_ATTRIBUTE
         if (tensors := [*filter(_is_readable, items)]) and (is_state or not _is_ignored(frame)):
-            with internals.no_torch_function():
-                for tensor in () if internals.being_traced() else tensors:
+            with torch_modes.no_torch_function():
+                for tensor in () if torch_modes.being_traced() else tensors:
                     self._count(tensor, is_state)
 
     def _count(self, tensor: Tensor, is_state: bool) -> None:
@@ -138,8 +138,8 @@ def _is_readable(item: Any) -> bool:
     """A tensor of another class may be only half made, and one inside `torch.func` has no storage."""
     if (kind := type(item)) is not Tensor and kind is not Watched and not issubclass(kind, _OTHER_CLASSES):
         return False
-    with internals.no_torch_function():
-        return storage.is_plain(item) and internals.has_storage(item) and item.is_cpu
+    with torch_modes.no_torch_function():
+        return storage.is_plain(item) and torch_tensors.has_storage(item) and item.is_cpu
 
 
 def _can_read_variables(frame: FrameType) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpt.compat import backends, internals
+from ckpt.compat import backends, torch_autograd, torch_modes
 from ckpt.engine.auto import learning, offload_and_tile, ranking, shortfall, unrecorded
 from ckpt.engine.auto.batch import Batch
 from ckpt.engine.auto.forecast import Forecast, Needs
@@ -107,7 +107,7 @@ class DeviceController:
     def run_at_head(self) -> ForwardPass | None:
         last = self.last
         is_waiting = last is not None and not last.is_done and last.index == last.layers[-1]
-        return last if is_waiting and internals.current_backward() < 0 else None
+        return last if is_waiting and torch_autograd.current_backward() < 0 else None
 
     def run(
         self,
@@ -119,7 +119,7 @@ class DeviceController:
         kwargs: Any,
         broken: bool,
     ) -> Any:
-        run.index, first, state = layer.index, internals.nodes_created(), layer.state
+        run.index, first, state = layer.index, torch_autograd.nodes_created(), layer.state
         run.is_plain = run.is_plain or (layer.index >= run.plain_from and self._goes_plain(run, layer))
         if run.is_plain:
             outputs = forward(*args, **kwargs)
@@ -145,7 +145,7 @@ class DeviceController:
             except BaseException:
                 run.block = None  # a program that catches an out-of-memory error should find it free
                 raise
-        run.spans.append(range(first, internals.nodes_created()))
+        run.spans.append(range(first, torch_autograd.nodes_created()))
         is_last = layer.index + 1 == run.layers.stop
         if is_last or not run.is_anchored:
             node = self._anchor(run, outputs)
@@ -236,8 +236,8 @@ class DeviceController:
 
     def _anchor(self, run: ForwardPass, outputs: Any) -> Any:
         """Have the graph hold the run, if it does not yet. Returns the node of the layer's output."""
-        with internals.no_torch_function():
-            node = next(filter(None, map(internals.grad_fn_of, tensors_in(outputs))), None)
+        with torch_modes.no_torch_function():
+            node = next(filter(None, map(torch_autograd.grad_fn_of, tensors_in(outputs))), None)
         if node is not None and not run.is_anchored:
             node.register_prehook(functools.partial(self._in_backward, run))
             run.is_anchored = True
@@ -347,7 +347,7 @@ class DeviceController:
     # --- Learning from the backward
 
     def _in_backward(self, run: ForwardPass, gradients: tuple[Tensor, ...]) -> None:
-        backward, runs = internals.current_backward(), [other for other in run.pool.waiting() if other.spans]
+        backward, runs = torch_autograd.current_backward(), [other for other in run.pool.waiting() if other.spans]
         if backward != run.pool.surveyed:
             run.pool.surveyed, is_due = backward, self._count % _LOOKS_AGAIN_AFTER < len(runs)
             if is_due or learning.has_news(runs):
@@ -356,11 +356,11 @@ class DeviceController:
                     run.shortfall.warn_if_over(run.outside.largest)
         if backward != self._measured and run.counters is not None and runs:
             self._measured = backward
-            internals.after_backward(functools.partial(self._after_backward, runs))
+            torch_autograd.after_backward(functools.partial(self._after_backward, runs))
         if not run.is_done:
             learning.note_measures(run)
             self.memory.note_forecast(run)
-        run.is_done = run.is_done or not internals.keeps_graph()
+        run.is_done = run.is_done or not torch_autograd.keeps_graph()
 
     def _after_backward(self, runs: list[ForwardPass]) -> None:
         peak, lean = self.memory.after_backward(runs), runs[-1].shortfall

@@ -21,7 +21,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.auto import seconds
 from ckpt.engine.auto.cpu_meter import CpuMeter
 from ckpt.engine.auto.loss import SPARED_BYTES, USUAL_BYTES, Loss
@@ -55,7 +55,7 @@ class Head:
         if node is not None:
             node.register_prehook(at_end)
         if (counters := run.gauge.counters()) is None:
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 given = [tensor.untyped_storage() for tensor in inputs_of(args, kwargs) if storage.is_plain(tensor)]
             run.cpu_meter = CpuMeter(run.batch.shape, [*given, *run.gauge.storages()], weakref.ref(at_end))
             run.cpu_meter.start()
@@ -193,7 +193,7 @@ def leaving_out_drops(run: ForwardPass) -> Iterator[None]:
 def _drop_all(ref: weakref.ref[ForwardPass]) -> None:
     """The layers left room for what earlier steps did with the logits. This call is new, and may take far more."""
     if (run := ref()) is not None and not run.is_done:
-        with internals.no_torch_function(), leaving_out_drops(run):
+        with torch_modes.no_torch_function(), leaving_out_drops(run):
             run.pool.drop(math.inf)
 
 

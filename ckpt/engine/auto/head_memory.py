@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 from ckpt.compat.autograd_graph import nodes_behind
 
 _Size = tuple[int, Sequence[int]]  # the bytes of all of a node's results, and the shape of the first
@@ -113,7 +113,9 @@ def _more_in_backward(nodes: list[Any], largest: int) -> int:
     counts = collections.Counter(source for _, source in uses)
     waiting = max((sizes[source] for source, count in counts.items() if count > 1), default=0)
     slow = (
-        source for node, source in uses if not (node.name().startswith(_IN_ONE_KERNEL) or internals.function_of(node))
+        source
+        for node, source in uses
+        if not (node.name().startswith(_IN_ONE_KERNEL) or torch_autograd.function_of(node))
     )
     return waiting + max(3 * max(map(sizes.__getitem__, slow), default=0) - 2 * largest, 0)
 
@@ -128,7 +130,7 @@ def activations_and_weights(roots: Iterable[Any]) -> Iterable[tuple[int, list[Te
 
 def _numbered_nodes(roots: Iterable[Any], first: int = 0) -> list[tuple[int, Any]]:
     """Without the leaves, and with sources first."""
-    numbered = ((internals.number_of(node), node) for node in nodes_behind(roots, first) if node.next_functions)
+    numbered = ((torch_autograd.number_of(node), node) for node in nodes_behind(roots, first) if node.next_functions)
     return sorted(numbered, key=lambda pair: pair[0])
 
 
@@ -150,5 +152,5 @@ def _results(nodes: list[tuple[int, Any]]) -> Iterable[tuple[int, _Size, bool, b
 
 
 def _size_of(node: Any) -> _Size:
-    results = internals.results_of_node(node)
+    results = torch_autograd.results_of_node(node)
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in results), results[0][0] if results else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpt.compat import frames, internals
+from ckpt.compat import frames, torch_autograd, torch_modes
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.auto import head_memory
 from ckpt.engine.auto.memory import MARGIN
@@ -54,9 +54,9 @@ def survey(runs: list[ForwardPass], elsewhere: list[ForwardPass]) -> None:
 
 def saved_by_layer(outputs: Any, first_node: int) -> int:
     """What autograd holds for a layer that was not recorded, and its output, in bytes. Weights are left out."""
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         made = storage.tensors_in(outputs)
-        saved = (item for node in nodes_behind(made, first_node) for item in internals.saved_by(node))
+        saved = (item for node in nodes_behind(made, first_node) for item in torch_autograd.saved_by(node))
         plain = filter(storage.is_plain, storage.tensors_in([made[:1], *saved]))
         return sum(
             held.nbytes() for held in {tensor.untyped_storage() for tensor in plain if not storage.is_parameter(tensor)}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.engine.graph.storage import tensors_in
 
 
@@ -74,4 +74,6 @@ class Optimizers:
 
 def _bytes_of(tensors: Iterable[Tensor]) -> int:
     whole = (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
-    return sum(inner.numel() * inner.element_size() for tensor in whole for inner in internals.inner_tensors(tensor))
+    return sum(
+        inner.numel() * inner.element_size() for tensor in whole for inner in torch_tensors.inner_tensors(tensor)
+    )

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ckpt.compat import backends, frames, internals
+from ckpt.compat import backends, frames, torch_tensors
 from ckpt.engine.capture import early_drops, learning
 from ckpt.engine.capture.learning import IGNORE_AUTOCAST, CallInfo, How, Outcome, TorchCall
 from ckpt.engine.capture.naming import Namer
@@ -39,7 +39,7 @@ Ran = tuple[Any, list[Saved]]  # a call's result, and what autograd saved in it
 _NEVER, _LINEAR = 1 << 60, torch.nn.functional.linear
 _SPECIAL = frozenset({_LINEAR, *learning.TAKE_A_LIST})  # more than the types of their arguments tells them apart
 _grad_mode, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
-_any_autocast, _autocast_state, _version = backends.any_autocast, backends.autocast_state, internals.counter_of
+_any_autocast, _autocast_state, _version = backends.any_autocast, backends.autocast_state, torch_tensors.counter_of
 
 
 class CallRecorder:
@@ -266,7 +266,7 @@ class CallRecorder:
         if slot is None:
             if type(tensor) is Parameter:
                 return storages.enter_weight(tensor), None
-        elif type(tensor) is Tensor and (own := slot.own()) is not None and internals.base_of(tensor) is own:
+        elif type(tensor) is Tensor and (own := slot.own()) is not None and torch_tensors.base_of(tensor) is own:
             is_untouched = _version(tensor) == slot.version  # a view shares the version counter
             if is_untouched and not tensor.is_nested:
                 return slot, storage.layout_of(tensor)

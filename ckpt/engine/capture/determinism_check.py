@@ -16,7 +16,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import custom_kernels_may_differ
@@ -112,7 +112,7 @@ def _distance(tape: Tape, value: int, products: Mapping[int, Tensor]) -> float:
         return 0
     if not first.is_floating_point() or first.element_size() < 2:
         return math.inf
-    with internals.kernels_only():
+    with torch_modes.kernels_only():
         rounding = torch.finfo(first.dtype).eps ** (2 / 3) * torch.linalg.vector_norm(first, math.inf)
         distance = float(torch.linalg.vector_norm(second - first, math.inf) / rounding)
     return distance if distance > 0 else math.inf  # not a number, or zeros of opposite signs

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Slot
 from ckpt.engine.runtime.saved import Saved
@@ -36,7 +36,7 @@ def drop_finished(recording: Recording, enough: int) -> None:
         for handle in handles:
             handle.tensor = handle.tensor.detach()
         tensor = handles[0].tensor
-        if internals.count_tensors_on(tensor) == len(handles) and internals.version_of(tensor) == slot.version:
+        if torch_tensors.count_tensors_on(tensor) == len(handles) and torch_tensors.version_of(tensor) == slot.version:
             for handle, layout in zip(handles, layouts, strict=True):
                 recording.drop_now(handle, layout)
             storages.has_dropped = True

@@ -19,7 +19,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import backends, frames, internals
+from ckpt.compat import backends, frames, torch_autograd, torch_modes
 from ckpt.engine.capture import saved_weights
 from ckpt.engine.capture.function_learning import FunctionInfo, FunctionLog, kind_of, plain_in
 from ckpt.engine.capture.modes import CallMode
@@ -79,7 +79,7 @@ class Functions:
 
     def current(self, by_python: bool, saving: bool = False) -> RunningFunction | None:
         """The Function that runs now. None if there is none, or if it is transparent and so just its torch calls."""
-        if (number := internals.nodes_created()) != self.number:
+        if (number := torch_autograd.nodes_created()) != self.number:
             self.number = number
             found = frames.running_functions()
             calls = [call for call in found if not functions.is_transparent(call.function)]
@@ -89,7 +89,7 @@ class Functions:
                     self.running = RunningFunction(calls, number, self.recording.checked)
         running = self.running
         if running is not None and by_python and not running.seen:
-            with internals.no_torch_function(), Unwatched():
+            with torch_modes.no_torch_function(), Unwatched():
                 self._start(running)
         return running
 
@@ -100,14 +100,14 @@ class Functions:
         if running.function is None and function is Tensor.view_as:  # autograd views an argument that is returned
             running.returned = result
         elif running.made is not None and route in (Route.CALL, Route.VIEW_OR_CALL):
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 given = {tensor.untyped_storage() for tensor in plain_in([args, kwargs])}
                 running.made += [ref(held) for t in plain_in(result) if (held := t.untyped_storage()) not in given]
         return result
 
     def _on_pointer(self, running: RunningFunction, tensor: Tensor) -> None:
         """Its pointer, or its `.data`, is taken: a write may follow that moves no version counter."""
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             if not running.read_only and storage.is_plain(tensor):
                 self._secure(running, tensor)
                 if running.log is not None:
@@ -125,10 +125,13 @@ class Functions:
 
     def identify(self, tensor: Tensor) -> None:
         """If this is a Function's result, and is met for the first time, give it its value."""
-        if not self.ended or (function := internals.function_of(node := internals.grad_fn_of(tensor))) is None:
+        if (
+            not self.ended
+            or (function := torch_autograd.function_of(node := torch_autograd.grad_fn_of(tensor))) is None
+        ):
             return
-        with internals.no_torch_function(), Unwatched():
-            ended = self.ended.get(internals.number_of(node))
+        with torch_modes.no_torch_function(), Unwatched():
+            ended = self.ended.get(torch_autograd.number_of(node))
             if ended is not None and storage.is_plain(tensor) and self.storages.find(tensor) is None:
                 if ended.function is not function:
                     ended.opaque = ended.opaque or _UNKNOWN
@@ -137,13 +140,13 @@ class Functions:
                 if ended.weights and ended.function is function:
                     saved_weights.hand_back(node, ended.weights)
                 ended.results_met.add(tensor.output_nr)
-                if len(ended.results_met) == internals.count_results(node):
-                    del self.ended[internals.number_of(node)]
+                if len(ended.results_met) == torch_autograd.count_results(node):
+                    del self.ended[torch_autograd.number_of(node)]
 
     def finish(self) -> None:
         running, self.running = self.running, None
         if running is not None:
-            with internals.no_torch_function(), Unwatched():
+            with torch_modes.no_torch_function(), Unwatched():
                 self._finish(running)
 
     def _start(self, running: RunningFunction) -> None:
@@ -156,7 +159,7 @@ class Functions:
             running.opaque = _UNKNOWN
             return
         function, args, kwargs, _, rebound = calls[0]
-        if internals.is_compiled(function):
+        if torch_autograd.is_compiled(function):
             running.opaque = Opaque("a part of the layer is compiled")
             return
         node = running.node = FunctionNode(function, args, kwargs)
@@ -242,7 +245,7 @@ class Functions:
     def _finish(self, running: RunningFunction) -> None:
         recording, storages = self.recording, self.storages
         if running.function is None and running.returned is not None:  # all it did was to return an argument
-            running.function = internals.function_of(internals.grad_fn_of(running.returned))
+            running.function = torch_autograd.function_of(torch_autograd.grad_fn_of(running.returned))
             if running.function is not None and functions.is_transparent(running.function):
                 return
             for tensor in plain_in(running.returned):

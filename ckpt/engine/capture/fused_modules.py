@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpt.compat import internals, nn_modules
+from ckpt.compat import nn_modules, torch_modes
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.engine.runtime.snapshot import ATOMS
@@ -68,13 +68,13 @@ def allowing(modules: Iterable[weakref.ref[nn.Module]], forward: Callable[..., A
 
 
 def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         tensors = *tensors_in((args, kwargs)), *module.parameters()
         needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    modes = internals.function_modes()
+    modes = torch_modes.function_modes()
     if needs_gradient or [*map(type, modes)] != [CallMode]:
         return forward(*args, **kwargs)
-    with internals.only_function_modes():
+    with torch_modes.only_function_modes():
         if modes[0].handler is None:
             return forward(*args, **kwargs)
         why = f"a {type(module).__name__} in eval mode may run as one fused kernel"

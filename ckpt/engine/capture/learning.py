@@ -22,7 +22,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import backends, internals
+from ckpt.compat import backends, torch_ops
 from ckpt.engine.capture.operator_log import Entry, OperatorLog
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import TENSOR, Nested
@@ -141,7 +141,7 @@ class CallInfo:
         self.fills = all(info.fills or info.fills_part for info in operators if info.writes)
         self.needs_old = any(info.makes_tensors and info.writes for info in operators)  # as batch norm does
         self.shape_only = _shape_only_argument(call)
-        foreign = internals.namespace_of(call.function) not in (None, "aten") or Kind.FOREIGN in kinds
+        foreign = torch_ops.namespace_of(call.function) not in (None, "aten") or Kind.FOREIGN in kinds
         trusted = any(info.attention or info.softmax or info.kind is Kind.COLLECTIVE for info in operators)
         self.verdict = Verdict() if foreign and not trusted else None
         # A probability that is given as a tensor is no part of the kind, and may be 0 only for now.
@@ -260,7 +260,7 @@ class CallInfo:
 def _is_its_operator(function: Any, operators: Sequence[OpInfo]) -> bool:
     name = f"aten::{getattr(function, '__name__', '').strip('_')}"
     is_plain = len(operators) == 1 and operators[0].kind in (Kind.CHEAP, Kind.MATMUL)
-    return is_plain and name == operators[0].name and internals.namespace_of(function) is None
+    return is_plain and name == operators[0].name and torch_ops.namespace_of(function) is None
 
 
 def _holds_only(item: Any, tensors: int) -> bool:
@@ -322,7 +322,7 @@ def _shape_only_argument(call: TorchCall) -> list[int]:
     """The tensor argument whose content is not read, if any, so that recomputing the call does not need it."""
     name, beta = getattr(call.function, "__name__", "").partition(".")[0], call.kwargs.get("beta")
     unused_addend = name in ("addmm", "baddbmm") and type(beta) in (int, float) and beta == 0
-    if internals.namespace_of(call.function) not in (None, "aten") or "out" in call.kwargs:
+    if torch_ops.namespace_of(call.function) not in (None, "aten") or "out" in call.kwargs:
         return []
     if name.endswith("_like") or name.startswith("new_") or unused_addend:
         return [0] if call.items and call.items[0] is TENSOR and len(call.items) > len(call.kwargs) else []

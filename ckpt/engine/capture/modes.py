@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, torch_autograd, torch_modes, torch_ops
 from ckpt.engine.capture.calls import CallRecorder
 from ckpt.engine.capture.learning import CHEAP_OPERATORS
 from ckpt.engine.capture.routes import GET_DATA, ROUTES, Route
@@ -21,9 +21,9 @@ from ckpt.engine.parallel import wrappers
 from ckpt.engine.runtime.outer_modes import OwnMode
 
 _QUERY, _VIEW, _CALL, _VIEW_OR_CALL, _INSIDE = Route.QUERY, Route.VIEW, Route.CALL, Route.VIEW_OR_CALL, Route.INSIDE
-_is_compiling, _outside_function = torch.compiler.is_dynamo_compiling, internals.outside_function
-_count_modes, _count_function_modes = internals.count_modes, internals.count_function_modes
-_in_functorch, _nodes_created = internals.in_functorch, internals.nodes_created
+_is_compiling, _outside_function = torch.compiler.is_dynamo_compiling, torch_autograd.outside_function
+_count_modes, _count_function_modes = torch_modes.count_modes, torch_modes.count_function_modes
+_in_functorch, _nodes_created = torch_modes.in_functorch, torch_autograd.nodes_created
 _in_inference_mode, _PLAIN = torch.is_inference_mode_enabled, (torch.Tensor, torch.nn.Parameter)
 
 
@@ -51,7 +51,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
         self.known_function = -1
         self.ignored_inside: tuple[Route, ...] = ()
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_compiling() or self.handler is None:
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -88,7 +88,7 @@ class CallMode(torch.overrides.TorchFunctionMode):
     def look_inside(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.looked_inside = True
         with self:
-            return internals.without_overrides(function)(*args, **kwargs)
+            return torch_modes.without_overrides(function)(*args, **kwargs)
 
 
 class OperatorMode(OwnMode):
@@ -99,26 +99,26 @@ class OperatorMode(OwnMode):
         self.counts: dict[Any, int] = {}
         self.met_wrappers = False
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         info, kwargs = OP_INFO[op], kwargs or {}
         if types and wrappers.any_wrapper(types):
             self.met_wrappers = True
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 self.handler.on_wrappers(tensors_in([args, kwargs]))
             return NotImplemented  # the wrapper now makes local calls, which come here
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             if self.met_wrappers and distributed.is_faking():
                 return info.call(*args, **kwargs)
-            if info.kind is Kind.VIEW and info.is_aten and internals.is_composite(op):
+            if info.kind is Kind.VIEW and info.is_aten and torch_ops.is_composite(op):
                 return self._take_apart(op, args, kwargs)
             self.counts[op] = self.counts.get(op, 0) + 1
             return self.handler.on_operator(info, args, kwargs)
 
     def _take_apart(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Wrappers and modes work below autograd, where `reshape` and its like arrive whole and may copy unseen."""
-        internals.push_mode(self)
+        torch_modes.push_mode(self)
         try:
-            return internals.call_composite(op, args, kwargs)
+            return torch_ops.call_composite(op, args, kwargs)
         finally:
-            internals.pop_mode()
+            torch_modes.pop_mode()

@@ -9,7 +9,7 @@ from weakref import ref
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import OP_INFO, Kind, OpInfo, argument, draws, written_places
 from ckpt.engine.graph.opaque import SUBCLASS, UNREPEATABLE_DRAW, Opaque
@@ -50,21 +50,21 @@ class OperatorLog(outer_modes.OwnMode):
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            internals.push_mode(self)
+            torch_modes.push_mode(self)
             try:
                 return function(*args, **kwargs)
             finally:
-                internals.pop_mode()
+                torch_modes.pop_mode()
 
         return call
 
     def explains(self, tensor: Tensor) -> bool:
         return ref(tensor.untyped_storage()) in self.origins
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         info, kwargs = OP_INFO[op], kwargs or {}
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             if info.kind is Kind.VIEW:
                 self._storages(result := self._call(info, args, kwargs))
                 return result

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ckpt.compat import distributed, frames, internals
+from ckpt.compat import distributed, frames, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.capture.calls import CallRecorder
 from ckpt.engine.capture.functions import Functions, RunningFunction
 from ckpt.engine.capture.learning import How
@@ -27,7 +27,7 @@ from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.saved import Saved
 from ckpt.integrations import transformer_engine
 
-_version = internals.counter_of
+_version = torch_tensors.counter_of
 _CALLS = Route.CALL, Route.VIEW_OR_CALL
 _HARMLESS = Route.QUERY, Route.VIEW, *_CALLS  # inside a custom Function
 _BACKWARDS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
@@ -53,25 +53,25 @@ class Recorder:
         self.calls = CallRecorder(recording, kinds, self.functions.identify)
         self.sees_operators = sees_operators
         self.call_mode, self.operator_mode = CallMode(self), OperatorMode(self)
-        self.watchers = internals.user_modes() if internals.count_modes() else []
-        self.depth = internals.count_modes() + sees_operators
+        self.watchers = torch_modes.user_modes() if torch_modes.count_modes() else []
+        self.depth = torch_modes.count_modes() + sees_operators
         self.delegating = False  # a call's operators are being recorded in its place
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.serves_operators, self.call_mode.unmet_results = self.distributed, self.functions.ended
         self.call_mode.only_cheap = self.recording.intensive is not None
         self._resume_direct_calls()
-        internals.push_saved_hooks(self.pack, Saved.unpack)
-        internals.push_function_mode(self.call_mode)
+        torch_autograd.push_saved_hooks(self.pack, Saved.unpack)
+        torch_modes.push_function_mode(self.call_mode)
         if self.sees_operators:
-            internals.push_mode(self.operator_mode)
+            torch_modes.push_mode(self.operator_mode)
         try:
             return frames.call_layer(forward, args, kwargs)
         finally:
             if self.sees_operators:
-                internals.pop_mode()
-            internals.pop_function_mode()
-            internals.pop_saved_hooks()
+                torch_modes.pop_mode()
+            torch_modes.pop_function_mode()
+            torch_autograd.pop_saved_hooks()
 
     def end(self, outputs: Iterable[Tensor]) -> None:
         self.storages.count_writes()
@@ -86,7 +86,7 @@ class Recorder:
     def catch_up(self) -> None:
         """For code that adds to the recording with no torch call, and so must first let it see what has ended."""
         self.storages.count_writes()
-        if self.functions.running is not None and internals.outside_function():
+        if self.functions.running is not None and torch_autograd.outside_function():
             self.functions.finish()
             self._resume_direct_calls()
 
@@ -101,7 +101,7 @@ class Recorder:
             return function(*args, **kwargs)
         functions, obstacle = self.functions, None
         self.storages.count_writes()
-        if internals.outside_function():
+        if torch_autograd.outside_function():
             if functions.running is not None:
                 functions.finish()
                 self._resume_direct_calls()
@@ -138,23 +138,23 @@ class Recorder:
             mode.ignored_inside = (*_HARMLESS, Route.POINTER) if running.read_only else _HARMLESS
 
     def _identify(self, arguments: Any) -> None:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for tensor in storage.tensors_in(arguments):
                 self.functions.identify(tensor)
 
     def _record(self, route: Route, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if internals.count_modes() != self.depth or internals.in_functorch():
+        if torch_modes.count_modes() != self.depth or torch_modes.in_functorch():
             raise Unsupported("the layer enters a dispatch mode or a torch.func transform")
-        modes = internals.function_modes() if internals.count_function_modes() else ()
-        if not all(map(internals.is_repeatable, modes)):
+        modes = torch_modes.function_modes() if torch_modes.count_function_modes() else ()
+        if not all(map(torch_modes.is_repeatable, modes)):
             raise Unsupported("the layer runs under a torch function mode")
         answerable = route is Route.CALL and self.recording.intensive is not None
         if not (modes or self.depth or answerable):
             return (self.calls.record_direct if route is Route.CALL else self.calls.record_copy)(function, args, kwargs)
-        invoke = internals.under_function_modes(modes, function)
+        invoke = torch_modes.under_function_modes(modes, function)
         tag = tuple((type(mode), getattr(mode, "device", None)) for mode in modes) or None
         how = How(invoke, invoke, tag, False, self.watchers, None, self.call_mode.counts[function] if answerable else 0)
-        with internals.only_function_modes(), Unwatched():
+        with torch_modes.only_function_modes(), Unwatched():
             return self.calls.record(function, args, kwargs, how)
 
     def on_unsupported(self, why: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -165,7 +165,7 @@ class Recorder:
         try:
             if self.sees_operators:
                 return function(*args, **kwargs)
-            with internals.mode_inserted(self.operator_mode, above=len(self.watchers)):
+            with torch_modes.mode_inserted(self.operator_mode, above=len(self.watchers)):
                 return function(*args, **kwargs)
         finally:
             self.delegating = before
@@ -181,7 +181,7 @@ class Recorder:
         if self.is_moving_weights and self.is_moving_weights():
             return info.call(*args, **kwargs)
         inference = torch.is_inference_mode_enabled()
-        running = None if internals.outside_function() or inference else self.functions.current(by_python=False)
+        running = None if torch_autograd.outside_function() or inference else self.functions.current(by_python=False)
         if running is not None:
             self._wait_for_function(running)
             return self.functions.on_operator(running, info, args, kwargs)
@@ -198,7 +198,7 @@ class Recorder:
             self.recording.needs_operators = True
             self.by_operator = self.by_operator or f"{info.name} is run by TorchScript, an extension or a process group"
         opaque = self._reason_to_save_collective(info, args, kwargs) if info.kind is Kind.COLLECTIVE else None
-        with Unwatched() as watchers, internals.views_tracked(True):
+        with Unwatched() as watchers, torch_modes.views_tracked(True):
             if info.higher_order or (info.kind is Kind.COLLECTIVE and not info.functional):
                 why = Opaque(f"{info.name} is a higher-order operator") if info.higher_order else COLLECTIVE
             else:
@@ -213,7 +213,7 @@ class Recorder:
                     why = Opaque(str(unsupported))
             self._before_opaque_operator(info, args, kwargs, why)
         result = info.call(*args, **kwargs)
-        with Unwatched(), internals.views_tracked(True):
+        with Unwatched(), torch_modes.views_tracked(True):
             for tensor in filter(storage.is_plain, storage.tensors_in(result)):
                 if self.storages.find(tensor) is None:
                     self.storages.add(tensor, self.storages.opaque_value(tensor, why))
@@ -246,22 +246,22 @@ class Recorder:
         return opaque
 
     def _expose(self, tensor: Tensor, method: str) -> None:
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             if storage.is_plain(tensor) and not transformer_engine.only_compares_pointers(frames.calling_package()):
                 self.storages.expose(tensor, Opaque(f"a tensor's memory is exposed through {method}"))
 
     def _assign_data(self, tensor: Tensor, data: Tensor) -> None:
         self._before_assigning(tensor, data)
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             self.recording.assign_data(tensor, data)
 
     def _before_assigning(self, tensor: Tensor, data: Tensor) -> None:
-        with internals.no_torch_function(), Unwatched():
+        with torch_modes.no_torch_function(), Unwatched():
             if isinstance(tensor, torch.nn.Parameter) and not is_lazy(tensor) and data.numel() < tensor.numel():
                 self.functions.finish()
                 self.recording.evict(tensor)
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def pack(self, tensor: Tensor) -> Saved:
         handle = Saved()
         handle.layer, handle.tensor = self.layer, tensor
@@ -270,7 +270,7 @@ class Recorder:
             handle.version = _version(tensor)
             packed.append(handle)
         else:
-            with internals.no_torch_function(), Unwatched():
+            with torch_modes.no_torch_function(), Unwatched():
                 self._pack_outside_call(handle, tensor)
         return handle
 
@@ -279,7 +279,7 @@ class Recorder:
         if type(tensor) is not Tensor and (local := local_of(tensor)) is not tensor:
             self.storages.meet_wrappers([tensor])
             handle.wrapping, tensor = Wrapping(tensor), local
-        handle.tensor, handle.version = tensor, internals.version_of(tensor)
+        handle.tensor, handle.version = tensor, torch_tensors.version_of(tensor)
         if (running := self.functions.current(by_python=True, saving=True)) is not None:
             self._wait_for_function(running)
             running.saves.append(handle)
@@ -300,7 +300,7 @@ def _matters(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _untracked(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with internals.views_tracked(False):
+    with torch_modes.views_tracked(False):
         return operator(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from ckpt.compat import frames, internals
+from ckpt.compat import frames, torch_autograd, torch_tensors
 from ckpt.engine.capture.storages import NO_TENSOR, Slot, Storages
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.opaque import EVICTED, RAW_FILL, UNSEEN_WRITE
@@ -110,7 +110,7 @@ class Recording:
         """
         handles = [handle for handle in self.handles() if handle.tensor is tensor]
         handles = [handle for handle in handles if type(handle.wrapping) is not WeightView]
-        outputs = list(internals.saved_by(tensor.grad_fn)) if handles and tensor.grad_fn else []
+        outputs = list(torch_autograd.saved_by(tensor.grad_fn)) if handles and tensor.grad_fn else []
         is_weight = isinstance(tensor, Parameter)
         for handle in handles:
             if any(handle is output for output in outputs) or (is_weight and data.numel() < tensor.numel()):
@@ -119,7 +119,7 @@ class Recording:
             slot.own = NO_TENSOR
         tensor.data = data
         if storage.is_plain(tensor) and (slot := self.storages.find(tensor)) is not None and not slot.external:
-            slot.version = max(slot.version, internals.version_of(tensor))  # it brings its own version counter
+            slot.version = max(slot.version, torch_tensors.version_of(tensor))  # it brings its own version counter
             slot.own = NO_TENSOR
         for handle in handles:
             self.assigns_data = self.assigns_data or not is_weight
@@ -140,7 +140,7 @@ class Recording:
         for handle in self.handles():
             is_held = handle.group is None and handle.wrapping is None and storage.is_plain(handle.tensor)
             if is_held and (view := WeightView.of(self.layer, weight, handle.tensor)):
-                handle.tensor, handle.version = weight, internals.version_of(weight)
+                handle.tensor, handle.version = weight, torch_tensors.version_of(weight)
                 handle.wrapping, handle.slot = view, None
         storages.give_up(slot.value)
         slot.origin = None
@@ -153,7 +153,12 @@ class Recording:
         Returns the handles of activations that have yet to be dropped, and those of tensors that are not plain or are
         buffers which the layer wrote to. Any other saved weight or buffer is left as it is.
         """
-        storages, checked, version, residuals = self.storages, self.checked, internals.counter_of, self.tape.residuals
+        storages, checked, version, residuals = (
+            self.storages,
+            self.checked,
+            torch_tensors.counter_of,
+            self.tape.residuals,
+        )
         looks_at_all = checked or storages.blank
         activations, others, weights = [], [], []
         for handle in self.handles():
@@ -199,5 +204,5 @@ class Recording:
         """A saved result holds its autograd node, which holds its handle: a cycle that no collector sees."""
         for handle in handles:
             handle.slot = None
-            if (tensor := handle.tensor) is not None and internals.grad_fn_of(tensor) is not None:
+            if (tensor := handle.tensor) is not None and torch_autograd.grad_fn_of(tensor) is not None:
                 handle.tensor = tensor.detach()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_ops
 from ckpt.engine.graph.op_info import COLLECTIVES
 
 
@@ -103,14 +103,14 @@ def name_of(function: Any) -> str:
 
 
 def _route(function: Any) -> Route:
-    if (namespace := internals.namespace_of(function)) is not None:
+    if (namespace := torch_ops.namespace_of(function)) is not None:
         return Route.OPERATORS if namespace in COLLECTIVES else Route.CALL
     name = name_of(function)
     if isinstance(function, types.MethodWrapperType):
         return Route.VIEW if name in _VIEW_ATTRIBUTES and function.__name__ == "__get__" else Route.QUERY
     package = getattr(function, "__module__", None) or "torch"
     native = isinstance(function, _NATIVE) and package.partition(".")[0] == "torch"
-    if not native and (package not in internals.PURE_MODULES or name in _IMPURE):
+    if not native and (package not in torch_ops.PURE_MODULES or name in _IMPURE):
         return Route.OPERATORS
     if name in _POINTERS:
         return Route.POINTER

@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import backends, frames, internals
+from ckpt.compat import backends, frames, torch_autograd, torch_tensors
 from ckpt.engine.capture.learning import CallInfo, Outcome, TorchCall
 from ckpt.engine.capture.operator_log import OperatorLog
 from ckpt.engine.capture.recording import Intensive, Recording, Result
@@ -150,7 +150,7 @@ class SlowCall:
             self.recording.attention.add(outcome.attention)
         for place, (tensor, slot, _) in enumerate(fresh):
             if place not in outcome.unexplained:
-                slot.value, slot.version = storages.opaque_value(tensor, opaque), internals.version_of(tensor)
+                slot.value, slot.version = storages.opaque_value(tensor, opaque), torch_tensors.version_of(tensor)
                 if storages.checked:
                     storages.digests[slot.value].checksum = checksums.checksum(tensor)
         self._replace_written(fresh)
@@ -238,7 +238,7 @@ class SlowCall:
         return outcome
 
     def _can_undo(self, info: CallInfo) -> bool:
-        if (hooks := internals.outer_saved_hooks()) is None or hooks[1] is not Saved.unpack:
+        if (hooks := torch_autograd.outer_saved_hooks()) is None or hooks[1] is not Saved.unpack:
             return False  # the layer's own hooks, such as a checkpoint's inside it, have taken what the call saved
         rewinds = self.draw is None or not (randomness.is_capturing() or self._shares_generator())
         return self.owns_products and rewinds and info.can_run_twice and not info.differs_under_modes
@@ -248,7 +248,7 @@ class SlowCall:
         log, grad_mode = OperatorLog(self.tensors, saves), torch.is_grad_enabled()
 
         def call() -> Any:
-            internals.set_grad_mode(grad_mode)
+            torch_autograd.set_grad_mode(grad_mode)
             if self.draw is None:
                 return log.around(self.how.invoke)(*self.args, **self.kwargs)
             return self.draw.again(log.around(self.how.invoke), self.args, self.kwargs, self.recording.layer)
@@ -318,7 +318,7 @@ def is_cast_of(saved: Tensor, given: Tensor) -> bool:
         return False
     if not given.is_leaf or not given.requires_grad:
         return True
-    version = internals.version_of(given)
+    version = torch_tensors.version_of(given)
     return bool(vars(saved.untyped_storage()).setdefault(_CAST_AT, version) == version)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_tensors
 from ckpt.engine.graph import checksums, storage
 from ckpt.engine.graph.op_info import custom_kernels_may_differ
 from ckpt.engine.graph.opaque import SHARED_MEMORY, UNSEEN_MAKER, UNSEEN_WRITE, Opaque
@@ -96,7 +96,7 @@ class Storages:
         self.uncounted: list[Residual] = []  # made of a write that had yet to move the version counter
         self.set_to_themselves: list[Tensor] = []  # see NOTE [Set to itself]
         self._unmoved: list[int] = []  # the versions that the last of those had
-        self.first_node = internals.nodes_created()
+        self.first_node = torch_autograd.nodes_created()
 
     def find(self, tensor: Tensor) -> Slot | None:
         return self.slots.get(ref(tensor.untyped_storage()))
@@ -106,7 +106,7 @@ class Storages:
         slot = self.find(tensor)
         if slot is not None:
             return slot
-        if self.first_node <= internals.node_number(tensor) < internals.nodes_created():
+        if self.first_node <= torch_autograd.node_number(tensor) < torch_autograd.nodes_created():
             self.met_unseen_maker = True
             return self.add(tensor, self.opaque_value(tensor, UNSEEN_MAKER))
         return self.enter(tensor, argument=False)
@@ -136,7 +136,7 @@ class Storages:
 
     def add(self, tensor: Tensor, value: int) -> Slot:
         slot = self.slots[ref(tensor.untyped_storage())] = Slot()
-        slot.value, slot.version = value, internals.version_of(tensor)
+        slot.value, slot.version = value, torch_tensors.version_of(tensor)
         if not (self.checked or tensor.is_inference()):
             slot.own = ref(tensor)
         return slot
@@ -212,7 +212,7 @@ class Storages:
     def version_moved(self, slot: Slot, tensor: Tensor) -> bool:
         if slot.resident:  # tensors in a flat buffer count their versions apart
             return (residual := self.residual_of(slot)) is not None and residual.was_written()
-        return internals.version_of(tensor) > slot.version
+        return torch_tensors.version_of(tensor) > slot.version
 
     def content_changed(self, slot: Slot, tensor: Tensor, node: int, must_know: bool) -> bool:
         """Since that node began. Unless the caller `must_know`, a GPU's answer is left for `find_unseen_writes`."""
@@ -279,7 +279,7 @@ class Storages:
         """The content stays, but the version counter can no longer vouch for it."""
         self.before_write(slot, tensor, needs_old=True)
         slot.written, slot.own = True, NO_TENSOR
-        slot.version = max(slot.version, internals.version_of(tensor)) + 1
+        slot.version = max(slot.version, torch_tensors.version_of(tensor)) + 1
 
     def after_unseen_write(self, slot: Slot, certain: bool = True) -> None:
         """The content is gone, or may be. A value that was to be saved is lost, unless there is a spare."""
@@ -312,17 +312,17 @@ class Storages:
         if (residual := self.residual_of(slot)) is not None:
             residual.resident = slot.resident
             self.uncounted += [residual] if uncounted_writes else ()
-        slot.version = max(slot.version, internals.version_of(tensor) + uncounted_writes)
+        slot.version = max(slot.version, torch_tensors.version_of(tensor) + uncounted_writes)
         if slot.external and self.rerunnable and slot.pin is None:
             slot.pin = tensor.detach()
 
     def count_writes(self) -> None:
         """Call it once the operators that were seen so far have returned to autograd."""
         for residual in self.uncounted:
-            residual.version = internals.version_of(residual.tensor)
+            residual.version = torch_tensors.version_of(residual.tensor)
         self.uncounted.clear()
         if self._unmoved:
-            internals.set_versions(self.set_to_themselves[-1:], [self._unmoved.pop()])
+            torch_tensors.set_versions(self.set_to_themselves[-1:], [self._unmoved.pop()])
 
     def note_set_to_itself(self, weight: Tensor) -> None:
         """NOTE [Set to itself]
@@ -330,7 +330,7 @@ class Storages:
         experts. That changes only the version counter, which is put back. As a write, it would cost a copy of them.
         """
         self.set_to_themselves.append(weight)
-        self._unmoved.append(internals.version_of(weight))
+        self._unmoved.append(torch_tensors.version_of(weight))
 
     def overwritten(self, slot: Slot, tensor: Tensor, why: Opaque) -> None:
         """Something that cannot be repeated has written to this storage."""
@@ -356,7 +356,7 @@ class Storages:
 
     def _expose_overlaps(self, slot: Slot, tensor: Tensor) -> None:
         """`to_dlpack` goes unseen, but a tensor that comes back from it lies inside a storage that is known."""
-        if not internals.has_data(tensor):
+        if not torch_tensors.has_data(tensor):
             return
         address = tensor.untyped_storage().data_ptr()
         for known, other in list(self.slots.items()):

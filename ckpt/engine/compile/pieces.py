@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from ckpt.compat import compiler, frames, internals
+from ckpt.compat import compiler, frames, torch_modes
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.compile import region
 from ckpt.engine.layer import Layer
@@ -37,14 +37,14 @@ def under_engine(dynamo: Any, layer: Layer, forward: Forward) -> Forward:
     backend, replayed = _newest_backend(dynamo, None), layer.state.engine == "replay"
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        modes = internals.function_modes()
+        modes = torch_modes.function_modes()
         if replayed or not modes or not isinstance(modes[-1], CallMode):
             return backend.run(forward, args, kwargs)
-        with _holding(_HIDDEN, internals.pop_function_mode()):
+        with _holding(_HIDDEN, torch_modes.pop_function_mode()):
             try:
                 return backend.run(forward, args, kwargs)
             finally:
-                internals.push_function_mode(modes[-1])
+                torch_modes.push_function_mode(modes[-1])
 
     return run
 
@@ -96,7 +96,7 @@ class _Backend:
         region.note(graph.graph, layer, paths, returned, None, frames.module_path(paths))
         return self.backend(compiler.as_region(graph, region.runner), inputs, **options)
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Backend) or (self.backend, self.recipe) != (other.backend, other.recipe):
             return False

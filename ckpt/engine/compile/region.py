@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ckpt.compat import compiler, internals
+from ckpt.compat import compiler, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.call import needs_gradient
 from ckpt.engine.compile.marks import TracedLayer
 from ckpt.engine.diagnostics import LastCall, Path
@@ -87,7 +87,7 @@ def runner(graph: fx.GraphModule, recipe: str = "") -> Callable[..., Any]:
             return graph(*inputs)
         if (operators := compiler.operator_graph()) is not None:
             return _Marking(graph, region, operators).trace(inputs)
-        if internals.being_traced() or not all(map(internals.has_data, storage.tensors_in(inputs))):
+        if torch_modes.being_traced() or not all(map(torch_tensors.has_data, storage.tensors_in(inputs))):
             return fx.Interpreter(graph).run(*inputs)  # a pass that only looks at shapes
         return _record(region, graph, inputs)
 
@@ -150,7 +150,7 @@ class _Marking(fx.Interpreter):
         self.returned: list[Tensor] = []
 
     def trace(self, inputs: Any) -> Any:
-        autograd_nodes = internals.nodes_created()
+        autograd_nodes = torch_autograd.nodes_created()
         with self.namer if self.region.layer.spec.listed else contextlib.nullcontext():
             outputs = self.run(*inputs)
         saved = _nodes_of(list(compiler.saved_since(autograd_nodes, list(storage.tensors_in(outputs)))))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 
 TENSOR, _SUBCLASS, _FLAG, _INTEGER, _FLOAT, _CONSTANT, _SEQUENCE, _OTHER = (object() for _ in range(8))
 _FLAGS = bool, np.bool_, str, type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format
@@ -79,7 +79,11 @@ def _is_constant(part: slice) -> bool:
 class _Roles(dict[type, object]):
     def __missing__(self, kind: type) -> object:
         if issubclass(kind, Tensor):
-            role = TENSOR if internals.holds_own_data(kind) and not internals.overrides_functions(kind) else _SUBCLASS
+            role = (
+                TENSOR
+                if torch_tensors.holds_own_data(kind) and not torch_tensors.overrides_functions(kind)
+                else _SUBCLASS
+            )
         elif issubclass(kind, _FLAGS):
             role = _FLAG
         elif issubclass(kind, int | np.integer):

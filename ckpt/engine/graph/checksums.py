@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.engine.graph.sketch import Sketch, fold, is_near
 
 Checksum = Tensor | int  # a number on a CPU, and elsewhere a short row that stays on the device
@@ -30,15 +30,15 @@ def checksum(tensor: Tensor) -> Checksum | None:
     """Of the tensor's whole storage. None with no data."""
     held = tensor.untyped_storage()
     kind, nbytes = held.device.type, held.nbytes()
-    if kind == "meta" or isinstance(tensor, internals.Dataless):
+    if kind == "meta" or isinstance(tensor, torch_tensors.Dataless):
         return None
     if not nbytes or (kind == "cpu" and nbytes <= _CRC_LIMIT):
         return zlib.crc32(ctypes.string_at(held.data_ptr(), nbytes))
     width = math.gcd(8, nbytes, held.data_ptr())
     count, dtype = nbytes // width, _WORDS[width]
-    with internals.kernels_only():
+    with torch_modes.kernels_only():
         words = tensor.new_empty(0, dtype=dtype)
-        if isinstance(words, internals.Dataless):  # a simulation, which reads a real tensor that no module owns
+        if isinstance(words, torch_tensors.Dataless):  # a simulation, which reads a real tensor that no module owns
             return None
         if count < 4 * _WIDTHS[0]:
             sums = words.set_(held).clone()
@@ -88,7 +88,7 @@ class Comparisons(Generic[_T]):
         failures, self.failures = self.failures, []
         while self.started:
             _, started = self.started.popitem()
-            with internals.kernels_only():
+            with torch_modes.kernels_only():
                 now = _joined([found for _, _, found, _ in started])
                 then = _joined([_numbers(expected) for _, _, _, expected in started])
                 if not (now != then).any():  # the usual case, and the only wait in it

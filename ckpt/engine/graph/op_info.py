@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import torch_ops
 from ckpt.integrations import attention
 
 Place = int | str  # an argument's position, or its name if it is keyword-only
@@ -88,10 +88,10 @@ _SOFTMAXES = _aten("_softmax _safe_softmax _masked_softmax") | _TE_SOFTMAXES
 class OpInfo:
     """Everything the engine needs to know of one operator, so that a call costs one dictionary lookup."""
 
-    def __init__(self, op: internals.Operator) -> None:
-        schema = internals.schema_of(op)
+    def __init__(self, op: torch_ops.Operator) -> None:
+        schema = torch_ops.schema_of(op)
         self.op = op
-        self.call: Callable[..., Any] = internals.direct_call(op)
+        self.call: Callable[..., Any] = torch_ops.direct_call(op)
         self.name: str = schema.name if schema else f"higher_order::{op.name()}"
         self.higher_order, self.is_aten = schema is None, self.name.startswith("aten::")
         self.label = str(op)  # with the overload
@@ -166,7 +166,7 @@ class OpInfo:
 
 
 class _Table(dict[Any, OpInfo]):
-    def __missing__(self, op: internals.Operator) -> OpInfo:
+    def __missing__(self, op: torch_ops.Operator) -> OpInfo:
         return self.setdefault(op, OpInfo(op))
 
 
@@ -180,7 +180,7 @@ def argument(place: Place, args: Any, kwargs: dict[str, Any]) -> Any:
     return args[place] if place < len(args) else None
 
 
-def written_by(op: internals.Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_by(op: torch_ops.Operator, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that this call changes in place."""
     return [argument(place, args, kwargs) for place in OP_INFO[op].writes]
 

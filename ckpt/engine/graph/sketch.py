@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.engine.graph import storage
 
 _SUMS = 127  # a prime, so that they do not line up with a tensor's rows; with the norm they fill one 512-byte block
@@ -47,7 +47,9 @@ def tolerance_for(dtype: torch.dtype) -> float:
 
 def sketch(tensor: Tensor, tolerance: float) -> Sketch | None:
     """Of its whole storage. None where nearness means nothing, as for indices, or where there is no data."""
-    if math.isinf(tolerance) or not (tensor.is_floating_point() and tensor.itemsize > 1 and internals.has_data(tensor)):
+    if math.isinf(tolerance) or not (
+        tensor.is_floating_point() and tensor.itemsize > 1 and torch_tensors.has_data(tensor)
+    ):
         return None
     return Sketch(fold(tensor, tensor.dtype), tensor.dtype, tolerance)
 
@@ -58,7 +60,7 @@ def _centred(numbers: Tensor) -> Tensor:
 
 
 def fold(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    with internals.kernels_only():
+    with torch_modes.kernels_only():
         row = storage.whole(tensor, dtype)
         rest = len(row) % _SUMS
         sums = row[rest:].view(-1, _SUMS).sum(0, dtype=torch.float32)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 
 # dtype, size, stride, offset, and the lazy conjugate and negative bits
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
@@ -17,22 +17,22 @@ Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, bool, bool]
 # Up to this size, copying a buffer or a weight in case a raw kernel writes to it costs little.
 SMALL_BUFFER = 256 * 1024
 _STRIDED = torch.strided
-with internals.outside_modes(), torch.inference_mode(False):  # the program may first use ckpt under either
+with torch_modes.outside_modes(), torch.inference_mode(False):  # the program may first use ckpt under either
     _NOTHING = {torch.device("cpu"): torch.empty(0, device="cpu")}
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all there is to say of this tensor."""
     return (
-        internals.holds_own_data(type(tensor))
+        torch_tensors.holds_own_data(type(tensor))
         and tensor.layout is _STRIDED
-        and not (tensor.is_nested or tensor.is_quantized or internals.is_zero(tensor))
+        and not (tensor.is_nested or tensor.is_quantized or torch_tensors.is_zero(tensor))
     )
 
 
 def owner_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
-    base = internals.base_of(tensor)
+    base = torch_tensors.base_of(tensor)
     return tensor if base is None else base
 
 
@@ -64,13 +64,13 @@ def view_of(tensor: Tensor, layout: Layout) -> Tensor:
     if tensor.dtype is dtype and not (conj or neg or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())):
         return tensor.as_strided(size, stride, offset)
     view = tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), offset, size, stride)
-    internals.set_conj(view, conj)
-    internals.set_neg(view, neg)
+    torch_tensors.set_conj(view, conj)
+    torch_tensors.set_neg(view, neg)
     return view
 
 
 def bytes_in(held: torch.UntypedStorage) -> Tensor:
-    with internals.kernels_only():
+    with torch_modes.kernels_only():
         return torch.empty(0, dtype=torch.uint8, device=held.device).set_(held)
 
 
@@ -81,14 +81,14 @@ def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 def copy_storage(tensor: Tensor) -> Tensor:
     """The same view of a copy of the whole storage, so that every other layout fits it too, with the same alignment."""
-    with internals.kernels_only():
+    with torch_modes.kernels_only():
         fits = tensor.untyped_storage().nbytes() % tensor.dtype.itemsize == 0
         return view_of(whole(tensor, tensor.dtype if fits else torch.uint8).clone(), layout_of(tensor))
 
 
 def hollow(alias: Tensor) -> Tensor:
     """Make a detached tensor let go of its storage. It still shares the original's version counter."""
-    if type(alias) is not Tensor and not isinstance(alias, internals.Dataless):
+    if type(alias) is not Tensor and not isinstance(alias, torch_tensors.Dataless):
         alias.data = alias.new_empty(0)
     elif not alias.is_inference():
         nothing = _NOTHING.get(alias.device)
@@ -100,7 +100,7 @@ def hollow(alias: Tensor) -> Tensor:
 
 def same_bits(one: Tensor, other: Tensor) -> bool:
     """True for tensors with no data."""
-    if not internals.has_data(one):
+    if not torch_tensors.has_data(one):
         return True
     first, second = (tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8) for tensor in (one, other))
     if first.is_cpu or first.shape != second.shape:

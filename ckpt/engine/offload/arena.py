@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.engine.offload import link as links
 from ckpt.engine.offload.host_limit import default_budget
 from ckpt.undo import Undo
@@ -81,7 +81,7 @@ class Arena:
         return lease
 
     def memory_of(self, pieces: list[Piece]) -> list[Any]:
-        with internals.outside_modes():
+        with torch_modes.outside_modes():
             return [self.slabs[slab][0][start:stop] for slab, start, stop in pieces]
 
     def _find_free(self) -> None:
@@ -135,4 +135,4 @@ class Host:
 
 
 def _real_link(tensor: Tensor) -> links.Link | None:
-    return links.link_for(tensor.device) if internals.has_data(tensor) else None
+    return links.link_for(tensor.device) if torch_tensors.has_data(tensor) else None

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.undo import Undo
 
 
@@ -36,16 +36,16 @@ class Link:
 
     def new_slab(self, nbytes: int) -> Any:
         """A row of bytes in host memory. Raises `OSError` or `RuntimeError` if there is none to be had."""
-        with internals.outside_modes(), torch.inference_mode(False):
+        with torch_modes.outside_modes(), torch.inference_mode(False):
             return torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
 
     def new_row(self, length: int, dtype: torch.dtype) -> Tensor:
-        with internals.outside_modes():
+        with torch_modes.outside_modes():
             return torch.empty(length, dtype=dtype, device=self.device)
 
     def copy(self, row: Tensor, pieces: Sequence[Any], to_host: bool) -> Any:
         """Between a row on the device and the pieces that it takes on the host. Returns what `wait` takes."""
-        with internals.outside_modes(), internals.kernels_only():
+        with torch_modes.outside_modes(), torch_modes.kernels_only():
             for part, piece in zip(row.view(torch.uint8).split([*map(len, pieces)]), pieces, strict=True):
                 self.move(*((piece, part) if to_host else (part, piece)))
 
@@ -72,7 +72,7 @@ class StreamLink(Link):
         self.side = torch.cuda.Stream(device)
 
     def new_slab(self, nbytes: int) -> Any:
-        with internals.outside_modes(), torch.inference_mode(False):
+        with torch_modes.outside_modes(), torch.inference_mode(False):
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def copy(self, row: Tensor, pieces: Sequence[Any], to_host: bool) -> Any:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Size, Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.errors import RecomputeError
 
 
@@ -39,7 +39,7 @@ class WeightView(NamedTuple):
         return True
 
     def around(self, weight: Tensor) -> Tensor:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             if (weight.shape, weight.stride()) != self.whole:
                 raise RecomputeError(
                     f"{self.layer}: a weight of shape {list(self.whole[0])} was emptied after its forward, and is not "

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ckpt.compat import internals, nn_modules
+from ckpt.compat import nn_modules, torch_tensors
 from ckpt.engine.diagnostics import LastCall, Path
 from ckpt.engine.graph import storage
 from ckpt.engine.layer import Layer
@@ -44,7 +44,7 @@ def run_checkpointed(layer: Layer, module: nn.Module, forward: Callable[..., Any
     tensors, pending = storage.tensors_in((args, kwargs)), [(args, kwargs)]
     snapshot = Snapshot(module, (args, kwargs), _same, Tensor)
     generators = Generators({tensor.device for tensor in tensors}, snapshot.stateful)
-    buffers = [(buffer, internals.version_of(buffer)) for buffer in module.buffers()]
+    buffers = [(buffer, torch_tensors.version_of(buffer)) for buffer in module.buffers()]
     # A batch norm's kernel moves no version counter, so all small buffers are taken to change.
     contents = [
         (each, each.clone()) for each, _ in buffers if each.nbytes <= storage.SMALL_BUFFER and all(each.stride())
@@ -62,7 +62,7 @@ def run_checkpointed(layer: Layer, module: nn.Module, forward: Callable[..., Any
             return forward(*again[0], **again[1])
 
     outputs = checkpoint(run, *tensors, use_reentrant=False)
-    if any(each.nbytes > storage.SMALL_BUFFER and internals.version_of(each) != then for each, then in buffers):
+    if any(each.nbytes > storage.SMALL_BUFFER and torch_tensors.version_of(each) != then for each, then in buffers):
         raise RecomputeError(f"{layer.name}: it writes to a large buffer, and {_CAUSE}. Use FSDP2.")
     return outputs
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, torch_modes, torch_tensors
 from ckpt.engine.graph import storage
 
 
@@ -30,7 +30,7 @@ def local_of(tensor: Tensor, wait: bool = False) -> Tensor:
     if not storage.is_plain(inner):
         return tensor
     if wait and pending:
-        with internals.kernels_only():
+        with torch_modes.kernels_only():
             distributed.wait_for(inner)
     return inner
 
@@ -42,7 +42,7 @@ def locals_in(item: Any) -> list[Tensor]:
 
 def counter_of(wrapper: Tensor) -> Tensor:
     """A tensor with no data that shares the wrapper's version counter. A write leaves the local tensor's unmoved."""
-    with internals.no_dispatch():
+    with torch_modes.no_dispatch():
         return wrapper.detach()
 
 
@@ -52,14 +52,14 @@ class Wrapping:
     __slots__ = ("counter", "shells", "version")
 
     def __init__(self, wrapper: Tensor) -> None:
-        self.counter, self.version = counter_of(wrapper), internals.version_of(wrapper)
+        self.counter, self.version = counter_of(wrapper), torch_tensors.version_of(wrapper)
         self.shells: list[distributed.Shell] = []
         while (attribute := distributed.inner_attribute(type(wrapper))) is not None:
             self.shells.append(distributed.shell_of(wrapper))
             wrapper = getattr(wrapper, attribute)
 
     def is_intact(self) -> bool:
-        return internals.version_of(self.counter) == self.version
+        return torch_tensors.version_of(self.counter) == self.version
 
     def around(self, local: Tensor) -> Tensor:
         return functools.reduce(distributed.put_in_shell, reversed(self.shells), local)

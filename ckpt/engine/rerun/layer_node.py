@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import distributed, frames, internals
+from ckpt.compat import distributed, frames, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recording import Recording
 from ckpt.engine.capture.storages import Slot, Storages
@@ -62,7 +62,7 @@ class LayerNode(TapeNode):
         self.snapshot = Snapshot(module, (args, kwargs), StandIn, StandIn)
         self.generators = Generators({stand_in.device for stand_in in self.snapshot.tokens}, self.snapshot.stateful)
         self.fp8 = transformer_engine.state_of_layer(layer, module, kwargs)
-        self.function_modes = internals.function_modes()
+        self.function_modes = torch_modes.function_modes()
         self.kernel_settings = Settings(EVERY_SWITCH)
         self.expected: dict[int, checksums.Checksum | Sketch] = {}  # of a checked call's outputs
         self.rewinds: list[tuple[Tensor, int]] = []  # overwritten buffers, each with its content on entry
@@ -221,10 +221,10 @@ class LayerNode(TapeNode):
                 raise StopRecompute
 
         def pack(tensor: Tensor) -> Tensor:
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 alias = tensor.detach()
                 # Autograd holds an input as itself, so that a later `.data =` shows, and an output as its data.
-                as_itself = self.assigns_data and internals.saved_as_input(tensor, internals.nodes_created())
+                as_itself = self.assigns_data and torch_autograd.saved_as_input(tensor, torch_autograd.nodes_created())
             saves.append(tensor if as_itself and not isinstance(tensor, nn.Parameter) else alias)
             if len(saves) == stop_after:
                 raise StopRecompute
@@ -265,18 +265,18 @@ class LayerNode(TapeNode):
             stack.enter_context(self.generators.restored())
             stack.enter_context(self.fp8.restored() if self.fp8 else contextlib.nullcontext())
             stack.callback(Settings.revert, self.kernel_settings.apply())
-            internals.push_saved_hooks(pack, lambda tensor: tensor)
-            stack.callback(internals.pop_saved_hooks)
+            torch_autograd.push_saved_hooks(pack, lambda tensor: tensor)
+            stack.callback(torch_autograd.pop_saved_hooks)
             # Dynamo compiles a function anew for each stack of modes, and two builds may round differently.
-            same_stack = [CallMode(None)] if self.needs_mode or internals.has_compiled() else []
+            same_stack = [CallMode(None)] if self.needs_mode or torch_modes.has_compiled() else []
             for mode in (*self.function_modes, *([server.call_mode] if server else same_stack)):
-                internals.push_function_mode(mode)
-                stack.callback(internals.pop_function_mode)
+                torch_modes.push_function_mode(mode)
+                stack.callback(torch_modes.pop_function_mode)
             if server is not None:
                 stack.callback(server.close)
                 if any(isinstance(function, OpInfo) for function, _ in self.skipped):
-                    internals.push_mode(server.operator_mode)
-                    stack.callback(internals.pop_mode)
+                    torch_modes.push_mode(server.operator_mode)
+                    stack.callback(torch_modes.pop_mode)
             yield arguments
 
     def mismatch(self, layer: str, path: str, difference: str) -> RecomputeError:
@@ -296,15 +296,15 @@ def _has_without_rerun(slot: Slot, tape: Tape, makers: Sequence[int | None], kee
 @contextlib.contextmanager
 def _rewound(tensor: Tensor, then: Tensor) -> Iterator[None]:
     """Give a buffer its earlier content for a while, in place, since closures and NumPy views may point at it."""
-    now, version = storage.copy_storage(tensor), internals.version_of(tensor)
+    now, version = storage.copy_storage(tensor), torch_tensors.version_of(tensor)
 
     def overwrite(source: Tensor) -> None:
-        with internals.kernels_only():
+        with torch_modes.kernels_only():
             content = storage.whole(source)
             storage.whole(tensor)[: len(content)].copy_(content)
 
     with Undo() as undo:
-        undo.callback(internals.set_versions, [tensor], [version])
+        undo.callback(torch_tensors.set_versions, [tensor], [version])
         undo.callback(overwrite, now)
         overwrite(then)
         yield

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.capture.modes import CallMode, OperatorMode
 from ckpt.engine.capture.recording import Result
 from ckpt.engine.capture.routes import Route
@@ -52,7 +52,7 @@ class Server:
         call = self.skipped.get((function, self.call_mode.counts[function])) if route is Route.CALL else None
         if call is None:
             return function(*args, **kwargs)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             tensors: list[Tensor] = []
             scan([*args, *kwargs.values()], [], tensors, strict=False)
             for index, position, layout in call.arguments:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import fill
 from ckpt.engine.graph.values import ARGUMENTS, SAVES, Traits
@@ -119,8 +119,10 @@ def run_with_autograd(
     """The results of a call and what it saved, by position. The autograd graph that it builds holds none of them."""
     saves = [] if saves is None else saves
     before = torch.is_grad_enabled()
-    internals.push_saved_hooks(saves.append if stop_after is None else functools.partial(_save, saves, stop_after), _no)
-    internals.set_grad_mode(True)
+    torch_autograd.push_saved_hooks(
+        saves.append if stop_after is None else functools.partial(_save, saves, stop_after), _no
+    )
+    torch_autograd.set_grad_mode(True)
     try:
         try:
             products = results_of(call())
@@ -130,8 +132,8 @@ def run_with_autograd(
         return products
     finally:
         saves.clear()  # a saved result holds its node, which holds the hook and so this list
-        internals.set_grad_mode(before)
-        internals.pop_saved_hooks()
+        torch_autograd.set_grad_mode(before)
+        torch_autograd.pop_saved_hooks()
 
 
 def _save(saves: list[Tensor], stop_after: int, tensor: Tensor) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ckpt import undo
-from ckpt.compat import internals, thread_state
+from ckpt.compat import thread_state, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.checksums import Comparisons
 from ckpt.engine.parallel.units import Unit
@@ -31,7 +31,7 @@ from ckpt.errors import RecomputeError
 # For each tape, the value that each of its readers will ask for. A reader is known by its `id`.
 Readers = dict[Tape, dict[int, int]]
 _BY_ORDER = operator.attrgetter("order")
-_count_modes, _count_function_modes = internals.count_modes, internals.count_function_modes
+_count_modes, _count_function_modes = torch_modes.count_modes, torch_modes.count_function_modes
 
 
 class Executor:
@@ -39,7 +39,7 @@ class Executor:
 
     def __init__(self, device: torch.device | None = None) -> None:
         """Threads and streams do not share one, since nothing orders their work. A CPU is given as None."""
-        self.device, self.backward, self.thread = device, internals.current_backward(), get_ident()
+        self.device, self.backward, self.thread = device, torch_autograd.current_backward(), get_ident()
         self.stream = None if device is None else torch.cuda.current_stream(device)
         if device is not None and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
             # Nothing tells which stream a tensor was allocated on, and this allocator remarks on a needless call.
@@ -51,7 +51,10 @@ class Executor:
         """At the end of the backward, so that a GPU is waited for only once."""
         self.clear()
         if self.comparisons.started:
-            with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext(), internals.outside_modes():
+            with (
+                torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext(),
+                torch_modes.outside_modes(),
+            ):
                 self.raise_if_different()
 
     def raise_if_different(self) -> None:
@@ -246,7 +249,7 @@ class Replay:
         if (residual.copied or not residual.resident) and self.stream and tensor.device == self.device:
             if residual.made_on is not None and residual.made_on != self.stream:
                 self.stream.wait_stream(residual.made_on)
-            with internals.no_torch_function(), internals.no_dispatch():
+            with torch_modes.no_torch_function(), torch_modes.no_dispatch():
                 tensor.record_stream(self.stream)
 
     def _gather(self, unit: Unit, remaining: list[int]) -> None:
@@ -306,11 +309,11 @@ _EXECUTORS: weakref.WeakValueDictionary[Any, Executor] = weakref.WeakValueDictio
 
 def executor_for(device: torch.device | None) -> Executor:
     """By backward, thread and stream. Outside a backward, each request gets one of its own."""
-    if (backward := internals.current_backward()) < 0:
+    if (backward := torch_autograd.current_backward()) < 0:
         return Executor(device)
-    key = backward, get_ident(), device, internals.stream_reader(device)()
+    key = backward, get_ident(), device, torch_tensors.stream_reader(device)()
     executor = _EXECUTORS.get(key)
     if executor is None:
         executor = _EXECUTORS[key] = Executor(device)
-        internals.after_backward(executor.finish)
+        torch_autograd.after_backward(executor.finish)
     return executor

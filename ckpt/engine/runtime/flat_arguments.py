@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.engine.runtime.snapshot import ATOMS, Snapshot, attributes_of, swap_attributes
 from ckpt.engine.runtime.stand_in import StandIn
 from ckpt.integrations import functions
@@ -28,7 +28,7 @@ class FlatArguments:
         self.tokens = [*stand_ins.values()]
         self.args = [stand_ins.get(id(item), item) for item in args]
         weights = [item for item in tensors.values() if type(item) is not Tensor and isinstance(item, nn.Parameter)]
-        self.weights = attributes_of([weight for weight in weights if internals.holds_own_data(type(weight))])
+        self.weights = attributes_of([weight for weight in weights if torch_tensors.holds_own_data(type(weight))])
 
     @contextlib.contextmanager
     def restored(self, thaw: Callable[[Any], Tensor]) -> Iterator[Any]:

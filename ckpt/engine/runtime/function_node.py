@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.graph.values import ARGUMENTS, Traits
 from ckpt.engine.runtime import variables
 from ckpt.engine.runtime.call_node import run_with_autograd
@@ -43,7 +43,7 @@ def is_recomputing() -> bool:
 
 @contextlib.contextmanager
 def recomputing() -> Iterator[None]:
-    with Undo() as undo, internals.outside_vmap():
+    with Undo() as undo, torch_modes.outside_vmap():
         undo.callback(setattr, _THREAD, "recomputing", _THREAD.recomputing)
         _THREAD.recomputing = True
         yield
@@ -61,14 +61,14 @@ class FunctionNode(TapeNode):
         self.function, self.variables = function, variables.current()
         self.snapshot = snapshot_of(args, kwargs)
         self.kernel_settings = Settings(EVERY_SWITCH)
-        self.function_modes = internals.function_modes() if internals.count_function_modes() else []
+        self.function_modes = torch_modes.function_modes() if torch_modes.count_function_modes() else []
 
     def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
         contents = dict(zip(self.inputs, tensors, strict=True))
         written: dict[int, Tensor] = {}
 
         def thaw(stand_in: StandIn) -> Tensor:
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 tensor = stand_in.thaw(contents, layer)
             if stand_in.overwritten and stand_in.value is not None:
                 written.setdefault(ARGUMENTS + self.overwrites.index(stand_in.value), tensor)  # of views, the first
@@ -84,14 +84,14 @@ class FunctionNode(TapeNode):
                 products = run_with_autograd(lambda: self._apply(args, kwargs, layer))
         finally:
             Settings.revert(moved)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             products = {position: tensor.detach() for position, tensor in (products | written).items()}
         if 0 in products and 1 not in products:
             products[ONLY_RESULT] = products[0]
         return products
 
     def _apply(self, args: Any, kwargs: dict[str, Any], layer: str) -> Any:
-        apply = internals.under_function_modes(self.function_modes, self.function.apply)
+        apply = torch_modes.under_function_modes(self.function_modes, self.function.apply)
         if self.draw is None:
             return apply(*args, **kwargs)
         return self.draw.again(apply, args, kwargs, f"{layer}: {self.traits.label}")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.engine.graph.storage import SMALL_BUFFER
 from ckpt.engine.runtime.randomness import Draw, default_generator
 from ckpt.integrations import rng_trackers
@@ -36,13 +36,13 @@ class Generators:
         self.states = [(get, put, get()) for get, put in sources]
 
     def include(self, generator: torch.Generator, state: torch.Generator) -> None:
-        self.copies.setdefault(internals.identity_of(generator), (generator, state))
+        self.copies.setdefault(torch_tensors.identity_of(generator), (generator, state))
 
     def were_reset_before(self, draws: Iterable[Draw]) -> bool:
         """Whether some draw did not start where the last one ended, as under a tracker or after `manual_seed`."""
         reached = {identity: state for identity, (_, state) in self.copies.items()}
         for draw in draws:
-            identity = internals.identity_of(draw.generator)
+            identity = torch_tensors.identity_of(draw.generator)
             if not _same(reached.get(identity, draw.before), draw.before):
                 return True
             reached[identity] = draw.after
@@ -73,7 +73,7 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Generator):
         return _same(one.get_state(), other.get_state())
     if isinstance(one, torch.Tensor):
-        return internals.same_state(one, other)
+        return torch_modes.same_state(one, other)
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.engine.graph import checksums, storage
 from ckpt.engine.parallel.wrappers import counter_of, local_of
 from ckpt.engine.runtime.checks import Digest
@@ -25,7 +25,7 @@ class Output:
         tensor = local_of(output)
         self.ref = weakref.ref(tensor.untyped_storage())
         counters = [storage.hollow(tensor.detach()), *([] if tensor is output else [counter_of(output)])]
-        self.guards = [(counter, internals.version_of(counter)) for counter in counters]
+        self.guards = [(counter, torch_tensors.version_of(counter)) for counter in counters]
         self.source, self.digest, self.ref_to_group = source, digest, weakref.ref(group)
         self.saved = [weakref.ref(item) for item in saved]
         # No mode is active between layers, so only this shows a write through `.data`. Comparing waits for the device.
@@ -56,7 +56,7 @@ class Handover:
         return found
 
     def _is_untouched(self, output: Output, tensor: Tensor) -> bool:
-        if any(internals.version_of(counter) != version for counter, version in output.guards):
+        if any(torch_tensors.version_of(counter) != version for counter, version in output.guards):
             return False
         self.unseen_write = output.checksum is not None and not checksums.matches(tensor, output.checksum)
         return not self.unseen_write

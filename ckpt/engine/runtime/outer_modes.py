@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import torch
 
-from ckpt.compat import distributed, internals
+from ckpt.compat import distributed, torch_modes, torch_tensors
 from ckpt.engine.graph.op_info import OP_INFO, OpInfo, written_by
 from ckpt.engine.graph.storage import is_plain, tensors_in
 from ckpt.engine.parallel.wrappers import any_wrapper
@@ -25,17 +25,17 @@ class Unwatched:
     __slots__ = ("modes",)
 
     def __enter__(self) -> list[Any]:
-        self.modes = internals.user_modes() if internals.count_modes() else []
+        self.modes = torch_modes.user_modes() if torch_modes.count_modes() else []
         for _ in self.modes:
-            internals.pop_mode()
+            torch_modes.pop_mode()
         return self.modes
 
     def __exit__(self, *error: object) -> None:
         for mode in self.modes:
-            internals.push_mode(mode)
+            torch_modes.push_mode(mode)
 
 
-class OwnMode(internals.Mode):
+class OwnMode(torch_modes.Mode):
     """A mode of this library, to which a replay is not shown."""
 
 
@@ -43,11 +43,11 @@ class QuietMode(OwnMode):
     """One that is entered with none of the bookkeeping that torch's modes do."""
 
     def __enter__(self) -> Self:
-        internals.push_mode(self)
+        torch_modes.push_mode(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        internals.pop_mode()
+        torch_modes.pop_mode()
 
 
 class _Probe(OwnMode):
@@ -57,7 +57,7 @@ class _Probe(OwnMode):
         self.replaying = done
         self.tampered = False
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is self.info.op and _same(args, self.args) and _same(kwargs, self.kwargs):
@@ -79,12 +79,12 @@ class _Probe(OwnMode):
 
 def _call_under(modes: Sequence[Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for mode in modes:
-        internals.push_mode(mode)
+        torch_modes.push_mode(mode)
     try:
         return op(*args, **kwargs)
     finally:
         for _ in modes:
-            internals.pop_mode()
+            torch_modes.pop_mode()
 
 
 def call_through(modes: Sequence[Any], info: OpInfo, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -100,12 +100,12 @@ class _Show(OwnMode):
     def __init__(self, modes: Sequence[Any]) -> None:
         self.modes = modes
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any_wrapper(types):  # its local operators come here next
             return NotImplemented
         info, kwargs = OP_INFO[op], kwargs or {}
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             result = info.call(*args, **kwargs)
             if not distributed.is_faking():
                 _Probe(info, args, kwargs, done=True, result=result).call_through(self.modes)
@@ -115,9 +115,9 @@ class _Show(OwnMode):
 @contextlib.contextmanager
 def only_watching() -> Iterator[None]:
     """For a recompute: the dispatch modes around the backward see it, and no mode can change it."""
-    with internals.only_function_modes(), Unwatched() as modes:
+    with torch_modes.only_function_modes(), Unwatched() as modes:
         watchers = [mode for mode in modes if not isinstance(mode, OwnMode)]
-        with internals.mode_inserted(_Show(watchers), above=0) if watchers else contextlib.nullcontext():
+        with torch_modes.mode_inserted(_Show(watchers), above=0) if watchers else contextlib.nullcontext():
             yield
 
 
@@ -133,7 +133,7 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if hasattr(one, "clone_state"):  # each crossing of the dispatcher wraps a generator anew
-        return hasattr(other, "clone_state") and internals.identity_of(one) == internals.identity_of(other)
+        return hasattr(other, "clone_state") and torch_tensors.identity_of(one) == torch_tensors.identity_of(other)
     if isinstance(one, torch.ScriptObject):  # such as a process group, which cannot be compared
         return isinstance(other, torch.ScriptObject)
     if any(tensors is not None for tensors in tensors_in([one, other])):

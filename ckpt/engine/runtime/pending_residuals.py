@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.graph import storage
 from ckpt.engine.parallel.wrappers import local_of
 from ckpt.engine.runtime.residual import Listing, Residual
@@ -65,6 +65,6 @@ def _note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         return
     weights = (local_of(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
     stepped = {(id(w.untyped_storage()), w.storage_offset()) for w in weights if storage.is_plain(w)}
-    with internals.no_torch_function():  # a simulation would take them for tensors that its step reads
+    with torch_modes.no_torch_function():  # a simulation would take them for tensors that its step reads
         for residual in _residuals():
             residual.stepped |= (id(residual.held), residual.tensor.storage_offset()) in stepped

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import backends, internals
+from ckpt.compat import backends, torch_modes
 from ckpt.engine.graph.op_info import Place
 from ckpt.errors import RecomputeError
 from ckpt.undo import Undo
@@ -60,7 +60,7 @@ def _set_seed_and_offset(generator: torch.Generator, state: tuple[int, int]) -> 
 
 
 # How to read, set and compare a generator's state. That of CUDA's is two numbers, which are quicker than a tensor.
-_BY_STATE: Any = operator.methodcaller("get_state"), torch.Generator.set_state, internals.same_state
+_BY_STATE: Any = operator.methodcaller("get_state"), torch.Generator.set_state, torch_modes.same_state
 _BY_OFFSET: Any = (
     lambda each: (each.initial_seed(), each.get_offset()),
     _set_seed_and_offset,
@@ -93,7 +93,7 @@ class Draw:
         """Whether it drew during a capture. That cannot be repeated: each graph starts from an offset of its own on
         every replay, and the backward may be captured in another graph.
         """
-        return self.copy is _Position and not internals.same_state(self.before.get_state(), self.after.get_state())
+        return self.copy is _Position and not torch_modes.same_state(self.before.get_state(), self.after.get_state())
 
     def first(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with Undo() as undo:
@@ -109,7 +109,7 @@ class Draw:
         return result
 
     def again(self, function: Callable[..., Any], args: Any, kwargs: Any, site: str) -> Any:
-        with internals.outside_vmap():
+        with torch_modes.outside_vmap():
             if self.place is not None:
                 return self._using(self.before.clone_state(), function, args, kwargs)
             with Undo() as undo:

@@ -11,7 +11,7 @@ from weakref import ref
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.engine.graph import checksums, storage
 from ckpt.engine.parallel.units import Unit
 from ckpt.errors import RecomputeError
@@ -42,7 +42,7 @@ class Residual:
 
     def __init__(self, tensor: Tensor, layer: str) -> None:
         self.tensor = alias = tensor.detach()
-        self.version = internals.version_of(alias)
+        self.version = torch_tensors.version_of(alias)
         self.held = held = alias.untyped_storage()
         self.nbytes = held.nbytes()
         self.layer = layer
@@ -50,7 +50,7 @@ class Residual:
     def watch(self, tensor: Tensor) -> None:
         """Guard the version counter of another tensor on the same storage."""
         if not self.copied:
-            self.other_guards = [*self.other_guards, (tensor.detach(), internals.version_of(tensor))]
+            self.other_guards = [*self.other_guards, (tensor.detach(), torch_tensors.version_of(tensor))]
 
     def copy(self, made: Tensor | None = None) -> None:
         """Move to a private copy, because the original is about to be overwritten, or to one `made` in time."""
@@ -58,7 +58,7 @@ class Residual:
         if not self.copied and self.packed is None and (made is not None or (whole and self.is_intact())):
             layout = storage.layout_of(self.tensor)
             self.tensor = storage.copy_storage(self.tensor) if made is None else storage.view_of(made, layout)
-            self.held, self.version = self.tensor.untyped_storage(), internals.version_of(self.tensor)
+            self.held, self.version = self.tensor.untyped_storage(), torch_tensors.version_of(self.tensor)
             self.other_guards, self.unit, self.checksum, self.copied = (), None, None, True
 
     def pack(self, hooks: SavedTensorHooks, checked: bool) -> None:
@@ -79,14 +79,16 @@ class Residual:
         return True
 
     def was_written(self) -> bool:
-        if internals.version_of(self.tensor) != self.version:
+        if torch_tensors.version_of(self.tensor) != self.version:
             return True
-        return bool(self.other_guards and any(internals.version_of(t) != version for t, version in self.other_guards))
+        return bool(
+            self.other_guards and any(torch_tensors.version_of(t) != version for t, version in self.other_guards)
+        )
 
     def is_intact(self) -> bool:
         if (
             self.stepped
-            or internals.version_of(self.tensor) != self.version
+            or torch_tensors.version_of(self.tensor) != self.version
             or (self.other_guards and self.was_written())
         ):
             return False

@@ -12,14 +12,14 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes, torch_tensors
 from ckpt.compat.thread_state import guarded
 from ckpt.engine.graph import storage
 from ckpt.engine.runtime.executor import Executor, Readers, executor_for
 from ckpt.engine.runtime.tape import Tape
 from ckpt.errors import RecomputeError
 
-_version, _current_backward = internals.counter_of, internals.current_backward
+_version, _current_backward = torch_tensors.counter_of, torch_autograd.current_backward
 _TAPE_OF, _VALUE_OF = attrgetter("tape"), attrgetter("value")
 
 
@@ -36,7 +36,7 @@ class Group:
         self.saved: list[ref[Saved]] = []  # among them, all that were dropped
 
     def run_on(self, device: torch.device) -> None:
-        self.device, self.stream = device, internals.stream_reader(device)
+        self.device, self.stream = device, torch_tensors.stream_reader(device)
 
     def readers(self) -> Readers:
         """The dropped tensors that autograd still holds."""
@@ -81,7 +81,7 @@ class Saved:
             self.tape, self.value, self.group = tape, value, group
             group.saved.append(ref(self))
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def unpack(self) -> Tensor:
         if (group := self.group) is not None:
             # A replay serves one group, in one backward, on one thread and stream.

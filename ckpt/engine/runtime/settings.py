@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckpt.compat import backends, internals
+from ckpt.compat import backends, torch_autograd
 from ckpt.undo import Undo
 
 
@@ -59,7 +59,7 @@ def call_settings() -> Settings:
     autocast, dtype = backends.autocast_state(), torch.get_default_dtype()
     if (settings := _BY_CONTEXT.get((autocast, dtype))) is None:
         always: list[Any] = [
-            (torch.is_grad_enabled, internals.set_grad_mode),
+            (torch.is_grad_enabled, torch_autograd.set_grad_mode),
             (torch.get_default_dtype, torch.set_default_dtype),
         ]
         # With autocast's cache on, casts made in a recompute would live until the next autocast block ends.

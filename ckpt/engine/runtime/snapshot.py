@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals, nn_modules
+from ckpt.compat import nn_modules, torch_tensors
 from ckpt.integrations import deepspeed
 from ckpt.undo import Undo
 
@@ -63,7 +63,7 @@ class _Copier:
             return self.done.setdefault(id(item), item)
         if isinstance(item, self.leaf_type):
             self.leaves.append(new := self.leaf(item))
-            if self.leaf_type is Tensor and isinstance(item, nn.Parameter) and internals.holds_own_data(kind):
+            if self.leaf_type is Tensor and isinstance(item, nn.Parameter) and torch_tensors.holds_own_data(kind):
                 self.weights.append(item)
             return self.done.setdefault(id(item), new)
         if issubclass(kind, STATEFUL):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ckpt.compat import internals
+from ckpt.compat import torch_tensors
 from ckpt.engine.graph import storage
 from ckpt.engine.parallel.wrappers import Wrapping, local_of
 from ckpt.engine.runtime.call_node import requiring_grad
@@ -28,7 +28,7 @@ class StandIn:
 
     def __init__(self, tensor: Tensor) -> None:
         self.requires_grad = tensor.requires_grad
-        self.version = internals.version_of(tensor)
+        self.version = torch_tensors.version_of(tensor)
         self.original = weakref.ref(tensor)
         self.leaf = _is_leaf(tensor)
         self.tensor: Tensor | None = tensor if self.leaf else tensor.detach()
@@ -61,7 +61,7 @@ class StandIn:
                 tensor = self.wrapping.around(tensor) if self.wrapping else tensor
         elif tensor is None:  # never read, as the other layers' entries in a cache
             tensor = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
-        elif self.layout is None and internals.version_of(tensor) != self.version:
+        elif self.layout is None and torch_tensors.version_of(tensor) != self.version:
             raise RecomputeError(
                 f"{layer}: a {type(tensor).__name__} of shape {list(self.shape)} was modified in place after the "
                 "forward read it. Make the change after the backward."

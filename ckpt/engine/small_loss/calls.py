@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.engine.graph import storage
 from ckpt.engine.small_loss.program import Call, Chunks, Program, Result, Step, steps_to
 
@@ -74,7 +74,7 @@ class Wide:
 
     def layout_after(self, move: Callable[[Tensor], Tensor]) -> _Layout | None:
         """None if it returns the tensor itself."""
-        with internals.outside_modes():
+        with torch_modes.outside_modes():
             like = move(
                 blank := torch.empty_strided(self.step.shape, self.stride, dtype=self.step.dtype, device="meta")
             )
@@ -101,7 +101,7 @@ class Wide:
 
 def is_ordinary(item: object) -> TypeGuard[Tensor]:
     """A subclass, such as DTensor, has its own ways. A simulated tensor stands for an ordinary one."""
-    is_usual = type(item) is Tensor or isinstance(item, internals.Dataless) or hasattr(type(item), "only_watches")
+    is_usual = type(item) is Tensor or isinstance(item, torch_tensors.Dataless) or hasattr(type(item), "only_watches")
     return is_usual and isinstance(item, Tensor) and storage.is_plain(item)
 
 

@@ -16,7 +16,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ckpt.compat import backends, internals, thread_state
+from ckpt.compat import backends, thread_state, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.graph import storage
 from ckpt.engine.tiling.loops import current_loops
 from ckpt.errors import RecomputeError
@@ -63,7 +63,7 @@ class Result:
     unwritten: Tensor | None = None  # has the version counter of a tensor that must not be written to
 
     def __post_init__(self) -> None:
-        self.versions = [*map(internals.version_of, self.operands)]
+        self.versions = [*map(torch_tensors.version_of, self.operands)]
 
 
 def chunk_rows(rows: int) -> int:
@@ -83,7 +83,7 @@ class Chunks:
 class Program:
     def __init__(self, logits: Tensor, chunks: Chunks) -> None:
         self.logits: Tensor | None = logits.detach()  # None after the backward
-        self.version, self.chunks, self.device = internals.version_of(logits), chunks, logits.device
+        self.version, self.chunks, self.device = torch_tensors.version_of(logits), chunks, logits.device
         self.device_type = current_loops().device_type(logits)  # in a simulation, that of the target
         self.first = Step(logits.shape, logits.dtype)
         self.count = math.prod(logits.shape[:-1])  # of rows
@@ -99,9 +99,9 @@ class Program:
 
     def move_to_copy(self) -> None:
         """The logits are about to be written to."""
-        if self.logits is not None and internals.version_of(self.logits) == self.version:
+        if self.logits is not None and torch_tensors.version_of(self.logits) == self.version:
             self.logits = storage.view_of(storage.copy_storage(self.logits), storage.layout_of(self.logits))
-            self.version = internals.version_of(self.logits)
+            self.version = torch_tensors.version_of(self.logits)
 
     def spread(self, step: Step, tensor: Tensor, fill: int = 0) -> Tensor:
         """From a row for each row of the step to one for each row of the logits."""
@@ -146,17 +146,17 @@ class Program:
                 "Trying to backward through the graph a second time, or to use a loss's tensors after their backward. "
                 "Pass retain_graph=True to the first backward."
             )
-        if internals.version_of(self.logits) != self.version:
+        if torch_tensors.version_of(self.logits) != self.version:
             raise changed_in_place("the logits were")
         return self.logits
 
     # --- Backward
 
     def backward(self) -> Tensor | None:
-        gradients, backward = self._take_gradients(), internals.current_backward()
+        gradients, backward = self._take_gradients(), torch_autograd.current_backward()
         if not gradients:
             return None
-        logits, keeps_graph = self._intact_logits(), internals.keeps_graph()
+        logits, keeps_graph = self._intact_logits(), torch_autograd.keeps_graph()
         if self.second_order == backward and any(gradient.any() for gradient in gradients.values()):
             raise RecomputeError(
                 f"{WHO}: this backward goes through both the loss and its gradient, which would round differently "
@@ -164,15 +164,15 @@ class Program:
             )
         order = self._needed_for(gradients)
         self.logits = logits if keeps_graph else None
-        if torch.is_grad_enabled() or internals.any_batched(gradients.values()):
+        if torch.is_grad_enabled() or torch_modes.any_batched(gradients.values()):
             return self._backward_whole(logits, order, gradients)
-        is_ours = not keeps_graph and internals.count_tensors_on(logits) == 1
+        is_ours = not keeps_graph and torch_tensors.count_tensors_on(logits) == 1
         total = logits if is_ours and logits.is_contiguous() and self.share == 1 else logits.new_empty(logits.shape)
         flat, masks = total.view(self.count, -1), self._masks(order)
         for rows in self.chunks.of(self.count):
             chunk = _rows_of(logits, rows).detach().requires_grad_()
             ends = self._run(order, chunk, rows, masks)
-            internals.run_backward(ends.values(), [gradients[result][rows] for result in ends], [chunk])
+            torch_autograd.run_backward(ends.values(), [gradients[result][rows] for result in ends], [chunk])
             flat[rows] = cast(Tensor, chunk.grad)
             del chunk, ends
         return total
@@ -182,7 +182,7 @@ class Program:
         for result in self.order:
             if isinstance(result, Result) and result.gradient is not None:
                 (backward, gradient), result.gradient = result.gradient, None
-                if backward == internals.current_backward():  # an earlier one may have stopped short of the logits
+                if backward == torch_autograd.current_backward():  # an earlier one may have stopped short of the logits
                     _require_unwritten(result)
                     rows = gradient if result.call else gradient.reshape(-1, result.step.shape[-1])
                     found[result] = self.spread(result.step, rows)
@@ -220,7 +220,7 @@ class Program:
     ) -> Tensor:
         """For a second derivative, or a batch of gradients."""
         create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), internals.outside_vmap():
+        with torch.enable_grad(), torch_modes.outside_vmap():
             whole = _WithHistory.apply(self.history, logits, self)
             ends = self._run(order, whole.reshape(self.count, -1), slice(None), self._masks(order))
         wanted = [gradients[result] for result in ends]
@@ -241,9 +241,9 @@ def changed_in_place(what: str) -> RecomputeError:
 
 
 def _require_unwritten(result: Result) -> None:
-    if [*map(internals.version_of, result.operands)] != result.versions:
+    if [*map(torch_tensors.version_of, result.operands)] != result.versions:
         raise changed_in_place("the labels or the targets were")
-    if result.unwritten is not None and internals.version_of(result.unwritten):
+    if result.unwritten is not None and torch_tensors.version_of(result.unwritten):
         raise changed_in_place("a view of the widened logits was")
 
 
@@ -270,7 +270,7 @@ class _WithHistory(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if ctx.program is not None:
-            ctx.program.second_order = internals.current_backward()
+            ctx.program.second_order = torch_autograd.current_backward()
         return gradient, None, None
 
 
@@ -295,5 +295,5 @@ class _ResultNode(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is not None:
-            ctx.result.gradient = internals.current_backward(), gradient
+            ctx.result.gradient = torch_autograd.current_backward(), gradient
         return ctx.zero, None, None  # with None, autograd would run the program's node in the CPU's thread

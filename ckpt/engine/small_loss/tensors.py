@@ -22,7 +22,7 @@ from typing import Any, TypeGuard, cast
 import torch
 from torch import Tensor
 
-from ckpt.compat import compiler, internals, thread_state
+from ckpt.compat import compiler, thread_state, torch_autograd, torch_modes, torch_tensors
 from ckpt.compat.autograd_graph import nodes_behind
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import written_by
@@ -81,7 +81,7 @@ class Watch:
     def end(self) -> None:
         """No backward is to come. The tensors are of the class Tensor again, but for those that a pending one reads."""
         promises = [_promise_of(tensor) for ref in self.pending if type(tensor := ref()) is Pending]
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for tensor in [tensor for ref in self.watched if (tensor := ref()) is not None]:
                 if not any(promise.reads(tensor.untyped_storage()) for promise in promises):
                     _unwatch(tensor)
@@ -103,7 +103,7 @@ def _end_all(_: object) -> None:
     """The compiler fuses a loss by itself, and must be handed the ordinary tensors that it would have had."""
     for watch in list(_WATCHES):
         watch.met_compiler |= bool(watch.watched)
-        with internals.no_subclass_functions():
+        with torch_modes.no_subclass_functions():
             for ref in watch.pending:
                 if type(tensor := ref()) is Pending:
                     _make_real(tensor)
@@ -113,10 +113,10 @@ def _end_all(_: object) -> None:
 class Watched(Tensor):
     """It has its own memory and history, and differs from a plain tensor only in that its calls are seen."""
 
-    only_watches = True  # see `internals.overrides_functions`
+    only_watches = True  # see `torch_tensors.overrides_functions`
 
     @classmethod
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return on_call(func, types, args, kwargs or {})
 
@@ -129,7 +129,7 @@ class Pending(Watched):
         return self.__reduce_ex__(protocol)
 
     @classmethod
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         targets = storage.tensors_in(written_by(op, args, kwargs))
@@ -138,8 +138,8 @@ class Pending(Watched):
                 f"{WHO}: TorchScript or an extension wrote to a tensor that was not computed yet. Call "
                 "tensor.data_ptr() first, which computes it."
             )
-        with internals.no_torch_function():
-            args, kwargs = internals.tree_map_only(Pending, _content_for_operator, (args, kwargs))
+        with torch_modes.no_torch_function():
+            args, kwargs = torch_tensors.tree_map_only(Pending, _content_for_operator, (args, kwargs))
             return op(*args, **kwargs)
 
 
@@ -150,8 +150,8 @@ class _Promise:
 
     def __init__(self, watch: Watch, wide: Wide, parent: Tensor, call: Callable[[Tensor], Tensor]) -> None:
         self.watch, self.wide, self.parent, self.call = watch, wide, parent, call
-        self.version = 0 if type(parent) is Pending else internals.version_of(parent)
-        self.number = internals.nodes_created()
+        self.version = 0 if type(parent) is Pending else torch_tensors.version_of(parent)
+        self.number = torch_autograd.nodes_created()
         self.children: list[weakref.ref[Tensor]] = []
         self.own = Result(wide.step)  # a custom Function takes an argument's node with no call that could be seen
 
@@ -187,19 +187,19 @@ def takes_part(args: Any, kwargs: Any) -> bool:
     return any(type(tensor) is Pending or _is_watched(tensor) for tensor in storage.tensors_in([args, kwargs]))
 
 
-@internals.never_compiled
+@torch_modes.never_compiled
 def on_call(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in _QUERIES:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             return function(*args, **kwargs)
-    has_others = any(map(internals.overrides_functions, types))
+    has_others = any(map(torch_tensors.overrides_functions, types))
     result = thread_state.guarded(_answer, function, args, kwargs, has_others or function in _OF_THE_OBJECT)
     return function(*args, **kwargs) if result is NotImplemented else result
 
 
 def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool) -> Any:
     """NotImplemented if the call is to be made anew, now that none of its arguments is of our classes."""
-    with internals.no_subclass_functions():
+    with torch_modes.no_subclass_functions():
         if not stands_back and (result := _recognised(function, args, kwargs)) is not None:
             return result
         tensors = storage.tensors_in([args, kwargs])
@@ -210,7 +210,7 @@ def _answer(function: Any, args: Any, kwargs: dict[str, Any], stands_back: bool)
             if watch is not None and watch.before_other is not None and (is_pending or _may_take_room(function)):
                 watch.before_other((function, is_pending))
             if is_pending:
-                if not internals.outside_function():
+                if not torch_autograd.outside_function():
                     _promise_of(tensor).pass_over()
                 _make_real(tensor)
         if any(type(tensor) is gradients.PassedOver for tensor in asked):
@@ -294,15 +294,15 @@ _signature_of = functools.cache(inspect.signature)
 
 def _may_put_off(tensor: Any) -> bool:
     """A checkpoint around the loss must find the same saved tensors when it runs that again."""
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         keeps_history = isinstance(tensor, Tensor) and (torch.is_grad_enabled() or not tensor.requires_grad)
-    return keeps_history and not (internals.outer_saved_hooks() or internals.under_transform())
+    return keeps_history and not (torch_autograd.outer_saved_hooks() or torch_modes.under_transform())
 
 
 def _put_off(watch: Watch, wide: Wide, parent: Any, call: Callable[[Tensor], Tensor]) -> Tensor:
     step, program = wide.step, wide.program
     promise = _Promise(watch, wide, parent, Call(call, program.device))
-    blank = functools.partial(internals.make_wrapper, Pending, step.shape, wide.stride, step.dtype, program.device)
+    blank = functools.partial(torch_tensors.make_wrapper, Pending, step.shape, wide.stride, step.dtype, program.device)
     tensor = program.attach(promise.own, wide.tie, blank)
     vars(tensor)[_PROMISE] = promise
     (_promise_of(parent).children if type(parent) is Pending else watch.pending).append(weakref.ref(tensor))
@@ -324,7 +324,7 @@ def _content(promise: _Promise) -> Tensor:
 
 
 def _intact_parent(promise: _Promise) -> Tensor:
-    if internals.version_of(promise.parent) != promise.version:
+    if torch_tensors.version_of(promise.parent) != promise.version:
         raise changed_in_place("the logits were")
     return promise.parent
 
@@ -346,17 +346,17 @@ def _fulfil(tensor: Tensor) -> None:
         if wide.step.call is None:  # autograd does not know that it shares its memory with another
             result.unwritten = storage.hollow(real.detach())
     else:
-        since, real = internals.nodes_created(), promise.call(_intact_parent(promise))
+        since, real = torch_autograd.nodes_created(), promise.call(_intact_parent(promise))
         for node in nodes_behind([real], since):  # so that gradients are added up in the same order
             if node.next_functions:
-                internals.set_number_of(node, promise.number)
+                torch_autograd.set_number_of(node, promise.number)
         promise.content = real.detach()  # for TorchScript that has saved the stand-in
-    internals.swap_tensors(tensor, real)
+    torch_tensors.swap_tensors(tensor, real)
     vars(real)[_PROMISE] = vars(tensor).pop(_PROMISE)
     if is_passed_over and tensor.requires_grad:
         gradients.mark_passed_over(tensor, WHO)
     for child in children:
-        _promise_of(child).version = internals.version_of(tensor)
+        _promise_of(child).version = torch_tensors.version_of(tensor)
         _fulfil(child)
 
 
@@ -365,10 +365,10 @@ def _without_saved_hooks() -> Iterator[None]:
     """There were none when the call was made."""
     taken = []
     try:
-        while hooks := internals.outer_saved_hooks():
+        while hooks := torch_autograd.outer_saved_hooks():
             taken.append(hooks)
-            internals.pop_saved_hooks()
+            torch_autograd.pop_saved_hooks()
         yield
     finally:
         for hooks in reversed(taken):
-            internals.push_saved_hooks(*hooks)
+            torch_autograd.push_saved_hooks(*hooks)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpt.compat import backends, internals
+from ckpt.compat import backends, torch_modes, torch_ops, torch_tensors
 from ckpt.engine.capture.routes import ROUTES, Route, name_of
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.arguments import TENSOR, Nested, scan
@@ -56,7 +56,7 @@ class Calls:
             return self._experts(*args, **kwargs)
         if (lead := self.lead(function, tensors, along)) is None:
             return WHOLE
-        if internals.namespace_of(function):
+        if torch_ops.namespace_of(function):
             step.is_matmul = functions.is_quantized_operator(function)
             dims = rules.by_rows(tensors) if step.is_matmul else None
         elif name in rules.VIEWS:
@@ -122,7 +122,7 @@ class Calls:
         return WHOLE if effects is None else self._apply(step, effects, operands, axis)
 
     def _call(self, step: Step, tensors: list[Tensor]) -> Any:
-        with internals.only_function_modes(self.pending.context.modes):
+        with torch_modes.only_function_modes(self.pending.context.modes):
             return step.call(tensors)
 
     def _apply(self, step: Step, effects: Effects, operands: list[Operand], axis: Axis) -> Any:
@@ -133,7 +133,7 @@ class Calls:
             return WHOLE
         forms = [form.dense(axis.resized(form.shape, axis.length)) for form in effects.results]
         if effects.is_view:
-            with internals.outside_modes():
+            with torch_modes.outside_modes():
                 views = storage.tensors_in(step.call([_on_meta(first)]))
             forms = [form._replace(stride=view.stride()) for form, view in zip(forms, views, strict=True)]
         step.needs, step.is_view, step.in_place = _needs(step, effects, operands), effects.is_view, effects.in_place
@@ -169,7 +169,7 @@ class Calls:
         tensor, *others = args
         term, expands = tensor.formula.term, name_of(function) in _EXPANDS
         others = [_on_meta(item) if isinstance(item, Tensor) else item for item in others]
-        with internals.outside_modes():
+        with torch_modes.outside_modes():
             given = _on_meta(tensor)
             try:
                 result = function(
@@ -224,7 +224,7 @@ def _grouped_matmul(tile: Tensor, weights: Tensor, ends: Tensor, span: range) ->
 
 def is_ordinary(tensor: Tensor) -> bool:
     kind = type(tensor)
-    return kind is Deferred or (not internals.overrides_functions(kind) and storage.is_plain(tensor))
+    return kind is Deferred or (not torch_tensors.overrides_functions(kind) and storage.is_plain(tensor))
 
 
 def _step_for(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Step, list[Tensor]]:
@@ -239,7 +239,7 @@ def _dims_of_view(step: Step, tensors: list[Tensor]) -> list[rules.Dims] | None:
     if len(tensors) > 1 or type(tensor) is not Deferred or (axis := tensor.formula.term.axis) is None:
         return None
     shape = tensor.shape
-    with internals.outside_modes():
+    with torch_modes.outside_modes():
         try:
             found = rules.dim_in_views(lambda given: step.call([given]), shape, axis.dim)
         except (RuntimeError, IndexError, TypeError, ValueError):  # it fails again when it runs whole
@@ -281,7 +281,7 @@ def _integers_in(items: Sequence[Any]) -> list[int]:
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
-    with internals.outside_modes():
+    with torch_modes.outside_modes():
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals, thread_state
+from ckpt.compat import thread_state, torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.graph import storage
 from ckpt.engine.graph.op_info import written_by
 from ckpt.engine.runtime import variables
@@ -44,7 +44,7 @@ class Deferred(Tensor):
     """Only the tiler's function mode answers for it. Anything else that reaches its operators gets it computed."""
 
     formula: Formula
-    __torch_function__ = internals.NO_TORCH_FUNCTION
+    __torch_function__ = torch_tensors.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -55,8 +55,8 @@ class Deferred(Tensor):
                     f"{target.formula.layer}: TorchScript or an extension wrote to a tensor that +tile had not "
                     "computed yet. Call tensor.data_ptr() first, which computes it, or drop +tile."
                 )
-        with internals.no_torch_function():
-            args, kwargs = internals.tree_map_only(Deferred, _content, (args, kwargs))
+        with torch_modes.no_torch_function():
+            args, kwargs = torch_tensors.tree_map_only(Deferred, _content, (args, kwargs))
             return op(*args, **kwargs)
 
 
@@ -74,7 +74,7 @@ def _content(tensor: Deferred) -> Tensor:
 
 def stand_in(formula: Formula) -> Deferred:
     form = formula.term.form
-    tensor = internals.make_wrapper(Deferred, form.shape, form.stride, form.dtype, form.device)
+    tensor = torch_tensors.make_wrapper(Deferred, form.shape, form.stride, form.dtype, form.device)
     tensor.formula = formula
     return tensor
 
@@ -82,7 +82,7 @@ def stand_in(formula: Formula) -> Deferred:
 def exchange(one: Tensor, other: Tensor) -> None:
     """Each object becomes what the other was. Attributes that the program has put on them stay where they are."""
     formulas = [vars(tensor).pop("formula") if type(tensor) is Deferred else None for tensor in (one, other)]
-    internals.swap_tensors(one, other)
+    torch_tensors.swap_tensors(one, other)
     for tensor, formula in zip((other, one), formulas, strict=True):
         if formula is not None:
             vars(tensor)["formula"] = formula
@@ -97,7 +97,7 @@ def become(deferred: Deferred, real: Tensor) -> None:
 
 def unchanged(layer: str, sources: Mapping[Term, Source]) -> list[Tensor]:
     for term, (tensor, version) in sources.items():
-        if internals.version_of(tensor) != version or tensor.shape != term.form.shape:
+        if torch_tensors.version_of(tensor) != version or tensor.shape != term.form.shape:
             raise RecomputeError(
                 f"{layer}: a tensor of shape {list(term.form.shape)} was modified in place after a tiled call read it. "
                 "Make the change on a clone, or after the backward."
@@ -118,7 +118,7 @@ class Tiled(torch.autograd.Function):
         held = (
             item for item in needed.items() if (not program and storage.is_parameter(item[1])) or item[1].is_inference()
         )
-        ctx.held = {term: Source(tensor, internals.version_of(tensor)) for term, tensor in held}
+        ctx.held = {term: Source(tensor, torch_tensors.version_of(tensor)) for term, tensor in held}
         ctx.saved_terms = [term for term in needed if term not in ctx.held]
         ctx.save_for_backward(*map(needed.get, ctx.saved_terms))
         ctx.layer, ctx.program, ctx.parts = first.layer, program, (terms, list(sources), first.context)
@@ -127,13 +127,15 @@ class Tiled(torch.autograd.Function):
         ctx.register_hook = functools.partial(refuse_node_hook, first.context.who)
         ctx.set_materialize_grads(False)
         results = program.forward(tensors) if program else [*map(stand_in, formulas)]
-        internals.set_versions(results if program else (), [0] * len(results) if program else ())  # the tiles' writes
+        torch_tensors.set_versions(
+            results if program else (), [0] * len(results) if program else ()
+        )  # the tiles' writes
         ctx.mark_non_differentiable(*(t for t, term in zip(results, terms, strict=True) if not term.form.requires_grad))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        may_overwrite = internals.is_only_holder(gradients)
+        may_overwrite = torch_autograd.is_only_holder(gradients)
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         program = ctx.program or Program(*ctx.parts)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.capture.recorder import DISTRIBUTED
 from ckpt.engine.extension import Extension
 from ckpt.engine.layer import Layer
@@ -45,7 +45,7 @@ class Tiles(Extension):
 
 
 def tiles_for(layer: Layer, forward: Callable[..., Any], inputs: Sequence[Tensor], gathers: bool) -> Tiles | None:
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         main = next((tensor for tensor in inputs if tensor.is_floating_point()), None)
     if gathers or (main is not None and local_of(main) is not main):
         _warn(layer, DISTRIBUTED)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.integrations.functions import TOKEN_WISE
 from ckpt.undo import Undo
 
@@ -80,8 +80,8 @@ def _route(function: Any, inputs: int) -> None:
         return super(function, kind).apply if own is None else own.__get__(None, kind)
 
     def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        if kind is function and not torch.compiler.is_compiling() and internals.count_function_modes():  # noqa: SIM102
-            if (defer := getattr(internals.function_modes()[-1], "defer_function", None)) is not None:  # noqa: SIM102
+        if kind is function and not torch.compiler.is_compiling() and torch_modes.count_function_modes():  # noqa: SIM102
+            if (defer := getattr(torch_modes.function_modes()[-1], "defer_function", None)) is not None:  # noqa: SIM102
                 if (result := defer(function, inputs, args, kwargs)) is not WHOLE:
                     return result
         return usual(kind)(*args, **kwargs)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.graph.storage import tensors_in
 from ckpt.errors import RecomputeError
 
@@ -47,7 +47,7 @@ class PassedOver(Tensor):
     """What such a tensor becomes when its layer ends, and no mode watches it any more. Otherwise it is ordinary."""
 
     who: str
-    only_watches = True  # see `internals.overrides_functions`
+    only_watches = True  # see `torch_tensors.overrides_functions`
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,7 +57,7 @@ class PassedOver(Tensor):
                 raise too_late(tensor.who, request)
         if any(kind not in (Tensor, PassedOver) for kind in types):
             return NotImplemented
-        with internals.no_subclass_functions():
+        with torch_modes.no_subclass_functions():
             return func(*args, **kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:

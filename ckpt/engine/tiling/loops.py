@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 
 
 class Loops:
@@ -19,7 +19,7 @@ class Loops:
 
     def device_type(self, tensor: Tensor) -> str | None:
         """Of the device that the pieces should be sized for. None if nothing is computed, as for a meta tensor."""
-        return tensor.device.type if internals.has_data(tensor) else None
+        return tensor.device.type if torch_tensors.has_data(tensor) else None
 
     def tiles(self, count: int) -> Iterator[int]:
         """The numbers of the tiles to run. Each must be run before the next is asked for."""
@@ -36,7 +36,7 @@ _EVERY_PIECE = Loops()
 
 def current_loops() -> Loops:
     if not torch.compiler.is_compiling():
-        for mode in internals.function_modes():
+        for mode in torch_modes.function_modes():
             if isinstance(loops := getattr(mode, "loops", None), Loops):
                 return loops
     return _EVERY_PIECE

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes, torch_tensors
 from ckpt.engine.runtime.outer_modes import OwnMode, Unwatched
 from ckpt.engine.tiling import deferred
 from ckpt.engine.tiling.deferred import Deferred, Formula, OwnNode, Source, Tiled
@@ -26,7 +26,7 @@ class Pending:
 
     def __init__(self, context: Context, narrow: int, recording: Unrecorded) -> None:
         self.context, self.narrow, self.recording = context, narrow, recording
-        self.hooks = internals.outer_saved_hooks()  # at the layer's start
+        self.hooks = torch_autograd.outer_saved_hooks()  # at the layer's start
         self.alive: weakref.WeakValueDictionary[Term, Deferred] = weakref.WeakValueDictionary()
         self.computed: weakref.WeakValueDictionary[Term, Tensor] = weakref.WeakValueDictionary()
         self.tiles = 0  # the most that any program has run in
@@ -40,7 +40,7 @@ class Pending:
         if type(tensor) is Deferred:
             sources.update(tensor.formula.sources)
             return tensor.formula.term
-        version = internals.version_of(tensor)
+        version = torch_tensors.version_of(tensor)
         known = self._sources.get(key := (id(tensor), version, operand.form, operand.axis))
         if known is None or known[0]() is not tensor:
             known = self._sources[key] = weakref.ref(tensor), Term(operand.form, operand.axis)
@@ -134,7 +134,7 @@ class Pending:
         self.saved, self.widest = self.saved + program.saved, max(self.widest, program.widest)
         self.work = max(self.work, program.work)
         self.tiles = max(self.tiles, program.tiles if program.is_worth_tiling else 0)
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             tensors = deferred.unchanged(self.context.layer, sources)
         with self._computing():
             described = [Formula(self.context, term, sources) for term in terms]
@@ -148,7 +148,7 @@ class Pending:
                 if (tensor := self.alive.pop(term, None)) is not None:
                     deferred.become(tensor, real[term])
                     real[term] = tensor
-            with internals.no_torch_function():
+            with torch_modes.no_torch_function():
                 self.recording.add_node(program, tensors, list(real.values()))
             views: dict[Step, list[Tensor]] = {}
             for term, tensor in list(self.alive.items()):
@@ -162,7 +162,7 @@ class Pending:
 
     def _start_from(self, real: dict[Term, Tensor]) -> list[Deferred]:
         """What is still deferred is made from these from now on. Returns the tensors that this concerns."""
-        new = {term: Source(tensor, internals.version_of(tensor)) for term, tensor in real.items()}
+        new = {term: Source(tensor, torch_tensors.version_of(tensor)) for term, tensor in real.items()}
         for term, (tensor, version) in new.items():
             self._sources[id(tensor), version, Form.of(tensor), term.axis] = weakref.ref(tensor), term
         moved = []
@@ -193,15 +193,15 @@ class Pending:
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
         """By the engine's modes. The user's go on watching."""
-        with internals.only_function_modes(), Unwatched() as modes, torch.inference_mode(False), torch.enable_grad():
+        with torch_modes.only_function_modes(), Unwatched() as modes, torch.inference_mode(False), torch.enable_grad():
             watchers = [mode for mode in modes if not isinstance(mode, OwnMode)]
             for mode in watchers:
-                internals.push_mode(mode)
+                torch_modes.push_mode(mode)
             try:
                 yield
             finally:
                 for _ in watchers:
-                    internals.pop_mode()
+                    torch_modes.pop_mode()
 
 
 def _with_gradients_only(tensors: Sequence[Tensor], sources: Collection[Term], results: Sequence[Term]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_autograd, torch_modes
 from ckpt.engine.graph.op_info import OP_INFO, Kind
 from ckpt.engine.runtime.outer_modes import QuietMode
 from ckpt.engine.runtime.settings import Settings
@@ -156,7 +156,7 @@ class Program:
         may_overwrite: bool,
     ) -> list[Tensor | None]:
         """`tensors` has None for a source whose content is not needed. `may_overwrite` is for the first gradient."""
-        if (create_graph := torch.is_grad_enabled()) or internals.any_batched(gradients):
+        if (create_graph := torch.is_grad_enabled()) or torch_modes.any_batched(gradients):
             with torch.enable_grad():
                 return self._backward_at_once(tensors, wanted, gradients, create_graph)
         totals: dict[Term, Tensor] = {}
@@ -226,8 +226,8 @@ class Program:
                 part = term.axis.cut(gradient, span)
                 incoming.append(part.clone() if self.is_custom else part)
         if edges:
-            with internals.only_function_modes():
-                internals.run_backward(edges, incoming, leaves.values())
+            with torch_modes.only_function_modes():
+                torch_autograd.run_backward(edges, incoming, leaves.values())
         return {term: leaf.grad for term, leaf in leaves.items() if term.axis is not None and leaf.grad is not None}
 
     def _backward_at_once(
@@ -243,7 +243,7 @@ class Program:
             for term, tensor, wants in zip(self.sources, tensors, wanted, strict=True)
         ]
         spans = [self.axis.span(tile, self.tiles) for tile in range(self.tiles)]
-        with internals.outside_vmap():
+        with torch_modes.outside_vmap():
             tiles = [self._run(self._cut(given, span), span, with_autograd=True) for span in spans]
         results = [term.axis.join(parts) for term, *parts in zip(self.outputs, *tiles, strict=True) if term.axis]
         pairs = [pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad and pair[1] is not None]
@@ -271,14 +271,14 @@ class Program:
         values: dict[int, Tensor] = dict(enumerate(given))
         applied, grad_mode = None, torch.is_grad_enabled()
         moved: list[Any] = []
-        with internals.only_function_modes(self.modes):
+        with torch_modes.only_function_modes(self.modes):
             try:
                 for step, reads, frees, makes, is_skipped in self._instructions:
                     if step.settings is not applied:
                         Settings.revert(*moved)
                         applied = step.settings
                         moved = [settings.apply() for settings in applied]
-                    internals.set_grad_mode(with_autograd and step.grad_mode)
+                    torch_autograd.set_grad_mode(with_autograd and step.grad_mode)
                     tensors = [*map(values.__getitem__, reads)]
                     for place in frees:
                         del values[place]
@@ -292,17 +292,17 @@ class Program:
                     del tensors, results
             finally:
                 Settings.revert(*moved)
-                internals.set_grad_mode(grad_mode)
+                torch_autograd.set_grad_mode(grad_mode)
         return [values[self._places[term]] for term in self.outputs]
 
 
 class _SkippedMatmuls(QuietMode):
     """Gives zeros for each product, below autograd, which has made its node by then."""
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         info = OP_INFO[op]
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             if info.kind is Kind.MATMUL and not info.writes and args[-1].dim() > 1:
                 return args[-2].new_zeros(*args[-2].shape[:-1], args[-1].shape[-1])
             if info.name == "aten::_grouped_mm":

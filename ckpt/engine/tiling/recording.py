@@ -11,7 +11,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.recorder import Recorder
 from ckpt.engine.graph import storage
@@ -84,7 +84,7 @@ class Recorded(Unrecorded):
             yield
         finally:
             recorder.calls.packed = None
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             for handle in packed:
                 recorder.functions.identify(handle.tensor)
                 handle.slot = self.storages.slot_of(handle.tensor)

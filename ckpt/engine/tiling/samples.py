@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes, torch_tensors
 from ckpt.engine.runtime.outer_modes import Unwatched
 from ckpt.engine.runtime.settings import Settings, call_settings
 from ckpt.engine.tiling.terms import Axis, Form, Needs
@@ -74,10 +74,10 @@ def effects_of(known: dict[Any, Any], key: Any, call: Call, operands: Sequence[O
 
 def _learn(call: Call, operands: Sequence[Operand], axis: Axis) -> Effects | None:
     samples = [operand.sample() for operand in operands]
-    versions, saved = [*map(internals.version_of, samples)], []
+    versions, saved = [*map(torch_tensors.version_of, samples)], []
 
     def pack(tensor: Tensor) -> None:
-        with internals.no_torch_function():
+        with torch_modes.no_torch_function():
             saved.append(tensor.untyped_storage())
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
@@ -86,7 +86,7 @@ def _learn(call: Call, operands: Sequence[Operand], axis: Axis) -> Effects | Non
     if not results or not all(_has_tokens(item, axis, samples[0].device) for item in results):
         return None
     given, made = ([tensor.untyped_storage() for tensor in tensors] for tensors in (samples, results))
-    written = [place for place, tensor in enumerate(samples) if internals.version_of(tensor) != versions[place]]
+    written = [place for place, tensor in enumerate(samples) if torch_tensors.version_of(tensor) != versions[place]]
     is_same, shares_memory = result is samples[0], any(held in given for held in made)
     if written not in ([], [0] * is_same) or (shares_memory and not all(held is given[0] for held in made)):
         return None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ckpt.compat import internals
+from ckpt.compat import torch_modes
 from ckpt.engine.graph.arguments import TENSOR, fill
 from ckpt.engine.runtime.settings import Settings
 
@@ -108,7 +108,7 @@ class Form(NamedTuple):
 def _order(stride: tuple[int, ...]) -> tuple[int, ...]:
     if 0 in stride:  # an expanded dimension goes where torch puts it in a copy
         small = [step and 2 ** sorted(stride).index(step) for step in stride]
-        with internals.outside_modes():
+        with torch_modes.outside_modes():
             stride = torch.empty_like(torch.empty_strided([2] * len(stride), small, device="cpu")).stride()
     return tuple(sorted(range(len(stride)), key=lambda dim: -stride[dim]))
 

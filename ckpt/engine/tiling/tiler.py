@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ckpt.compat import frames, internals
+from ckpt.compat import frames, torch_autograd, torch_modes, torch_ops, torch_tensors
 from ckpt.engine.capture.modes import CallMode
 from ckpt.engine.capture.routes import GET_DATA, ROUTES, Route, name_of
 from ckpt.engine.graph import storage
@@ -59,7 +59,7 @@ class Tiling(NamedTuple):
 def tokens_in(main: Tensor | None) -> Tokens | None:
     """None for a batch that is too small to cut."""
     loops = current_loops()
-    with internals.no_torch_function():
+    with torch_modes.no_torch_function():
         if main is None or main.dim() < 2 or not storage.is_plain(main) or not (device := loops.device_type(main)):
             return None
         tokens = Tokens(main, on_cpu=device == "cpu")
@@ -74,29 +74,29 @@ class TiledForward:
         self.outcome = Tiling()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        around = internals.function_modes()
+        around = torch_modes.function_modes()
         modes = [mode for mode in around if type(mode) is not CallMode]
-        if not all(map(internals.is_repeatable, modes)):  # it must see each call when the layer makes it
+        if not all(map(torch_modes.is_repeatable, modes)):  # it must see each call when the layer makes it
             return self.forward(*args, **kwargs)
         context = Context(self.name, self.tokens.nbytes, modes, variables.current(), current_loops(), weakref.WeakSet())
         pending = Pending(context, self.tokens.numel, recording_under(around))
         tiler = Tiler(Calls(pending, self.tokens, self.rules))
-        internals.push_function_mode(tiler)
+        torch_modes.push_function_mode(tiler)
         try:
             with tiler.computing_what_is_saved(), Undo() as undo:
                 functions.route_known(undo)
                 outputs = self.forward(*args, **kwargs)
         except RuntimeError as error:
-            if internals.is_missing_data(error):
+            if torch_tensors.is_missing_data(error):
                 raise RecomputeError(
                     f"{self.name}: an extension asked for the memory of a tensor that +tile had not computed yet. Call "
                     "tensor.data_ptr() first, which computes it, or drop +tile."
                 ) from error
             raise
         finally:
-            internals.pop_function_mode()
+            torch_modes.pop_function_mode()
             tiler.function = None  # that frame holds the layer's own, and so tensors that the layer has let go of
-        with internals.only_function_modes():
+        with torch_modes.only_function_modes():
             pending.compute([tensor for _, tensor in pending.still_held()])
             for tensor in pending.passed_over():
                 gradients.mark_passed_over(tensor, context.who)
@@ -107,7 +107,7 @@ class TiledForward:
 class Tiler(torch.overrides.TorchFunctionMode):
     def __init__(self, calls: Calls) -> None:
         self.calls, self.pending = calls, calls.pending
-        self.depth = internals.count_modes()
+        self.depth = torch_modes.count_modes()
         self.untiled: dict[str, None] = {}
         self.function: object = None  # the frame of the custom Function that is running
         self.hooks: Any = None
@@ -120,22 +120,22 @@ class Tiler(torch.overrides.TorchFunctionMode):
 
         def pack(tensor: Tensor) -> Any:
             if type(tensor) is Deferred and tensor.formula.sources and (tiler := ref()) is not None:
-                with internals.only_function_modes():
+                with torch_modes.only_function_modes():
                     tiler.pending.compute([tensor])
             return outer[0](tensor)
 
         ref = weakref.ref(self)  # autograd holds `pack`
         with torch.autograd.graph.saved_tensors_hooks(pack, outer[1]) if outer else contextlib.nullcontext():
-            self.hooks = internals.outer_saved_hooks()
+            self.hooks = torch_autograd.outer_saved_hooks()
             yield
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        with internals.only_function_modes() as below:
-            if internals.outside_function() or torch.is_inference_mode_enabled():
+        with torch_modes.only_function_modes() as below:
+            if torch_autograd.outside_function() or torch.is_inference_mode_enabled():
                 self.function = None
                 result = self._outside_function(func, args, kwargs, below)
             else:
@@ -144,7 +144,7 @@ class Tiler(torch.overrides.TorchFunctionMode):
             return result
         if ROUTES[func] is Route.INSIDE:
             with self:
-                return internals.without_overrides(func)(*args, **kwargs)
+                return torch_modes.without_overrides(func)(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _outside_function(self, function: Any, args: Any, kwargs: dict[str, Any], below: Sequence[Any]) -> Any:
@@ -156,7 +156,7 @@ class Tiler(torch.overrides.TorchFunctionMode):
         if route in _CALLS and function != GET_DATA and self._may_defer():
 
             def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-                with internals.only_function_modes(below):
+                with torch_modes.only_function_modes(below):
                     return function(*args, **kwargs)
 
             if function is F.scaled_dot_product_attention:
@@ -176,12 +176,12 @@ class Tiler(torch.overrides.TorchFunctionMode):
             raise gradients.too_late(self.pending.context.who, request)
         return WHOLE
 
-    @internals.never_compiled
+    @torch_modes.never_compiled
     def defer_function(self, function: Any, inputs: int, args: Any, kwargs: dict[str, Any]) -> Any:
         """The `apply` of a Function that treats each token alone calls this first. See `functions.py`."""
-        if not (internals.outside_function() and self._may_defer()):
+        if not (torch_autograd.outside_function() and self._may_defer()):
             return WHOLE
-        with internals.only_function_modes():
+        with torch_modes.only_function_modes():
             self.function = None
             if (result := self.calls.defer_function(function, inputs, args, kwargs)) is WHOLE:
                 self.pending.compute(storage.tensors_in([args, kwargs]))  # before it takes their autograd nodes
@@ -189,9 +189,9 @@ class Tiler(torch.overrides.TorchFunctionMode):
 
     def _may_defer(self) -> bool:
         """Not under anything that the layer has entered and that must see the call, such as its own checkpoint."""
-        if internals.count_modes() != self.depth or internals.in_functorch() or torch.is_inference_mode_enabled():
+        if torch_modes.count_modes() != self.depth or torch_modes.in_functorch() or torch.is_inference_mode_enabled():
             return False
-        return bool(internals.outer_saved_hooks() == self.hooks)
+        return bool(torch_autograd.outer_saved_hooks() == self.hooks)
 
     def _before_whole(self, tensors: list[Tensor], may_write: bool) -> None:
         self.pending.compute(tensors)
@@ -199,11 +199,11 @@ class Tiler(torch.overrides.TorchFunctionMode):
             self.pending.before_write(t for t in tensors if not is_lazy(t) and storage.is_plain(t))
 
     def _inside_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (nodes := internals.nodes_created()) != self.nodes:
+        if (nodes := torch_autograd.nodes_created()) != self.nodes:
             running = frames.running_functions()
             if not running or running[0].frame is not self.function:
                 self._begin_function(running, nodes)
-            self.nodes = internals.nodes_created()
+            self.nodes = torch_autograd.nodes_created()
         self._before_whole(storage.tensors_in([args, kwargs]), may_write=False)
         return WHOLE
 
@@ -216,7 +216,7 @@ class Tiler(torch.overrides.TorchFunctionMode):
             if not is_transparent(function) or any(type(tensor) is Deferred for tensor in given):
                 self.untiled[f"the Function {function.__name__}"] = None
         self._before_whole(given, may_write=bool(running) and not leaves_arguments_alone(running[0].function))
-        if internals.nodes_created() != nodes:
+        if torch_autograd.nodes_created() != nodes:
             self.pending.recording.function_began(nodes)
 
 
@@ -230,5 +230,5 @@ def _may_write(function: Any, route: Route, name: str, kwargs: dict[str, Any]) -
         or route not in _CALLS
         or kwargs.get("out") is not None
         or kwargs.get("inplace")
-        or internals.namespace_of(function)
+        or torch_ops.namespace_of(function)
     )
