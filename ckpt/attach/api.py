@@ -26,7 +26,7 @@ from ckpt.compat.nn_modules import unwrapped
 from ckpt.engine.auto.controller import Controller
 from ckpt.engine.auto.gauge import NEEDS_BUDGET
 from ckpt.engine.diagnostics import Notices
-from ckpt.engine.layer import Layer, Stack
+from ckpt.engine.layer import Layer, Stack, nests_stages
 from ckpt.engine.offload.arena import Host
 from ckpt.engine.parallel.shared_weight_buffers import Places
 from ckpt.engine.parallel.split import Split
@@ -157,8 +157,9 @@ def install(
     if isinstance(policy, Plan):
         stacks = [planned.layers_of_plan(model, policy)]
     stacks = [] if policy.kind == "none" else stacks or find.find_stacks(model)
-    nested = stages.nested_stacks(model, stacks) if policy.kind == "full" and not policy.offload else []
-    stacks = find.without_repeats([*nested, *stacks]) if nested else stacks
+    by_stage = stages.by_stage(model, [layer for stack in stacks for layer in stack])
+    if by_stage and nests_stages(policy):
+        stacks = find.without_repeats([*by_stage, *stacks])
     names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
     members = [module for stack in stacks for module in stack]
     _require_separate_layers(members, names)
@@ -175,7 +176,8 @@ def install(
 
     _remove_policies(model)
     for stack in stacks:
-        shared = Stack(policy, engine, check, notices, split, controller, host, is_nested=stack in nested)
+        in_stage = any(set(stack) <= set(stage) for stage in by_stage)
+        shared = Stack(policy, engine, check, notices, split, controller, host, in_stage)
         shared.model, shared.checks_coverage = weakref.ref(model), were_found and stack is max(stacks, key=len)
         shared.state_of(Places).note(weight for module in stack for weight in module.parameters())
         for index, module in enumerate(stack[: policy.count] if policy.kind == "block" else stack):

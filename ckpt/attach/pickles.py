@@ -37,7 +37,7 @@ from ckpt.integrations.own_checkpointing import Bypass
 from ckpt.plans import LayerPlan, LayerSizes, Plan, Sizes
 from ckpt.policy import Policy
 
-VERSION = 2  # a stack of version 1 lacks `is_nested`, and gets the default
+VERSION = 2  # a stack of version 1 lacks `in_stage`, and gets the default
 Fields = dict[str, Any]
 
 
@@ -72,7 +72,7 @@ def _layer_fields(layer: Layer) -> Fields:
 def _stack_fields(stack: Stack) -> Fields:
     """`Policy` has no record, so that one in a user's saved arguments still loads without torch."""
     policy = stack.policy if isinstance(stack.policy, Plan) else dataclasses.asdict(stack.policy)
-    others = _attributes("engine", "check", "notices", "split", "controller", "host", "is_nested")
+    others = _attributes("engine", "check", "notices", "split", "controller", "host", "in_stage")
     return {"policy": policy, **others(stack)}
 
 

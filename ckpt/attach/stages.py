@@ -1,4 +1,4 @@
-"""`full` on a model whose library checkpoints each stage, and again each block inside it, as video VAEs do.
+"""`full` on a model whose library checkpoints each stage, such as a VAE's `down_blocks.0`, and again each block in it.
 
 The library then keeps one input for a whole stage. Keeping one for each block would take more memory than that, so
 `full` nests too: a stage's backward first rebuilds the inputs of its layers, and then recomputes each as usual.
@@ -6,7 +6,7 @@ The library then keeps one input for a whole stage. Keeping one for each block w
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -15,14 +15,14 @@ from ckpt.compat.nn_modules import unwrapped
 from ckpt.integrations.declared_blocks import handed_over
 
 
-def nested_stacks(model: nn.Module, stacks: Sequence[Stack]) -> list[Stack]:
-    """For each such stage, its layers from all of `stacks`: its resamplers as well as its blocks."""
-    free, nested = {layer for stack in stacks for layer in stack}, []
+def by_stage(model: nn.Module, layers: Iterable[nn.Module]) -> list[Stack]:
+    """For each such stage, those of the layers that lie in it: its resamplers as well as its blocks."""
+    free, found = set(layers), []
     for stage in _stages_in(model):
-        if len(layers := [part for part in stage.modules() if part in free]) > 1:
-            free.difference_update(layers)
-            nested.append(layers)
-    return nested
+        if len(inside := [part for part in stage.modules() if part in free]) > 1:
+            free.difference_update(inside)
+            found.append(inside)
+    return found
 
 
 def _stages_in(model: nn.Module) -> Iterator[nn.Module]:

@@ -29,6 +29,11 @@ BESIDE = -1  # in place of an index, for a module that runs in tiles beside a st
 _State = TypeVar("_State")
 
 
+def nests_stages(policy: Policy) -> bool:
+    """Whether it keeps one input for a whole stage. An offloaded input takes no room, and need not be rebuilt."""
+    return policy.kind == "full" and not policy.offload
+
+
 @dataclass(eq=False)
 class Stack:
     """Like layers under one policy."""
@@ -40,7 +45,7 @@ class Stack:
     split: SavedTensorHooks | None = None
     controller: Any = None  # under `auto`: the model's `auto.controller.Controller`
     host: Any = None  # under `+offload`: the model's `offload.arena.Host`
-    is_nested: bool = False  # under `full`: it keeps only its first layer's input. See `attach/stages.py`.
+    in_stage: bool = False  # its library checkpoints its layers one by one, and again together. See `attach/stages.py`.
 
     def __post_init__(self) -> None:
         self.model: Callable[[], Any] = type(None)  # a weak reference to what the policy was applied to
@@ -93,8 +98,8 @@ class Stack:
                 self.notices.warn(
                     "freed-weights",
                     f"{layer}: {self.policy} keeps this layer's input, as the weights of the layer before were freed "
-                    "after its forward and cannot be gathered for a rebuild. Call fully_shard on each layer, or use "
-                    "full.",
+                    "after its forward and cannot be gathered for a rebuild. Call fully_shard on each layer"
+                    + ("." if self.policy.kind == "full" else ", or use full."),
                 )
             self.compares_handovers = self.compares_handovers or handover.unseen_write
         return Group(), []
@@ -121,7 +126,7 @@ class LayerSpec:
         policy = stack.policy
         if index == BESIDE:
             return LayerSpec()
-        if stack.is_nested:
+        if stack.in_stage and nests_stages(policy):
             return LayerSpec(rebuilds=1, next_drops_input=True, tiled=policy.tile)
         if not isinstance(policy, Plan):
             always = policy.kind != "auto"

@@ -107,7 +107,7 @@ class Tracer:
         self.layers = [layer for stack in self.stacks for layer in stack]
         # On a CPU, one block counts the scalar tensors of all layers, so it cannot be copied for the skipped ones.
         can_skip = skips_layers and job.target.is_cuda and job.zero is None and job.in_flight == 1
-        can_skip = can_skip and not stages.nested_stacks(job.model, self.stacks)  # they rebuild each other's inputs
+        can_skip = can_skip and not stages.by_stage(job.model, self.layers)  # they rebuild each other's inputs
         self._structure_ids = layer_skipping.structure_ids(self.layers) if can_skip else None
 
     def varied(self, variation: Variation) -> Tracer:

@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ckpt.attach import stages
 from ckpt.attach.planned import bare_name, weights_digest
 from ckpt.integrations import own_checkpointing
 from ckpt.memory.layer_hooks import layer_names
@@ -45,6 +46,8 @@ class Moves:
     def __init__(self, tracer: Tracer, *others: Tracer, offload: bool = False) -> None:
         self.offload, self._target = offload, tracer.job.target
         self.names = layer_names(tracer.job.model, tracer.layers)
+        by_stage = enumerate(stages.by_stage(tracer.job.model, tracer.layers))
+        self.stage_of = {tracer.layers.index(layer): number for number, stage in by_stage for layer in stage}
         self._blank = Plan(model=type(tracer.job.model).__name__, weights=weights_digest(tracer.job.model))
         if any(map(own_checkpointing.is_enabled, tracer.layers)):  # any plan takes its place
             for case in (tracer, *others):
@@ -113,7 +116,11 @@ class Moves:
 
     def full(self, tile: bool = False, offload: bool = False) -> Plan:
         choice = dataclasses.replace(_INPUT, tiled=tile, offloads=offload)
-        return self.plan_with(dict.fromkeys(self.plain.order, choice), tile)
+        choices = dict.fromkeys(self.plain.order, choice)
+        for before, layer in () if offload else itertools.pairwise(self.plain.order):
+            if layer in self.stage_of and self.stage_of[layer] == self.stage_of.get(before):
+                choices[layer] = dataclasses.replace(choice, rebuilds=1)
+        return self.plan_with(choices, tile)
 
     def _between(self, tile: bool) -> list[int]:
         """Tiles reach the final norm too."""

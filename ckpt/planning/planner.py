@@ -169,7 +169,8 @@ class Planner:
         tile = self.options.tile
         problem = self.moves.leanest(tile, self._host_budget)
         found = self._try(self.moves.plan_of(problem.solve(lowest := problem.needs()[0]), tile))
-        if found.plan.peak <= lowest + self._checking_bytes and found.plan.host <= self._host_budget:
+        is_as_priced = found.plan.peak <= lowest + self._checking_bytes and found.plan.host <= self._host_budget
+        if is_as_priced and not self.moves.stage_of:  # nested inputs are priced at the largest, so `full` may be lower
             return found
         others = (self._try(self.moves.full(tile, offload)) for offload in {False, self.options.offload})
         allowed = (traced for traced in (found, *others) if traced.plan.host <= self._host_budget)

@@ -109,6 +109,23 @@ def test_where_it_checkpoints_stages_and_their_blocks_full_keeps_one_input_for_a
     assert convolutions_run(model, step) <= convolutions_run(stock, step)
 
 
+@pytest.mark.long
+def test_there_a_plan_reaches_the_peak_of_full_and_auto_says_that_full_is_lower():
+    with torch.device("meta"):
+        model = diffusers.AutoencoderKLCogVideoX().train().bfloat16()
+        clip = torch.empty(1, 3, 25, 256, 256, dtype=torch.bfloat16)
+
+    def step(model):
+        return toys.loss_of(model(clip)[0])
+
+    full = ckpt.estimate(model, step, policy="full", target="h100", optimizer="none")
+    budget = int(1.01 * max(full.peak, full.first_peak))
+    assert ckpt.plan(model, step, budget, target="h100", optimizer="none").peak <= budget
+    model, clip = video_vae()[0], torch.randn(1, 3, 9, 64, 64)
+    with pytest.warns(ckpt.RecomputeWarning, match="Use the policy full"):
+        gradients(ckpt.apply(model, "auto:12MiB"), step)
+
+
 _ABOVE = pytest.mark.xfail(reason="code between a stage's blocks makes them keep their inputs", strict=True)
 
 

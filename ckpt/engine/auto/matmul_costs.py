@@ -101,9 +101,15 @@ def _work(node: Node, made: list[Value]) -> float:
     if (is_fused or is_unfused_sdpa(node)) and len(shape) > 2:
         matmuls = 2 if is_fused else 1  # unfused, holding the result spares only the second
         return matmuls * result.nbytes * max(shape[-3:-1]) * math.sqrt(itemsize)
-    operands = sorted(value.nbytes for value in node.inputs)[-2:]
+    operands = sorted(_bytes_read(node))[-2:]
     batch = 1 if node.compute_intensive else math.prod(shape[:-2]) or 1  # with no weight, all three have this factor
     return math.sqrt(result.nbytes * math.prod(operands) / batch)
+
+
+def _bytes_read(node: Node) -> list[int]:
+    """Of each input. A view may show a part of its value, as the queries are a third of a fused projection."""
+    viewed = {place: dtype.itemsize * math.prod(shape) for place, (dtype, shape, *_) in (node.views or {}).items()}
+    return [viewed.get(place, value.nbytes) for place, value in enumerate(node.inputs)]
 
 
 def _seconds(card: Target, node: Node, made: list[Value], work: float) -> float:
@@ -112,5 +118,5 @@ def _seconds(card: Target, node: Node, made: list[Value], work: float) -> float:
     Not so on a CPU, whose caches hold them.
     """
     itemsize = next((value.layout[0].itemsize for value in made if value.layout), 2)
-    nbytes = sum(value.nbytes for value in (*made, *node.inputs)) if card.is_cuda else 0
+    nbytes = sum([*(value.nbytes for value in made), *_bytes_read(node)]) if card.is_cuda else 0
     return seconds.of_kernel(card, 2 * work / itemsize**1.5, nbytes, itemsize)

@@ -106,7 +106,11 @@ def _rank(graph: Graph, saved: Collection[Value], costs: MatmulCosts, shape: Seq
 
 
 def _choose(graph: Graph, saved: Collection[Value], matmuls: Collection[Node]) -> set[Value]:
-    """`query @ key.T` may save copies of both. To run again it needs the two themselves, so at a tie those are held."""
+    """The fewest bytes with which no matmul is redone.
+
+    `query @ key.T` may save copies of its operands, but can run again only from the operands themselves. So the
+    operands are held in place of the copies, if that takes no more bytes.
+    """
     candidates = {value for value in graph.values if value.name is not None or value.held}
     chosen = cheapest_to_save(graph, saved, candidates, matmuls)
     products = {node for node in matmuls if not node.compute_intensive}  # of two activations

@@ -25,6 +25,8 @@ def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfal
     lasting = min(other.began_with - other.input_bytes for other in waiting)
     options = "".join(f"+{option}" for option in ("tile", "offload") if not getattr(policy, option))
     for_layers = f"{SMALLER_BATCH}, add {options} to the policy" if options else SMALLER_BATCH
+    if run.stack.in_stage:
+        for_layers = f"Use the policy full, which keeps one input for each of this model's stages. {for_layers}"
     largest = max(
         Share(lasting + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
         Share(inputs + backward, "the layers' inputs and one layer's backward", for_layers),

@@ -58,13 +58,12 @@ def report_lowered(layer: Layer) -> None:
         region.warn_of_nearest(layer, nearest, cause, "To offload or tile, leave the layers uncompiled.")
     if layer.stack.controller is not None and (cause := _why_no_variants(layer)):
         region.warn_of_nearest(layer, "full", cause, "To recompute less, apply a plan from ckpt.plan.")
-    if layer.spec.rebuilds and layer.spec.planned:
-        region.warn_of_nearest(
-            layer,
-            "if this layer and its like kept their inputs",
-            "the compiler recomputes nothing twice",
-            "The peak may pass the budget. Plan for a larger one, or leave the layers uncompiled.",
-        )
+    if layer.spec.rebuilds:
+        remedy = "For the lowest peak, leave the layers uncompiled."
+        if layer.spec.planned:
+            remedy = "The peak may pass the budget. Plan for a larger one, or leave the layers uncompiled."
+        nearest = "if this layer and its like kept their inputs"
+        region.warn_of_nearest(layer, nearest, "the compiler recomputes nothing twice", remedy)
 
 
 def _why_no_variants(layer: Layer) -> str:

@@ -6,7 +6,7 @@ A steady step builds none. The recorder writes a tape, and `runtime/tape_graph.p
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,7 @@ class Node(Site):
 
     index = 0  # on its tape
     whole: Node | None = None  # for a part of a call: the node that makes the same products and more
+    views: Mapping[int, Layout] | None = None  # by place, for the inputs that it reads through a view
 
     def __init__(self, inputs: list[Value], traits: Traits, path: str = "", compute_intensive: bool = False) -> None:
         super().__init__(traits, path, compute_intensive)

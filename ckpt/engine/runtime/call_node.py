@@ -51,7 +51,6 @@ class CallNode(TapeNode):
     # With `tensors_first`, the arguments after the tensors. Otherwise all of them, with `TENSOR` for each tensor.
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] | None = None
-    views: Mapping[int, storage.Layout] | None = None  # for each input that was not read as the value's own tensor
     blanks: Sequence[tuple[int, storage.Layout, torch.device]] = ()
     draw: Draw | None = None
     kernel_settings: Settings | None = None

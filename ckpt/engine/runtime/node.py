@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from ckpt.engine.graph.storage import Layout
 from ckpt.engine.graph.values import Traits
 from ckpt.engine.runtime.variables import Variables
 from ckpt.errors import RecomputeError
@@ -15,6 +16,7 @@ class TapeNode:
     """A torch call, an operator, a custom Function, a run of tiles or a whole layer, with this call's arguments."""
 
     traits: Traits
+    views: Mapping[int, Layout] | None = None  # for each input that was not read as the value's own tensor
     overwrites: Sequence[int] = ()  # `run` may write to these values, and gets copies of those that others need
     variables: Variables = ()  # the context variables that it ran with, if they may not be its tape's
 

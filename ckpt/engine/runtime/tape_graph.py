@@ -24,7 +24,7 @@ def graph_of(tape: Tape, makers: Sequence[int | None] | None = None, lost: Colle
             site = tape.sites.get(index) or Site(recorded.traits)
             inputs = [values[source] for source in tape.inputs_of(index)]
             node = nodes[index] = Node(inputs, recorded.traits, site.path, site.compute_intensive)
-            node.index = index
+            node.index, node.views = index, recorded.views
             graph.nodes.append(node)
             if part is not None:
                 part.whole = node

@@ -40,7 +40,7 @@ class TiledNode(TapeNode):
         self.views, self.program = views, program
 
     def run(self, tensors: list[Tensor], layer: str) -> Mapping[int, Tensor]:
-        for index, layout in self.views.items():
+        for index, layout in (self.views or {}).items():
             tensors[index] = storage.view_of(tensors[index], layout)
         return dict(enumerate(self.program.forward(tensors)))
 

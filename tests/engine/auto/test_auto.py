@@ -323,6 +323,17 @@ def test_attention_counts_for_what_it_costs_at_each_length(attention, groups, fi
         assert flops[-1] <= flops_of(ckpt.apply(ckpt.remove(model), policy), [step] * 3)[-1]
 
 
+def test_status_counts_queries_and_keys_at_their_own_size_where_one_projection_makes_them():
+    run = Run("gpt2", layers=6, config={"attn_implementation": "eager"})
+    model, step = run.build(), run.step(run.batch())
+    policy = f"auto:{budget_for(model, step, 2)}"
+    (plain,), (full,) = (flops_of(ckpt.apply(model, fixed), [step]) for fixed in ("none", "full"))
+    share = (sum(flops_of(ckpt.apply(model, policy), [step] * 3)) / 3 - plain) / (full - plain)
+    status = ckpt.status(model)
+    assert 0.4 < share < 0.9
+    assert status.recomputed / status.full_recomputes == pytest.approx(share, abs=0.01)
+
+
 def test_dropping_a_softmax_redoes_query_times_key_and_neither_projection():
     rows, tokens, hidden = 2, 256, 32
     run = Run(layers=6, hidden=hidden, config={"attn_implementation": "eager", "num_key_value_heads": 4})
