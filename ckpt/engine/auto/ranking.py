@@ -108,16 +108,13 @@ def _rank(graph: Graph, saved: Collection[Value], costs: MatmulCosts, shape: Seq
 def _choose(graph: Graph, saved: Collection[Value], matmuls: Collection[Node]) -> set[Value]:
     """The fewest bytes with which no matmul is redone.
 
-    `query @ key.T` may save copies of its operands, but can run again only from the operands themselves. So the
-    operands are held in place of the copies, if that takes no more bytes.
+    `query @ key.T` may save copies of its operands, but can run again only from the operands themselves. So those are
+    held in place of copies of the same size.
     """
     candidates = {value for value in graph.values if value.name is not None or value.held}
-    chosen = cheapest_to_save(graph, saved, candidates, matmuls)
     products = {node for node in matmuls if not node.compute_intensive}  # of two activations
-    if copies := {value for value in chosen if value.node and value.node.whole in products}:
-        without_copies = cheapest_to_save(graph, saved, candidates - copies, matmuls)
-        return min(without_copies, chosen, key=lambda values: sum(value.nbytes for value in values if value.node))
-    return chosen
+    copies = {value for value in candidates if value.node and value.node.whole in products}
+    return cheapest_to_save(graph, saved, candidates, matmuls, avoided=copies)
 
 
 def _densities(behind: Mapping[Value, set[Node]], costs: MatmulCosts, shape: Sequence[int]) -> dict[Value, ByLength]:

@@ -121,10 +121,15 @@ def cheapest_to_save(
     held: Collection[Value],
     barred: Collection[Node],
     fixed: Collection[Value] = (),
+    avoided: Collection[Value] = (),
 ) -> set[Value]:
-    """The fewest bytes among `held` from which all of `saved` can be had with no barred node. `fixed` ones are free."""
+    """The fewest bytes among `held` from which all of `saved` can be had with no barred node.
+
+    `fixed` ones are free, and `avoided` ones count for half as much again.
+    """
     number = {value: index for index, value in enumerate(graph.values)}
     prices = {number[value]: value.nbytes * _BYTES_MOVED_PER_BYTE_SAVED for value in graph.values if value in held}
+    prices |= {number[value]: prices[number[value]] * 3 // 2 for value in avoided}
     # What came from outside the layer is there anyway.
     outside = (value for value in graph.values if value in held and value.node is None and value.name is None)
     prices |= {number[value]: 0 for value in (*fixed, *outside) if not value.opaque or value in fixed}

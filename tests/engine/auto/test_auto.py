@@ -343,6 +343,24 @@ def test_dropping_a_softmax_redoes_query_times_key_and_neither_projection():
     assert extra / (2 * rows * tokens * tokens * hidden) in range(1, 7)
 
 
+CHAINS = {
+    "einsum": lambda h: torch.einsum("bik,bjk,bjl->bil", h, h.sin(), h.cos()),
+    "multi_dot": lambda h: torch.linalg.multi_dot([h[0], h[1].T, h[0].cos()]).expand_as(h),
+    "matrix_power": lambda h: h @ torch.linalg.matrix_power(h.mT @ h / h.numel(), 3),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_one_call_may_save_the_product_of_two_of_its_operands(name):
+    class Chained(toys.Layer):
+        def act(self, h):
+            return CHAINS[name](h.tanh()) / h.numel()
+
+    x = batch()
+    budget = budget_for(Net(Chained), lambda model: toys.loss_of(model(x)), 1.3)
+    toys.assert_same_training(lambda: Net(Chained), toys.one_step, f"auto:{budget}")
+
+
 class Windowed(nn.Module):
     def __init__(self):
         super().__init__()
