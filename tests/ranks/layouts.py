@@ -1,5 +1,6 @@
 """Ways to spread a model over ranks, and what a rank can observe of its training."""
 
+import contextlib
 import functools
 import gc
 from dataclasses import dataclass
@@ -202,7 +203,8 @@ def train(layout, policy, shape=SHAPE, first=False, **options):
     if x.is_cuda:
         # DDP replaces its buckets after step 1, and NCCL holds the old one until the next collective starts.
         # Start one now, so that it is not freed during the measured forward.
-        dist.group.WORLD._wait_for_pending_works()
+        with contextlib.suppress(RuntimeError):  # torch 2.16's NCCL backend lacks this call
+            dist.group.WORLD._wait_for_pending_works()
         dist.barrier(device_ids=[x.device.index])
     with meter as mark:
         loss = model(x)
