@@ -28,7 +28,7 @@ def guarded(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
     function_modes = torch_modes.function_modes() if torch_modes.count_function_modes() else ()
     modes = _dispatch_modes() if torch_modes.count_modes() else ()
     excluded, functions = _C._dispatch_tls_local_exclude_set(), _C._get_torch_function_state()
-    handled = sys.exception()
+    handled, forward_mode = sys.exception(), _C._is_fwd_grad_enabled()
     try:
         return function(*args, **kwargs)
     except BaseException as error:
@@ -47,6 +47,7 @@ def guarded(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
             _C._dispatch_tls_set_dispatch_key_excluded(key, excluded.has(key))
         _C._set_torch_function_state(functions)
         torch_autograd.set_grad_mode(grad_mode)
+        _C._set_fwd_grad_enabled(forward_mode)  # a guard from inside a custom Function, ending late, leaves it off
         # A cleanup that finds things half done may fail in its turn. The user should still see their Ctrl-C.
         if isinstance(interrupt := error.__context__, KeyboardInterrupt) and interrupt is not handled:
             raise interrupt from None

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import linecache
 import random
 
 import pytest
@@ -85,6 +86,8 @@ def state_of_thread():
         torch_modes.count_modes(),
         torch_autograd.outer_saved_hooks(),
         torch.is_grad_enabled(),
+        torch._C._is_fwd_grad_enabled(),
+        torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch._C._get_torch_function_state(),
         str(torch._C._dispatch_tls_local_exclude_set()),
@@ -149,6 +152,18 @@ def test_the_next_step_is_bit_identical(kind, device, request):
         policy = ckpt.plan(plain, loss_of, sum(peaks) // 2 + 2**20 * (device.type == "cuda"))
     trials = request.config.getoption("--interrupts")
     assert_trains_on(lambda: ckpt.apply(copy.deepcopy(plain), policy, **options), step, trials)
+
+
+def test_a_context_manager_that_is_cut_short_inside_a_function_leaves_forward_mode_on():
+    """It ends late, and puts back what it found there. In a Function's forward, forward-mode AD is off."""
+    model, before = ckpt.apply(Model(), "full+tile"), state_of_thread()
+    step(model)
+    expected, lines = step(model), interrupts.lines_of(lambda: loss_of(model))
+    (line,) = (line for line in lines if linecache.getline(line[0].co_filename, line[1]).strip() == "next(self.gen)")
+    for time in range(1, lines[line] // len(model.layers) + 1):
+        assert isinstance(interrupts.interrupted(lambda: loss_of(model), line, time), KeyboardInterrupt)
+        assert state_of_thread() == before, time
+    assert toys.same(step(model), expected)
 
 
 @pytest.mark.gpu
