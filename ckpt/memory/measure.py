@@ -66,7 +66,7 @@ def measure(
             others = _rounded(device, {*reads.storages} - _storages_of(owned) - stored)
             resident = _bytes_on(device, owned) + sum(held.nbytes() for held in stored) + others
             del owned, stored
-            first = len(marks)
+            meter.baseline = str(first := len(marks))
             for host in hosts_in(model):
                 host.peak = host.in_use
             mark(Mark("start"))

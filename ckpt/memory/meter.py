@@ -29,6 +29,7 @@ class Meter:
 
     def __init__(self, device: torch.device) -> None:
         self.readings: dict[str, Reading] = {}
+        self.baseline: str | None = None  # the mark whose reading the caller takes off the later ones
         self._session = self._profile() if device.type == "cpu" else self._poll(device)
 
     def __enter__(self) -> Callable[[str], None]:
@@ -65,13 +66,20 @@ class Meter:
         with _letting_gloo_finish(), profiling.AllocationProfile() as profile:
             yield mark
         blocks: dict[int, int] = {}  # by address, so that freeing a block from before the start counts for nothing
+        in_baseline: set[int] = set()
         allocated = peak = 0
         for _, name, address, nbytes in sorted(profiling.profiled_events(profile), key=lambda event: event[0]):
             if name.startswith(_MARK):
                 self.readings[name.removeprefix(_MARK)] = Reading(allocated, peak)
                 peak = allocated
+                if name == f"{_MARK}{self.baseline}":
+                    in_baseline = set(blocks)
             elif nbytes:
-                allocated -= blocks.pop(address, 0)
+                # An address that is used again shows a free that the profiler missed. A block that is in the baseline
+                # may have been gone by then, so it stays in the later readings too.
+                before = blocks.pop(address, 0)
+                allocated -= 0 if nbytes > 0 and address in in_baseline else before
+                in_baseline.discard(address)
                 if nbytes > 0:
                     blocks[address] = nbytes
                     allocated += nbytes

@@ -1,6 +1,7 @@
 """`measure`, `verify` and the formulas."""
 
 import json
+import threading
 
 import pytest
 import torch
@@ -130,3 +131,23 @@ def test_the_formulas_give_the_papers_figures():
 )
 def test_the_formulas_follow_the_papers_table(policy, options, sbh):
     assert formulas.stack_bytes(5, 1024, 12, 1024, 16, policy, **options) == sbh * 1024 * 12 * 1024
+
+
+def test_a_free_that_the_profiler_misses_in_the_warm_up_does_not_lower_the_peak():
+    """It sees nothing on another thread, such as gloo's. The second step's block then has the first one's address."""
+    addresses, size = [], 2**26  # so large that the system maps it anew
+
+    def step(model):
+        held = [torch.empty(size, dtype=torch.uint8)]
+        addresses.append(held[0].data_ptr())
+        if len(addresses) == 1:
+            thread = threading.Thread(target=held.clear)
+            thread.start()
+            thread.join()
+        return model(torch.ones(1, 1)).sum()
+
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    peak = ckpt.measure(model, step).peak
+    if addresses[0] != addresses[1]:
+        pytest.skip("this allocator did not use the address again")
+    assert size <= peak < size + 1000
