@@ -44,6 +44,8 @@ def choose(capability: float, call: SdpaArguments) -> str:
     query, key, value, mask = call[:4]
     if any(tensor.dim() != 4 or tensor.stride(-1) != 1 or len(tensor) != len(query) for tensor in call[:3]):
         return "math"
+    if mask is not None and mask.stride(-1) != 1:  # as a relative position bias is laid out
+        return "math"
     head, value_head, half = query.shape[-1], value.shape[-1], query.dtype in _HALVES
     cuda = torch.backends.cuda
     usable = {

@@ -31,6 +31,11 @@ def embed(tokens, weight):
     return F.embedding(torch.arange(tokens, device=weight.device) % len(weight), weight)
 
 
+def biased(q, k, v, bias):
+    """The heads are last in the bias's memory, as in T5's. No fused kernel takes that."""
+    return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), bias.permute(0, 3, 1, 2))
+
+
 FLASH, EFFICIENT = attention(SDPBackend.FLASH_ATTENTION), attention(SDPBackend.EFFICIENT_ATTENTION)
 HALF, FLOAT = torch.float16, torch.float32
 CALLS = {
@@ -47,6 +52,7 @@ CALLS = {
     "efficient, narrow": (EFFICIENT, FLOAT, *heads(8)),
     "efficient, 128": (EFFICIENT, HALF, *heads(128)),
     "efficient, 96 in float32": (EFFICIENT, FLOAT, *heads(96)),
+    "a bias with gaps in its rows": (biased, FLOAT, *heads(16), (1, 1100, 1100, 8)),
 }
 
 
