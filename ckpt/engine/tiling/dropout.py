@@ -1,7 +1,7 @@
 """Dropout in tiles, with the mask that the untiled call draws.
 
 A kernel's random numbers depend on the shape that it is given, so no tile can draw its own part. The whole mask, a byte
-for each element, is drawn at once by an ordinary call, which the engine records. Only applying it is put off.
+for each element, is drawn at once by ordinary calls, which the engine records. Only applying it is put off.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckpt.engine.graph.arguments import TENSOR
+from ckpt.engine.tiling import cuda_masks
 from ckpt.engine.tiling.calls import Calls, is_ordinary
 from ckpt.engine.tiling.deferred import Deferred
 from ckpt.engine.tiling.functions import WHOLE
@@ -42,16 +43,27 @@ def drop(
     if lead is None or device not in ("cpu", "cuda") or (inplace and not calls.can_overwrite(input)):
         return WHOLE
     form, axis = Form.of(input), lead[1]
-    if device == "cuda" and not inplace:  # the fused kernel, whose draws also depend on the dtype
-        like = _zeros(run, form) if type(input) is Deferred else run(Tensor.detach, input)
-        mask = run(torch.native_dropout, like, p, True)[1]
+    if device == "cuda" and not inplace:
+        mask = _fused_mask(run, input, form, p)
     else:
-        mask = run(Tensor.bernoulli_, _zeros(run, form.dense(form.shape)._replace(dtype=torch.bool)), 1 - p)
+        dtype = form.dtype if device == "cuda" else torch.bool  # CUDA's draws depend on the dtype, and a CPU's do not
+        blank = form.dense(form.shape)._replace(dtype=dtype)
+        mask = run(Tensor.bool, run(Tensor.bernoulli_, _zeros(run, blank), 1 - p))
     grad_mode = torch.is_grad_enabled()
     step = Step(_masked, [TENSOR, TENSOR, 1 / (1 - p)], (), (), (), grad_mode, Needs(frozenset({1})))
     operands = [Operand(input, form, axis), Operand(mask, Form.of(mask), axis)]
     made = form.dense(form.shape)._replace(requires_grad=form.requires_grad and grad_mode)
     return calls.add_in_place(step, operands, made, axis) if inplace else calls.add(step, operands, [(made, axis)])[0]
+
+
+def _fused_mask(run: Callable[..., Any], input: Tensor, form: Form, p: float) -> Any:
+    """CUDA's kernel also needs an input and makes an output, which are smaller if it draws the mask in pieces."""
+    is_deferred = type(input) is Deferred
+    if (is_deferred or not input.storage_offset()) and (sizes := cuda_masks.pieces_of(form)):
+        forms = (form._replace(shape=(size,), stride=(1,)) for size in sizes)
+        pieces = [run(torch.native_dropout, _zeros(run, piece), p, True)[1] for piece in forms]
+        return run(Tensor.as_strided, run(torch.cat, pieces), form.shape, form.stride)
+    return run(torch.native_dropout, _zeros(run, form) if is_deferred else run(Tensor.detach, input), p, True)[1]
 
 
 def _zeros(run: Callable[..., Any], form: Form) -> Tensor:

@@ -16,8 +16,13 @@ _aten = torch.ops.aten
 
 
 def _dropout(input: Tensor, p: float, train: bool | None, philox: Philox) -> tuple[Tensor, Tensor]:
+    """As on a card, it draws in the order of memory. The generator moves by four when each thread has drawn four."""
     p = 0.0 if train is False else p
-    kept = torch.rand(input.shape, generator=philox.cpu_generator(), dtype=torch.float32, device="cpu") >= p
+    card, kept = torch.cuda.get_device_properties(), torch.empty_like(input, dtype=torch.bool)
+    threads = card.multi_processor_count * card.max_threads_per_multi_processor
+    for number, part in enumerate(kept.as_strided([kept.numel()], [1]).split(4 * threads)):
+        generator = philox._replace(offset=philox.offset + 4 * number).cpu_generator()
+        part.copy_(torch.rand(len(part), generator=generator, dtype=torch.float32, device="cpu") >= p)
     return input * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
 
@@ -83,6 +88,7 @@ BY_OPERATOR: dict[str, Formula] = {
     "_softmax_backward_data": _with_narrower_result(_aten._softmax_backward_data),
     "_log_softmax_backward_data": _with_narrower_result(_aten._log_softmax_backward_data),
     "native_dropout": _dropout,
+    "_fused_dropout": lambda self, p, philox, **unused: _dropout(self, 1 - p, True, philox),
     **dict.fromkeys(
         ("cudnn_convolution", "cudnn_convolution_transpose", "_conv_depthwise2d", "conv_depthwise3d"), _convolution
     ),

@@ -107,6 +107,8 @@ class Operator:
             values = values if isinstance(values, tuple) else (values,)
             _copy([*(given[name] for name in self.outs), *made], values)
         else:
+            if philox and any(tensor.dtype is torch.float64 for tensor in tensors_in([*given.values(), *made])):
+                philox = philox._replace(seed=~philox.seed)  # a card draws other numbers for doubles
             values = self.op(**arguments | ({"generator": philox.cpu_generator()} if philox else {}))
             _copy(made, [values if self.returns_one else values[place] for place in self.new_results])
         if arguments is not given:

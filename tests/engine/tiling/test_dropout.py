@@ -1,10 +1,15 @@
 """Dropout under `+tile` draws what the untiled run draws."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import ckpt
+from ckpt.compat import torch_ops
+from ckpt.engine.tiling import cuda_masks
 from tests import tiles, toys
 from tests.engine.tiling.test_tile import net_with, peak_above_states
 from tests.tiles import small_tiles  # noqa: F401 (a fixture)
@@ -28,6 +33,75 @@ DROPS = {
 def test_the_gradients_and_the_generators_are_those_of_a_plain_run(name, device):
     model = tiles.assert_same_to_rounding(lambda: net_with(DROPS[name])().to(device), toys.one_step, "full+tile")
     assert min(tiles.tiles_of(model)) > 1
+
+
+@pytest.mark.gpu
+def test_in_place_in_float64_for_which_cuda_draws_other_numbers():
+    make = net_with(lambda h: F.dropout(h.double(), 0.3, inplace=True).sin().float())
+    model = tiles.assert_same_to_rounding(lambda: make().cuda(), toys.one_step, "full+tile")
+    assert min(tiles.tiles_of(model)) > 1
+
+
+class Wide(nn.Module):
+    """Its mask has over 2 ** 25 elements. Its weights are 1 or -1, so that its sums are small and exact."""
+
+    def __init__(self, width, arrange):
+        super().__init__()
+        self.arrange = arrange
+        self.register_buffer("up", torch.eye(1, 8).repeat(width, 1))
+        self.register_buffer("down", torch.eye(8, 1) * (-1) ** torch.arange(width))
+
+    def forward(self, x):
+        return F.linear(self.arrange(F.dropout(self.arrange(F.linear(x, self.up)), 0.5)), self.down)
+
+
+def wide_step(policy, dtype=torch.bfloat16, shape=(2, 4104), arrange=lambda h: h):
+    """What is seen of the second step, and its peak in bytes for each element of the mask."""
+    layers = nn.Sequential(Wide(width := 4099, arrange)).to("cuda", dtype)
+    ckpt.apply(layers, policy, layers=[*layers])
+    x = torch.ones(*shape, 8, dtype=dtype, device="cuda", requires_grad=True)
+    torch.manual_seed(0)
+    layers(x).sum().backward()
+    with (meter := toys.Meter(x.device)) as mark:
+        (y := layers(x)).sum().backward()
+        mark("step")
+    seen = [y.detach(), x.grad, torch.cuda.get_rng_state()]
+    return seen, meter.readings["step"].peak / (width * math.prod(shape))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        toys.long({"dtype": torch.float32}),
+        toys.long({"dtype": torch.float64}),
+        toys.long({"arrange": lambda h: h.transpose(0, 1)}),
+    ],
+    ids=["bfloat16", "float32", "float64", "transposed"],
+)
+def test_a_large_mask_is_drawn_in_pieces_and_is_that_of_one_call(options):
+    found, peak = wide_step("full+tile", **options)
+    assert toys.same(found, wide_step("none", **options)[0])
+    size = options.get("dtype", torch.bfloat16).itemsize
+    assert peak < 1.1 * (1 + size / 2)  # the mask, and a quarter of the two tensors that one call takes
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_it_is_drawn_whole_if_its_size_is_odd():
+    assert toys.same(*(wide_step(policy, shape=(3, 2731))[0] for policy in ("full+tile", "none")))
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_it_is_drawn_whole_if_a_trial_shows_that_the_pieces_would_differ(monkeypatch):
+    def unlike_in_pieces(blank, p, generator):
+        return blank, torch.arange(len(blank), device=blank.device) == 0
+
+    monkeypatch.setattr(torch_ops, "fused_dropout", unlike_in_pieces)
+    monkeypatch.setattr(cuda_masks, "_checked_pass", cuda_masks._checked_pass.__wrapped__)
+    assert wide_step("full+tile")[1] > 4
 
 
 def test_attention_with_dropout_too(device):

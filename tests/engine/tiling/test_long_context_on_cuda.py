@@ -42,5 +42,4 @@ def test_tiled_and_offloaded_it_takes_a_quarter_of_what_the_stock_switch_does(na
         transformers_switch(ckpt.remove(model))
         ratio = ours / peak(model)
     record_property("ratio", ratio)
-    # Drawing a dropout's mask takes two whole tensors of its size, since no tile can draw its own part.
-    assert ratio <= (0.35 if job.lora_dropout else 0.25)
+    assert ratio <= 0.25
