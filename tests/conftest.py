@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import fcntl
 import gc
 import os
 
@@ -65,6 +66,21 @@ def values_on_the_software_gpu(request):
     is_large = request.node.get_closest_marker("real_size") and software_gpu.is_running()
     with software_gpu.values_for("small") if is_large else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def share_of_a_real_card(request, tmp_path_factory):
+    """pytest's workers use one card. A test marked `whole_card` waits until it is alone there."""
+    marked = request.node.get_closest_marker
+    if not marked("gpu") or software_gpu.is_running():
+        yield
+        return
+    with open(tmp_path_factory.getbasetemp().parent / "card.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if marked("whole_card") else fcntl.LOCK_SH)
+        yield
+        if marked("real_size"):
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,15 @@ from pathlib import Path
 from unittest import mock
 
 import ckpt
+from ckpt import software_gpu
 
 # An interrupt in `contextlib` leaves one of ckpt's context managers half done.
 FILES = str(Path(ckpt.__file__).parent), contextlib.__file__
+SOFTWARE_GPU = str(Path(software_gpu.__file__).parent)  # it stands for the driver, which no signal breaks into
+
+
+def is_traced(frame):
+    return frame.f_code.co_filename.startswith(FILES) and not frame.f_code.co_filename.startswith(SOFTWARE_GPU)
 
 
 def traced(action, on_line):
@@ -21,7 +27,7 @@ def traced(action, on_line):
         return in_frame
 
     before = sys.gettrace()
-    sys.settrace(lambda frame, *_: in_frame if frame.f_code.co_filename.startswith(FILES) else None)
+    sys.settrace(lambda frame, *_: in_frame if is_traced(frame) else None)
     try:
         action()
     finally:

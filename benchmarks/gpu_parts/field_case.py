@@ -26,6 +26,7 @@ def compare(shape: Shape, device: torch.device) -> dict[str, Any]:
     rows, problems = {}, []
     for policy in ("none", "selective:core_attn", "selective", "full"):
         predicted = ckpt.estimate(model, step, policy=policy)
+        torch.cuda.empty_cache()  # or the last policy's blocks would count as reserved
         with warnings.catch_warnings(action="ignore", category=ckpt.RecomputeWarning):
             report = ckpt.measure(ckpt.apply(model, policy), step)
         row = rows[policy] = {

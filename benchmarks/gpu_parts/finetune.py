@@ -23,7 +23,7 @@ from benchmarks import stock
 from benchmarks.gpu_parts import Cases
 
 Batch = dict[str, Tensor]
-BASELINE = "transformers"
+BASELINE, MOST_TIME = "transformers", 1.02
 SAMPLES = 2  # in a batch: one that fills it, and a shorter one that is padded
 
 
@@ -188,6 +188,8 @@ def compare(workload: Workload, device: torch.device) -> dict[str, Any]:
     problems = []
     if len(steps["ckpt full"]) < len(steps[BASELINE]):
         problems.append("ckpt full ran out of memory on a batch that fits under Transformers' checkpointing.")
+    if device.type == "cuda" and (ratio := rows["ckpt full"]["total_time_ratio"]) > MOST_TIME:
+        problems.append(f"ckpt full takes {ratio:.2f} of the time of Transformers' checkpointing.")
     return {"workload": dataclasses.asdict(workload), "rows": rows, "problems": problems}
 
 

@@ -1,4 +1,4 @@
-"""The tests marked `gpu`, in three shares, so that each ends in time even in a single process."""
+"""The tests marked `gpu`, in three shares, so that each ends in time."""
 
 import collections
 import functools
@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent.parent
 SECONDS = 440
 _MODELS = ["tests/engine/test_architectures.py", "tests/engine/test_operators.py"]
 _RANKS = ["tests/ranks"]
+_WORKERS = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
 SHARES = {
     "tests": ["tests", *(f"--ignore={path}" for path in _MODELS + _RANKS)],
     "tests-models": _MODELS,
@@ -58,7 +59,7 @@ def run_pytest(arguments: list[str]) -> dict[str, Any]:
 
 def cases(share: str, device: torch.device) -> Cases:
     if device.type == "cuda":
-        workers = ["-n", "8"] if importlib.util.find_spec("xdist") else []
+        workers = _WORKERS if importlib.util.find_spec("xdist") else []
         return {"pytest": functools.partial(run_pytest, ["-m", "gpu", *SHARES[share], *workers])}
     if share == "tests":
         return {"pytest": functools.partial(run_pytest, ["tests/memory/test_measure.py", "-k", "counted_by_hand"])}

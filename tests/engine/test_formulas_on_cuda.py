@@ -11,7 +11,7 @@ import ckpt
 from ckpt.models.shape import Shape
 from ckpt.models.transformer import build
 
-pytestmark = [pytest.mark.gpu, pytest.mark.real_size]
+pytestmark = [pytest.mark.gpu, pytest.mark.real_size, pytest.mark.whole_card]
 
 
 class PerToken(NamedTuple):

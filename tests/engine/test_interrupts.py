@@ -148,8 +148,9 @@ def test_the_next_step_is_bit_identical(kind, device, request):
     plain, (policy, options) = Model().to(device), KINDS[kind]
     plain.chunks = kind == "chunked loss"
     if policy is None:
-        peaks = [ckpt.estimate(plain, loss_of, policy=each).peak for each in ("none", "full")]
-        policy = ckpt.plan(plain, loss_of, sum(peaks) // 2 + 2**20 * (device.type == "cuda"))
+        on_cpu = Model()  # on CUDA a plan's margin is more than this model could save
+        peaks = [ckpt.estimate(on_cpu, loss_of, policy=each).peak for each in ("none", "full")]
+        policy = ckpt.plan(on_cpu, loss_of, sum(peaks) // 2)
     trials = request.config.getoption("--interrupts")
     assert_trains_on(lambda: ckpt.apply(copy.deepcopy(plain), policy, **options), step, trials)
 

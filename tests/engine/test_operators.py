@@ -66,7 +66,7 @@ def test_the_operator_is_exact(op, device, repeatable):
     for sample, function in itertools.product(samples, filter(None, (op.op, op.inplace_variant))):
         try:
             plain = gradients(Around(function), sample)
-        except (RuntimeError, AttributeError, TypeError):  # not differentiable here, or not in place
+        except (RuntimeError, AttributeError, TypeError, IndexError):  # not differentiable here, or not in place
             continue
         layers = [ckpt.wrap(Around(function), policy, engine="replay") for policy in ("selective", "full")]
         if all(

@@ -114,6 +114,13 @@ def test_the_peak_is_what_is_kept_and_what_is_rebuilt_at_once(paper):
     if paper.device.type == "cpu":
         # Its dropout casts the mask, and its matmuls take scratch: how much depends on the processor.
         in_flight += 0.8 * paper.scores + max(2, toys.largest_scratch(paper.model, paper.step) / paper.sbh)
+    else:
+        # Summing a bias's gradient can take more scratch than the second of the widest tensors.
+        widest = torch.empty(paper.s * paper.b, 4 * paper.h, dtype=torch.bfloat16, device=paper.device)
+        with (meter := toys.Meter(paper.device)) as mark:
+            widest.sum(0)
+            mark("sum")
+        in_flight += max(0, (meter.readings["sum"].peak - widest.nbytes) / paper.sbh)
     for policy, least in [
         ("none", LAYERS * layer),
         ("block:3", 6 + 2 * layer),

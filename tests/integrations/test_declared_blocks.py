@@ -8,7 +8,6 @@ import contextlib
 import inspect
 import warnings
 
-import diffusers
 import pytest
 import torch
 import transformers
@@ -16,6 +15,8 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ckpt.attach.find import find_stacks
+
+diffusers = pytest.importorskip("diffusers")
 
 
 def built(package, base, flag, build):

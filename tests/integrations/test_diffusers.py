@@ -1,17 +1,17 @@
 """diffusers' models, with no `layers=`, beside its own checkpointing."""
 
 import copy
+import importlib
 import pickle
 
-import diffusers
 import pytest
 import torch
-from diffusers.hooks import apply_group_offloading
 
 import ckpt
 from tests import toys
 from tests.attach.test_switches import layer_calls
 
+diffusers = pytest.importorskip("diffusers")
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 
 
@@ -174,7 +174,8 @@ def test_its_switch_is_displaced_and_given_back():
 def test_under_its_offloading_hooks(level, is_first):
     model, step = built(wan)
     expected = gradients(copy.deepcopy(model), step)
-    changes = [lambda: ckpt.apply(model, "full"), lambda: apply_group_offloading(model, torch.device("cpu"), **level)]
+    offload = importlib.import_module("diffusers.hooks").apply_group_offloading
+    changes = [lambda: ckpt.apply(model, "full"), lambda: offload(model, torch.device("cpu"), **level)]
     for change in changes if is_first else changes[::-1]:
         change()
     for _ in range(3):

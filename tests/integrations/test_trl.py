@@ -3,18 +3,18 @@
 import functools
 import tempfile
 
-import datasets
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers as hf
-import trl
 from accelerate.state import AcceleratorState
 
 import ckpt
 from tests import budgets, toys
 
+datasets = pytest.importorskip("datasets")
+trl = pytest.importorskip("trl")
 WORDS = ["<pad>", "<start>", "<end>", *(f"w{number}" for number in range(budgets.VOCABULARY - 3))]
 
 

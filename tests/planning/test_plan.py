@@ -20,9 +20,9 @@ from tests import toys, zoo
 from tests.toys import Net, batch, long, loss_of
 
 
-def llama(layers, hidden, tokens, device="cpu"):
+def llama(layers, hidden, tokens, device="cpu", groups=2):
     sizes = {"hidden_size": hidden, "intermediate_size": 7 * hidden // 2, "num_hidden_layers": layers}
-    config = hf.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2, vocab_size=64, use_cache=False)
+    config = hf.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=groups, vocab_size=64, use_cache=False)
     ids = torch.randint(64, (2, tokens), device=device)
     return hf.LlamaModel(config).to(device), lambda model, n=tokens: loss_of(model(ids[:, :n]).last_hidden_state)
 
@@ -130,7 +130,7 @@ def test_deep_nesting_is_exact_with_dropout_and_a_second_backward(engine):
 @pytest.mark.parametrize("share", [0.22, 0.5])
 @pytest.mark.long
 def test_the_first_step_and_shorter_batches_fit_too(share, device):
-    model, step = llama(8, 64, 512, device)
+    model, step = llama(8, 64, 512, device, groups=8)  # CUDA's float32 attention is unfused on grouped keys until 2.14
     plain = ckpt.measure(model, step, accumulate=True)
     states = plain.parameters + plain.gradients
     budget = states + int(share * (plain.peak - states))

@@ -2,11 +2,11 @@
 
 import shutil
 
-import datasets
 import pytest
 
 from tests.stacks.jobs import ckpt_json, under_run, write_job
 
+datasets = pytest.importorskip("datasets")
 pytestmark = under_run
 TRAINER = "trainer.py --output_dir out --bf16 --per_device_train_batch_size 2"
 TORCHRUN = "--gpus 2 torchrun --standalone --nproc-per-node 2"

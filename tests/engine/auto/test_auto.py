@@ -5,7 +5,6 @@ import math
 import random
 import warnings
 
-import bitsandbytes as bnb
 import peft
 import pytest
 import torch
@@ -42,6 +41,7 @@ def flops_of(model, steps):
 
 
 def in_nf4(model):
+    bnb = pytest.importorskip("bitsandbytes")
     for layer in budgets.layers_of(model):
         for name, linear in list(layer.named_modules()):
             if isinstance(linear, nn.Linear):

@@ -56,6 +56,7 @@ def under(policy):
     return ckpt.apply(Net(depth=6).cuda(), policy)
 
 
+@pytest.mark.whole_card
 def test_the_budget_is_nine_tenths_of_what_the_allocator_could_get_or_a_share_of_the_card():
     free, total = torch.cuda.mem_get_info()
     for policy, budget in (("auto", 0.9 * (free + torch.cuda.memory_reserved())), ("auto:80%", 0.8 * total)):

@@ -17,10 +17,11 @@ LENGTHS = 24, 41, 17, 35, 50, 29
 
 def train(policy, prepare=lambda model: model, lengths=LENGTHS):
     """All that can be seen of the training, and the status after each step."""
-    statuses = []
+    toys.seed()
+    statuses, batches = [], [RUN.batch(tokens=tokens, padding=3) for tokens in lengths]
 
     def program(model):
-        batch = RUN.batch(tokens=lengths[len(statuses)], padding=3)
+        batch = batches[len(statuses)]
         (loss := model(**{name: tensor.cuda() for name, tensor in batch.items()}).loss).backward()
         statuses.append(ckpt.status(model))
         return loss
@@ -57,8 +58,10 @@ def test_compiled_in_three_variants(deterministic):
             layer.compile(backend=Backend(), fullgraph=True)
         return model
 
-    found, statuses = train("auto", compiled)
-    toys.assert_identical(train(None, compiled)[0], found)
+    (found, statuses), (plain, _) = train("auto", compiled), train(None, compiled)
+    if torch.__version__ < "2.14":  # the compiler draws a seed for attention that it repeats, even with no dropout
+        found, plain = ({k: v for k, v in seen.items() if not k.endswith(": generator")} for seen in (found, plain))
+    toys.assert_identical(plain, found)
     assert [status.layers[0].why.split()[-1] for status in statuses[::2]] == ["full", "selective", "recomputed"]
 
 
