@@ -113,7 +113,18 @@ def measure(original: nn.Module, name: str, workload: Workload, device: torch.de
     return row
 
 
+def prepare_kernels(workload: Workload, device: torch.device) -> None:
+    """cuDNN builds its attention anew for each shape. One layer pays for that, so the first contender does not."""
+    run = Run(finetune.build(dataclasses.replace(workload, layers=1), device), finetune.CONTENDERS["none"], device)
+    for length in set(lengths_of(workload)):
+        run.step(finetune.padded_batch(workload, length, device))
+
+
 def compare(workload: Workload, device: torch.device, counts: bool = True) -> dict[str, Any]:
+    if not is_software_gpu(device):
+        prepare_kernels(workload, device)
+        gc.collect()
+        torch.cuda.empty_cache()
     original, rows = finetune.build(workload, device), {}
     with as_on_a_4090(device):
         for name in contenders(device):
@@ -130,7 +141,7 @@ def compare(workload: Workload, device: torch.device, counts: bool = True) -> di
 
 def cases(device: torch.device) -> Cases:
     """For `benchmarks.gpu`."""
-    on_gpu, dry_run = dataclasses.replace(LLAMA_3B, steps=60), dataclasses.replace(finetune.DRY_RUN, steps=4)
+    on_gpu, dry_run = dataclasses.replace(LLAMA_3B, steps=40), dataclasses.replace(finetune.DRY_RUN, steps=4)
     is_gpu = device.type == "cuda"
     return {"fine-tune": functools.partial(compare, on_gpu if is_gpu else dry_run, device, counts=not is_gpu)}
 
