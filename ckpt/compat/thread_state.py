@@ -28,7 +28,7 @@ def guarded(function: Callable[..., _R], /, *args: Any, **kwargs: Any) -> _R:
     function_modes = torch_modes.function_modes() if torch_modes.count_function_modes() else ()
     modes = _dispatch_modes() if torch_modes.count_modes() else ()
     excluded, functions = _C._dispatch_tls_local_exclude_set(), _C._get_torch_function_state()
-    handled, forward_mode = sys.exception(), _C._is_fwd_grad_enabled()
+    handled, forward_mode = sys.exception(), torch_autograd.outside_function()
     try:
         return function(*args, **kwargs)
     except BaseException as error:

@@ -170,7 +170,7 @@ def test_a_context_manager_that_is_cut_short_inside_a_function_leaves_forward_mo
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.parametrize("policy", ["selective", "full+offload", "full+tile", "auto:1KiB"])
-def test_so_it_is_for_a_bfloat16_llama_with_lora_on_padded_batches(policy, deterministic, request):
+def test_the_next_step_is_bit_identical_on_a_bfloat16_llama_with_lora_on_padded_batches(policy, deterministic, request):
     run = Run(layers=2, precision="bf16", lora=True)
     plain = run.build().cuda()
     short, long = ({name: ids.cuda() for name, ids in run.batch(tokens=n, padding=3).items()} for n in (24, 41))
@@ -196,7 +196,7 @@ def test_so_it_is_for_a_bfloat16_llama_with_lora_on_padded_batches(policy, deter
     ],
     ids=["estimate", "measure", "verify", "apply"],
 )
-def test_so_it_is_after_an_interrupt_in_one_of_ckpts_functions(action, request):
+def test_the_next_step_is_bit_identical_after_an_interrupt_in_one_of_ckpts_functions(action, request):
     plain = Model()
     trials = max(request.config.getoption("--interrupts") // 10, 6)
     assert_trains_on(lambda: ckpt.apply(copy.deepcopy(plain), "selective"), action, trials)

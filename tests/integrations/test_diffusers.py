@@ -110,7 +110,7 @@ def test_where_it_checkpoints_stages_and_their_blocks_full_keeps_one_input_for_a
 
 
 @pytest.mark.long
-def test_there_a_plan_reaches_the_peak_of_full_and_auto_says_that_full_is_lower():
+def test_with_nested_stages_a_plan_reaches_the_peak_of_full_and_auto_says_that_full_is_lower():
     with torch.device("meta"):
         model = diffusers.AutoencoderKLCogVideoX().train().bfloat16()
         clip = torch.empty(1, 3, 25, 256, 256, dtype=torch.bfloat16)
@@ -126,7 +126,11 @@ def test_there_a_plan_reaches_the_peak_of_full_and_auto_says_that_full_is_lower(
         gradients(ckpt.apply(model, "auto:12MiB"), step)
 
 
-_ABOVE = pytest.mark.xfail(reason="code between a stage's blocks makes them keep their inputs", strict=True)
+class AboveStock(AssertionError):
+    """So that the expected failure hides no other."""
+
+
+_ABOVE = pytest.mark.xfail(reason="code between a stage's blocks keeps their inputs", raises=AboveStock, strict=True)
 
 
 @pytest.mark.gpu
@@ -158,7 +162,8 @@ def test_a_video_vae_of_real_size_peaks_as_low_as_its_own_and_keeps_what_is_esti
     states = theirs.parameters + theirs.gradients
     record_property("ratio", ratio := (ours.peak - states) / (theirs.peak - states))
     assert predicted.activations == pytest.approx(ours.activations, rel=0.02)
-    assert ratio <= 1.01
+    if ratio > 1.01:
+        raise AboveStock(f"full peaks at {ratio:.3f} of diffusers' own checkpointing")
 
 
 def test_its_switch_is_displaced_and_given_back():

@@ -56,7 +56,7 @@ class Work:
     by_full: float = 0  # what `full` would have recomputed
 
     def add_layers(self, rankings: list[Ranking], shape: Sequence[int], input_bytes: int) -> None:
-        """That recompute nothing."""
+        """Count the work of layers that run unrecorded, and so recompute nothing."""
         forward = sum([ranked.forward.at(shape) for ranked in rankings])
         by_full = sum([ranked.full.at(shape) for ranked in rankings])
         self.add(forward * input_bytes, 0, by_full * input_bytes)

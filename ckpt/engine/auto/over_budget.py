@@ -10,8 +10,8 @@ from ckpt.sizes import format_bytes
 SMALLER_BATCH = "Take fewer tokens in a micro-batch"
 
 
-class Share(NamedTuple):
-    """Of a step's memory."""
+class Consumer(NamedTuple):
+    """Something that takes a part of a step's memory, and how the user can make it take less."""
 
     nbytes: int
     what: str
@@ -26,15 +26,15 @@ class Shortfall(NamedTuple):
     least: int  # the step cannot peak lower, whatever its head takes
     before_head: int  # the bytes in use when the head begins
     head_copies: float  # how many times the head and the loss hold their largest result at once
-    largest_share: Share  # but for the head's
+    largest_part: Consumer  # but for the head's
 
     def warn_if_over(self, largest_in_head: int, measured: int | None = None) -> None:
-        head = Share(
+        head = Consumer(
             int(self.head_copies * largest_in_head), "the head and the loss", f"{SMALLER_BATCH}, or use ckpt.chunk_loss"
         )
         needed = max(self.least, self.before_head + head.nbytes) if measured is None else measured
         if needed > self.budget:
-            largest = max(self.largest_share, head)
+            largest = max(self.largest_part, head)
             self.layer.stack.notices.warn(
                 "over-budget",
                 f"{self.layer.name}: this step needs at least {format_bytes(needed)}, over the budget of "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckpt.engine.auto.loss import Loss
 from ckpt.engine.auto.memory import Memory
-from ckpt.engine.auto.over_budget import SMALLER_BATCH, Share, Shortfall
+from ckpt.engine.auto.over_budget import SMALLER_BATCH, Consumer, Shortfall
 from ckpt.engine.auto.run import ForwardPass
 from ckpt.engine.result import CallResult
 from ckpt.engine.runtime.tape_graph import graph_of
@@ -28,8 +28,8 @@ def at_leanest(memory: Memory, run: ForwardPass, result: CallResult) -> Shortfal
     if run.stack.in_stage:
         for_layers = f"Use the policy full, which keeps one input for each of this model's stages. {for_layers}"
     largest = max(
-        Share(lasting + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
-        Share(inputs + backward, "the layers' inputs and one layer's backward", for_layers),
+        Consumer(lasting + memory.missing, "weights, gradients and optimizer state", "Shard or quantize them"),
+        Consumer(inputs + backward, "the layers' inputs and one layer's backward", for_layers),
     )
     # In the first layer's backward, only the later layers' gradients are there for certain.
     later = min(
