@@ -15,7 +15,7 @@ PURE_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor", "tor
 
 
 Operator = Any  # an OpOverload or a higher-order operator
-# CUDA's dropout kernel, with the share that is kept and a generator. It returns the result and the mask.
+# CUDA's dropout kernel. It takes the input, 1 - p and a generator, and returns the result and the mask.
 fused_dropout: Callable[[torch.Tensor, float, torch.Generator], tuple[torch.Tensor, ...]] = torch._fused_dropout
 
 

@@ -75,8 +75,8 @@ class Meter:
                 if name == f"{_MARK}{self.baseline}":
                     in_baseline = set(blocks)
             elif nbytes:
-                # An address that is used again shows a free that the profiler missed. A block that is in the baseline
-                # may have been gone by then, so it stays in the later readings too.
+                # An address that is used again shows a free that the profiler missed. If that block is part of the
+                # baseline, the caller subtracts it, so it must not be subtracted here as well.
                 before = blocks.pop(address, 0)
                 allocated -= 0 if nbytes > 0 and address in in_baseline else before
                 in_baseline.discard(address)

@@ -28,11 +28,6 @@ def _power_of_two_within(count: int, limit: int) -> int:
     return min(1 << max(count, 1).bit_length() - 1, limit)
 
 
-def _has_large_processors(target: Target) -> bool:
-    """The cards for data centres have more threads and more shared memory on each."""
-    return target.capability == 8 or 9 <= (target.capability or 0) < 11
-
-
 def _sum(target: Target, results: Sequence[Extent], x: Extent, dims: Any = None, *args: Any, **kwargs: Any) -> int:
     """A sum down the columns, as for a bias's gradient, is shared among many blocks. See `setReduceConfig`.
 
@@ -49,8 +44,7 @@ def _sum(target: Target, results: Sequence[Extent], x: Extent, dims: Any = None,
     columns, rows, threads = result.numel // vector, x.numel // result.numel, _BLOCK // vector
     height = _power_of_two_within(rows, threads // _power_of_two_within(columns, _WARP))
     width = _power_of_two_within(columns, threads // height)
-    resident = 2048 if _has_large_processors(target) else 1024 if (target.capability or 0) < 8 else 1536
-    wanted, across = target.processors * (resident // (width * height)), _ceil(columns, width)
+    wanted, across = target.processors * (target.threads_per_processor // (width * height)), _ceil(columns, width)
     each = _ceil(rows, height)  # numbers for a thread to add
     blocks = (
         max(min(_ceil(wanted, across), _ceil(each, 16)), _ceil(each, 256)) if each >= 256 and across <= wanted else 1
@@ -93,7 +87,7 @@ def _efficient_backward(
 ) -> int:
     """It works on whole blocks of queries by widths, so narrow heads take several times their own size."""
     batch, heads, tokens, width = query.shape
-    is_half, is_large = query.dtype.itemsize == 2, _has_large_processors(target)
+    is_half, is_large = query.dtype.itemsize == 2, target.has_large_processors
     tall = width > 64 and is_large
     down, across = (128, 128) if tall and is_half and width <= 128 else (128, 64) if tall else (64, 64)
     blocks = _ceil(tokens, down) * _ceil(width, across) * (16 + _FLOAT * down * across)

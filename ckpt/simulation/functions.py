@@ -31,7 +31,7 @@ class Functions(torch.overrides.TorchFunctionMode):
 
     def __init__(self, kernels: Kernels, attention: str | None) -> None:
         self.kernels, self.target, self.attention = kernels, kernels.outcomes.target, attention
-        self.loops = Repeats(kernels.log, self.target.is_cuda)  # see `tiling/loops.py`
+        self.loops = Repeats(kernels.log, self.target)  # see `tiling/loops.py`
         self.replaced: dict[Any, Callable[..., Any]] = {
             F.scaled_dot_product_attention: self._attend,
             F.multi_head_attention_forward: self._look_inside(F.multi_head_attention_forward),

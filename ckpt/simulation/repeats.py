@@ -11,16 +11,20 @@ from torch import Tensor
 
 from ckpt.engine.tiling.loops import Loops
 from ckpt.simulation.allocation_log import AllocationLog
+from ckpt.simulation.targets import Target
 
 _MOST_SIMULATED = 32  # chunks, one by one
 
 
 class Repeats(Loops):
-    def __init__(self, log: AllocationLog, is_cuda: bool) -> None:
-        self.log, self.is_cuda = log, is_cuda
+    def __init__(self, log: AllocationLog, target: Target) -> None:
+        self.log, self.target = log, target
 
     def device_type(self, tensor: Tensor) -> str:
-        return "cuda" if self.is_cuda else "cpu"
+        return "cuda" if self.target.is_cuda else "cpu"
+
+    def cuda_threads(self, tensor: Tensor) -> int:
+        return max(self.target.processors, 1) * self.target.threads_per_processor
 
     def tiles(self, count: int) -> Iterator[int]:
         """The first, and the last, which is as large as any and stands for the rest."""

@@ -52,6 +52,15 @@ class Target:
         return self.capability is not None
 
     @property
+    def has_large_processors(self) -> bool:
+        """The cards for data centres have more threads and more shared memory on each."""
+        return self.capability == 8 or 9 <= (self.capability or 0) < 11
+
+    @property
+    def threads_per_processor(self) -> int:
+        return 2048 if self.has_large_processors else 1024 if (self.capability or 0) < 8 else 1536
+
+    @property
     def usable(self) -> int | None:
         """What is left for torch's allocator."""
         return None if self.memory is None else self.memory - self.context

@@ -1,7 +1,6 @@
 """The bytes that CUDA's allocator holds for the backward, at real size, against formulas that are written out here."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import pytest
@@ -51,13 +50,13 @@ FORMULAS = {
 }
 
 
-@pytest.fixture(scope="module", params=[(arch, fused) for arch in (gpt_3, llama_3_8b) for fused in (True, False)],
+@pytest.fixture(params=[(arch, fused) for arch in (gpt_3, llama_3_8b) for fused in (True, False)],
                 ids=lambda case: f"{case[0].__name__}-{'fused' if case[1] else 'unfused'}")  # fmt: skip
 def stack(request):
     arch, fused = request.param
     shape, per_token = arch(fused)
     shape = dataclasses.replace(shape, dtype=torch.bfloat16, attention="fused" if fused else "unfused")
-    yield shape, per_token, functools.cache(lambda: build(shape, "cuda"))
+    return shape, per_token
 
 
 def kept_for_the_backward(model, step):
@@ -73,9 +72,9 @@ def kept_for_the_backward(model, step):
 
 @pytest.mark.parametrize("policy", FORMULAS)
 def test_the_allocator_holds_what_the_formula_says(stack, policy):
-    shape, per_token, built = stack
+    shape, per_token = stack
     if torch.cuda.get_device_properties(0).total_memory < 75 * 2**30:
         pytest.skip("needs a card of 80 GB")
-    model, step = built()
+    model, step = build(shape, "cuda")
     expected = shape.seq * shape.batch * FORMULAS[policy](shape.layers, per_token)
     assert kept_for_the_backward(ckpt.apply(model, policy), step) == pytest.approx(expected, rel=0.01)

@@ -26,7 +26,7 @@ class Shortfall(NamedTuple):
     least: int  # the step cannot peak lower, whatever its head takes
     before_head: int  # the bytes in use when the head begins
     head_copies: float  # how many times the head and the loss hold their largest result at once
-    largest_part: Consumer  # but for the head's
+    largest: Consumer  # apart from the head
 
     def warn_if_over(self, largest_in_head: int, measured: int | None = None) -> None:
         head = Consumer(
@@ -34,7 +34,7 @@ class Shortfall(NamedTuple):
         )
         needed = max(self.least, self.before_head + head.nbytes) if measured is None else measured
         if needed > self.budget:
-            largest = max(self.largest_part, head)
+            largest = max(self.largest, head)
             self.layer.stack.notices.warn(
                 "over-budget",
                 f"{self.layer.name}: this step needs at least {format_bytes(needed)}, over the budget of "

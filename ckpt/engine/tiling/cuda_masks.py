@@ -1,7 +1,7 @@
 """Where CUDA's fused dropout can be cut into several calls that draw the mask of one.
 
-Each of the kernel's threads has a stream of random numbers, and they go through the tensor's memory in passes, taking
-up to eight elements each. So a call that ends with a whole pass leaves the generator where the next pass would begin.
+Each of the kernel's threads has a stream of random numbers. They go through the tensor's memory in rounds, of up to
+eight elements each. So a call that ends with a whole round leaves the generator where the next round would begin.
 """
 
 from __future__ import annotations
@@ -14,35 +14,32 @@ import torch
 from ckpt.compat import torch_modes, torch_ops
 from ckpt.engine.tiling.terms import Form
 
-_PIECES, _LEAST = 4, 2**25  # elements: a smaller mask is not worth the calls
-_PER_THREAD = 8
+_PIECES, _PER_THREAD = 4, 8
+_LEAST_ELEMENTS = 2**25  # a smaller mask is not worth the calls
 
 
-def pieces_of(form: Form) -> list[int]:
-    """The pieces' sizes, in the order of memory. There are none if the mask must be drawn by one call."""
-    numel = math.prod(form.shape)
+def pieces_of(form: Form, threads: int) -> list[int]:
+    """Their sizes in the order of memory, on a card that runs so many threads. Empty if one call must draw it all."""
+    numel, one_round = math.prod(form.shape), threads * _PER_THREAD
     # With gaps, or a size that eight does not divide, the threads take their elements in another order.
-    if numel < _LEAST or numel % _PER_THREAD or form != form.dense(form.shape):
+    if numel < _LEAST_ELEMENTS or numel % _PER_THREAD or form != form.dense(form.shape):
         return []
-    if form.device.type != "cuda":  # an estimate, for which any cut does
-        one_pass = _PER_THREAD
-    elif torch.cuda.is_current_stream_capturing() or not (one_pass := _checked_pass(form.device, form.dtype)):
+    is_real = form.device.type == "cuda"  # and not an estimate's
+    if is_real and (torch.cuda.is_current_stream_capturing() or not _cuts_alike(form.device, form.dtype, one_round)):
         return []
-    size = math.ceil(numel / (_PIECES * one_pass)) * one_pass
+    size = math.ceil(numel / (_PIECES * one_round)) * one_round
     return [min(size, numel - start) for start in range(0, numel, size)]
 
 
 @functools.cache
-def _checked_pass(device: torch.device, dtype: torch.dtype) -> int:
-    """The elements in a pass. 0 if a trial, on generators of its own, shows that this kernel works another way."""
-    card = torch.cuda.get_device_properties(device)
-    one_pass = card.multi_processor_count * card.max_threads_per_multi_processor * _PER_THREAD
+def _cuts_alike(device: torch.device, dtype: torch.dtype, one_round: int) -> bool:
+    """Whether this card's kernel works that way, by a trial on generators of its own."""
     whole, cut = (torch.Generator(device).manual_seed(0) for _ in range(2))
 
     def mask(size: int, generator: torch.Generator) -> torch.Tensor:
         return torch_ops.fused_dropout(torch.zeros(size, dtype=dtype, device=device), 0.5, generator)[1]
 
-    sizes = one_pass, one_pass + 1000 * _PER_THREAD
+    sizes = one_round, one_round + 1000 * _PER_THREAD
     with torch_modes.no_dispatch():
         differs = (mask(sum(sizes), whole) != torch.cat([mask(size, cut) for size in sizes])).any()
-        return 0 if differs or whole.get_offset() != cut.get_offset() else one_pass
+        return not differs and whole.get_offset() == cut.get_offset()

@@ -39,14 +39,16 @@ def drop(
         return WHOLE
     if not (training and train and p):
         return input
-    device, lead = calls.pending.context.loops.device_type(input), calls.lead(None, [input])
+    loops = calls.pending.context.loops
+    device, lead = loops.device_type(input), calls.lead(None, [input])
     if lead is None or device not in ("cpu", "cuda") or (inplace and not calls.can_overwrite(input)):
         return WHOLE
     form, axis = Form.of(input), lead[1]
     if device == "cuda" and not inplace:
-        mask = _fused_mask(run, input, form, p)
+        mask = _fused_mask(run, input, form, p, loops.cuda_threads(input))
     else:
-        dtype = form.dtype if device == "cuda" else torch.bool  # CUDA's draws depend on the dtype, and a CPU's do not
+        is_double = device == "cuda" and form.dtype is torch.float64  # for which CUDA draws other numbers
+        dtype = torch.float64 if is_double else torch.bool
         blank = form.dense(form.shape)._replace(dtype=dtype)
         mask = run(Tensor.bool, run(Tensor.bernoulli_, _zeros(run, blank), 1 - p))
     grad_mode = torch.is_grad_enabled()
@@ -56,10 +58,11 @@ def drop(
     return calls.add_in_place(step, operands, made, axis) if inplace else calls.add(step, operands, [(made, axis)])[0]
 
 
-def _fused_mask(run: Callable[..., Any], input: Tensor, form: Form, p: float) -> Any:
+def _fused_mask(run: Callable[..., Any], input: Tensor, form: Form, p: float, threads: int) -> Any:
     """CUDA's kernel also needs an input and makes an output, which are smaller if it draws the mask in pieces."""
     is_deferred = type(input) is Deferred
-    if (is_deferred or not input.storage_offset()) and (sizes := cuda_masks.pieces_of(form)):
+    is_aligned = is_deferred or not input.storage_offset()  # if not, its threads take fewer elements at a time
+    if is_aligned and (sizes := cuda_masks.pieces_of(form, threads)):
         forms = (form._replace(shape=(size,), stride=(1,)) for size in sizes)
         pieces = [run(torch.native_dropout, _zeros(run, piece), p, True)[1] for piece in forms]
         return run(Tensor.as_strided, run(torch.cat, pieces), form.shape, form.stride)

@@ -21,6 +21,11 @@ class Loops:
         """Of the device that the pieces should be sized for. None if nothing is computed, as for a meta tensor."""
         return tensor.device.type if torch_tensors.has_data(tensor) else None
 
+    def cuda_threads(self, tensor: Tensor) -> int:
+        """How many that device runs at once."""
+        card = torch.cuda.get_device_properties(tensor.device)
+        return int(card.multi_processor_count * card.max_threads_per_multi_processor)
+
     def tiles(self, count: int) -> Iterator[int]:
         """The numbers of the tiles to run. Each must be run before the next is asked for."""
         return iter(range(count))

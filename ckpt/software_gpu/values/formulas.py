@@ -16,7 +16,7 @@ _aten = torch.ops.aten
 
 
 def _dropout(input: Tensor, p: float, train: bool | None, philox: Philox) -> tuple[Tensor, Tensor]:
-    """As on a card, it draws in the order of memory. The generator moves by four when each thread has drawn four."""
+    """As on a card, it draws in the order of memory, and the offset counts the numbers that each thread has drawn."""
     p = 0.0 if train is False else p
     card, kept = torch.cuda.get_device_properties(), torch.empty_like(input, dtype=torch.bool)
     threads = card.multi_processor_count * card.max_threads_per_multi_processor

@@ -88,6 +88,23 @@ def test_a_large_mask_is_drawn_in_pieces_and_is_that_of_one_call(options):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_size
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_estimate_cuts_the_pieces_that_the_card_does_and_in_place_only_the_mask_is_whole(in_place):
+    def layer():
+        return nn.Sequential(nn.Linear(8, 1024, False), nn.Dropout(0.5, in_place), nn.Linear(1024, 8, False))
+
+    def step(model):
+        return model(x).sum()
+
+    model, x = nn.Sequential(layer(), layer()).cuda(), torch.ones(1, 33_800, 8, device="cuda", requires_grad=True)
+    predicted = ckpt.estimate(model, step, policy="full+tile", layers=[*model]).peak
+    measured = ckpt.measure(ckpt.apply(model, "full+tile", layers=[*model]), step).peak
+    assert predicted == pytest.approx(measured, rel=0.03)
+    assert measured < (1.5 if in_place else 3.6) * 33_800 * 1024
+
+
+@pytest.mark.gpu
 @pytest.mark.long
 def test_it_is_drawn_whole_if_its_size_is_odd():
     assert toys.same(*(wide_step(policy, shape=(3, 2731))[0] for policy in ("full+tile", "none")))
@@ -100,7 +117,7 @@ def test_it_is_drawn_whole_if_a_trial_shows_that_the_pieces_would_differ(monkeyp
         return blank, torch.arange(len(blank), device=blank.device) == 0
 
     monkeypatch.setattr(torch_ops, "fused_dropout", unlike_in_pieces)
-    monkeypatch.setattr(cuda_masks, "_checked_pass", cuda_masks._checked_pass.__wrapped__)
+    monkeypatch.setattr(cuda_masks, "_cuts_alike", cuda_masks._cuts_alike.__wrapped__)
     assert wide_step("full+tile")[1] > 4
 
 
