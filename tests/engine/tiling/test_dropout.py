@@ -101,7 +101,9 @@ def test_an_estimate_cuts_the_pieces_that_the_card_does_and_in_place_only_the_ma
     predicted = ckpt.estimate(model, step, policy="full+tile", layers=[*model]).peak
     measured = ckpt.measure(ckpt.apply(model, "full+tile", layers=[*model]), step).peak
     assert predicted == pytest.approx(measured, rel=0.03)
-    assert measured < (1.5 if in_place else 3.6) * 33_800 * 1024
+    workspace = 32 * 2**20  # newer releases of torch take cuBLAS's anew for each matmul
+    # In bytes for each element. Drawn whole in float32, the mask would take 5 and 9.
+    assert measured < (1.5 if in_place else 3.6) * 33_800 * 1024 + workspace
 
 
 @pytest.mark.gpu

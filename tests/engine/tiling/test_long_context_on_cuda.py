@@ -1,5 +1,7 @@
 """A Llama's lowest peak at long context, beside its own checkpointing, from CUDA's allocator."""
 
+import gc
+
 import pytest
 import torch
 
@@ -31,6 +33,7 @@ def test_tiled_and_offloaded_it_takes_a_quarter_of_what_the_stock_switch_does(na
         """Above the weights and their gradients, in the first step or the next."""
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        gc.collect()  # an earlier model, if freed during the step, would hide some of its bytes
         with (meter := toys.Meter(device)) as mark:
             for number in range(2):
                 step(model).backward()
