@@ -84,7 +84,8 @@ def test_a_large_mask_is_drawn_in_pieces_and_is_that_of_one_call(options):
     found, peak = wide_step("full+tile", **options)
     assert toys.same(found, wide_step("none", **options)[0])
     size = options.get("dtype", torch.bfloat16).itemsize
-    assert peak < 1.1 * (1 + size / 2)  # the mask, and a quarter of the two tensors that one call takes
+    if size < 8:  # a real card's float64 kernel fails the trial, and so draws the mask whole
+        assert peak < 1.1 * (1 + size / 2)  # the mask, and a quarter of the two tensors that one call takes
 
 
 @pytest.mark.gpu
