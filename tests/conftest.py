@@ -2,6 +2,7 @@ import collections
 import contextlib
 import fcntl
 import gc
+import logging
 import os
 
 import pytest
@@ -18,6 +19,8 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")  # on CUDA, Transformers would go 
 # The models are tiny, and the tests run in several processes.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the commands that they start
+# Liger logs an exception from inside its first call. pytest would hold it, and with it that layer's tensors.
+logging.getLogger("liger_kernel").setLevel(logging.ERROR)
 EITHER_DEVICE = {"device", "two_ranks", "four_ranks"}  # fixtures
 
 

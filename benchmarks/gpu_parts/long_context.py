@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 import ckpt
 from benchmarks import stock
 from benchmarks.gpu_parts import Cases, finetune
-from benchmarks.gpu_parts.finetune import Run, Workload
+from benchmarks.gpu_parts.finetune import MOST_TIME, Run, Workload
 
-BASELINE, OURS, MOST_TIME = "ckpt full", "ckpt full+offload", 1.02
+BASELINE, OURS = "ckpt full", "ckpt full+offload"
 LIMIT = 6 * 2**30  # of which the 1B model's weights take 2.3 GiB
 POLICIES = "full", "full+offload", "full+tile+offload"
 

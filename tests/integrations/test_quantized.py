@@ -135,9 +135,11 @@ def test_quantized_weights_under_tiles_match_to_rounding(load, quantization, dty
     assert min(tiles.tiles_of(model)) > 1
 
 
-@pytest.mark.long
 @pytest.mark.real_size
-def test_nf4_linears_run_in_tiles_from_the_first_step_with_fulls_flops(load, device, request):
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])], indirect=True
+)
+def test_nf4_linears_run_in_tiles_from_the_first_step_with_fulls_flops(load, device):
     ids, figures = torch.randint(64, (8 if device.type == "cpu" else 128, 256), device=device), {}
 
     def step(model):
@@ -149,8 +151,6 @@ def test_nf4_linears_run_in_tiles_from_the_first_step_with_fulls_flops(load, dev
         figures[policy] = first, toys.first_step(model, step, device)[1], count_flops(model, step)
     (_, peak, flops), (first, steady, tiled_flops) = figures.values()
     assert tiled_flops < 1.02 * flops
-    reason = "it is 0.33 on a CPU and 0.40 on CUDA, in part as dropout's masks are whole"
-    request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert max(first, steady) < 0.3 * peak
 
 

@@ -21,9 +21,7 @@ CONFIG = {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 2, "
 
 
 @pytest.fixture(params=["liger", toys.long("triton")])
-def family(request, caplog):
-    # Liger logs an exception from inside its first call. pytest would hold it, and with it that layer's tensors.
-    caplog.set_level("ERROR", "liger_kernel")
+def family(request):
     if request.param == "liger":
         pytest.importorskip("liger_kernel")
     return request.param

@@ -12,22 +12,27 @@ import math
 import torch
 
 from ckpt.compat import torch_modes, torch_ops
+from ckpt.engine.runtime.randomness import is_capturing
 from ckpt.engine.tiling.terms import Form
 
-_PIECES, _PER_THREAD = 4, 8
-_LEAST_ELEMENTS = 2**25  # a smaller mask is not worth the calls
+_PER_THREAD, _MOST_PIECES = 8, 16
 
 
-def pieces_of(form: Form, threads: int) -> list[int]:
-    """Their sizes in the order of memory, on a card that runs so many threads. Empty if one call must draw it all."""
+def pieces_of(form: Form, threads: int, room: int) -> list[int]:
+    """Their sizes in the order of memory, on a card that runs so many threads. Empty if one call is to draw it all.
+
+    A call holds an input, an output and a mask, which should fit in `room` bytes.
+    """
     numel, one_round = math.prod(form.shape), threads * _PER_THREAD
-    # With gaps, or a size that eight does not divide, the threads take their elements in another order.
-    if numel < _LEAST_ELEMENTS or numel % _PER_THREAD or form != form.dense(form.shape):
+    rounds = max(room // ((2 * form.dtype.itemsize + 1) * one_round), math.ceil(numel / (_MOST_PIECES * one_round)))
+    if (size := rounds * one_round) >= numel:
+        return []
+    # In float64, with gaps, or at a size that eight does not divide, the threads take their elements in another order.
+    if form.dtype is torch.float64 or form != form.dense(form.shape) or numel % _PER_THREAD:
         return []
     is_real = form.device.type == "cuda"  # and not an estimate's
-    if is_real and (torch.cuda.is_current_stream_capturing() or not _cuts_alike(form.device, form.dtype, one_round)):
+    if is_real and (is_capturing() or not _cuts_alike(form.device, form.dtype, one_round)):
         return []
-    size = math.ceil(numel / (_PIECES * one_round)) * one_round
     return [min(size, numel - start) for start in range(0, numel, size)]
 
 

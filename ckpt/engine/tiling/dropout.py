@@ -1,12 +1,13 @@
 """Dropout in tiles, with the mask that the untiled call draws.
 
-A kernel's random numbers depend on the shape that it is given, so no tile can draw its own part. The whole mask, a byte
-for each element, is drawn at once by ordinary calls, which the engine records. Only applying it is put off.
+A kernel's random numbers depend on the shape that it is given, so no tile can draw its own part. The whole mask is drawn
+at once by ordinary calls, which the engine records, and is held as bits. Only applying it is put off.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckpt.engine.graph.arguments import TENSOR
-from ckpt.engine.tiling import cuda_masks
+from ckpt.engine.tiling import cuda_masks, mask_bits
 from ckpt.engine.tiling.calls import Calls, is_ordinary
 from ckpt.engine.tiling.deferred import Deferred
 from ckpt.engine.tiling.functions import WHOLE
@@ -44,13 +45,12 @@ def drop(
     if lead is None or device not in ("cpu", "cuda") or (inplace and not calls.can_overwrite(input)):
         return WHOLE
     form, axis = Form.of(input), lead[1]
+    is_packed = axis.dim < input.dim() - 1 and mask_bits.can_pack(form)
     if device == "cuda" and not inplace:
-        mask = _fused_mask(run, input, form, p, loops.cuda_threads(input))
+        drawn = _fused_masks(run, input, form, p, loops.cuda_threads(input), calls.pending.context.room)
     else:
-        is_double = device == "cuda" and form.dtype is torch.float64  # for which CUDA draws other numbers
-        dtype = torch.float64 if is_double else torch.bool
-        blank = form.dense(form.shape)._replace(dtype=dtype)
-        mask = run(Tensor.bool, run(Tensor.bernoulli_, _zeros(run, blank), 1 - p))
+        drawn = _plain_mask(run, form, p, device)
+    mask = _joined(run, drawn, form, is_packed)
     grad_mode = torch.is_grad_enabled()
     step = Step(_masked, [TENSOR, TENSOR, 1 / (1 - p)], (), (), (), grad_mode, Needs(frozenset({1})))
     operands = [Operand(input, form, axis), Operand(mask, Form.of(mask), axis)]
@@ -58,15 +58,32 @@ def drop(
     return calls.add_in_place(step, operands, made, axis) if inplace else calls.add(step, operands, [(made, axis)])[0]
 
 
-def _fused_mask(run: Callable[..., Any], input: Tensor, form: Form, p: float, threads: int) -> Any:
-    """CUDA's kernel also needs an input and makes an output, which are smaller if it draws the mask in pieces."""
+def _plain_mask(run: Callable[..., Any], form: Form, p: float, device: str) -> Iterator[Tensor]:
+    is_double = device == "cuda" and form.dtype is torch.float64  # for which CUDA draws other numbers
+    blank = form.dense(form.shape)._replace(dtype=torch.float64 if is_double else torch.bool)
+    yield run(Tensor.bool, run(Tensor.bernoulli_, _zeros(run, blank), 1 - p))
+
+
+def _fused_masks(
+    run: Callable[..., Any], input: Tensor, form: Form, p: float, threads: int, room: int
+) -> Iterator[Tensor]:
+    """CUDA's kernel also needs an input and makes an output, which are smaller if it draws the mask in flat pieces."""
     is_deferred = type(input) is Deferred
     is_aligned = is_deferred or not input.storage_offset()  # if not, its threads take fewer elements at a time
-    if is_aligned and (sizes := cuda_masks.pieces_of(form, threads)):
-        forms = (form._replace(shape=(size,), stride=(1,)) for size in sizes)
-        pieces = [run(torch.native_dropout, _zeros(run, piece), p, True)[1] for piece in forms]
-        return run(Tensor.as_strided, run(torch.cat, pieces), form.shape, form.stride)
-    return run(torch.native_dropout, _zeros(run, form) if is_deferred else run(Tensor.detach, input), p, True)[1]
+    if is_aligned and (sizes := cuda_masks.pieces_of(form, threads, room)):
+        for size in sizes:
+            yield run(torch.native_dropout, _zeros(run, form._replace(shape=(size,), stride=(1,))), p, True)[1]
+    else:
+        yield run(torch.native_dropout, _zeros(run, form) if is_deferred else run(Tensor.detach, input), p, True)[1]
+
+
+def _joined(run: Callable[..., Any], drawn: Iterator[Tensor], form: Form, is_packed: bool) -> Any:
+    """Each piece is packed before the next is drawn."""
+    pieces = [*map(functools.partial(mask_bits.pack, run), drawn)] if is_packed else [*drawn]
+    if len(pieces) == 1:
+        return pieces[0]
+    whole = form.dense((*form.shape[:-1], form.shape[-1] // mask_bits.PER_BYTE)) if is_packed else form
+    return run(Tensor.as_strided, run(torch.cat, pieces), whole.shape, whole.stride)
 
 
 def _zeros(run: Callable[..., Any], form: Form) -> Tensor:
@@ -76,4 +93,4 @@ def _zeros(run: Callable[..., Any], form: Form) -> Tensor:
 
 
 def _masked(tile: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return (tile * mask).mul_(scale)
+    return (tile * (mask if mask.dtype is torch.bool else mask_bits.unpack(mask))).mul_(scale)

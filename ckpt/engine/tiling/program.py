@@ -26,8 +26,7 @@ from ckpt.engine.tiling.terms import Form, Step, Term, terms_behind
 from ckpt.integrations import functions
 
 _LEAST_STEPS = 3  # with no matmul, fewer leave next to nothing between them to save
-# What one tile may take at once, in units of the layer's input. The forward has more room, as it holds no gradients.
-_FORWARD_SHARE, _BACKWARD_SHARE = 4, 2
+_ROOM = 2  # what one tile may take at once, in units of the layer's input
 _EFFICIENT = 4  # a tile this many times the smallest runs as quickly as a whole batch, so none is made larger
 
 
@@ -52,6 +51,11 @@ class Context(NamedTuple):
     variables: Variables
     loops: Loops
     shortcuts: WeakSet[Shortcut]  # of the autograd nodes that are alive
+
+    @property
+    def room(self) -> int:
+        """The bytes that one tile, or one piece of a dropout's mask, should take at once."""
+        return _ROOM * self.input_bytes
 
     @property
     def who(self) -> str:
@@ -79,6 +83,8 @@ class Program:
         self.has_matmul = any(step.is_matmul for step in self.steps)
         self.is_custom = any(step.is_custom for step in self.steps)
         widest, saved = self.widest, self.saved = self._bytes_with_no_tiles()
+        # Beside what is saved, a backward holds about three tensors as large as its widest, or as all its outputs.
+        self._backward_bytes = saved + 3 * max(widest, sum(term.form.nbytes for term in outputs))
         # As one tile, even a single step's backward would hold several tensors of its size.
         is_long, is_wide = (
             sum(not step.is_view for step in self.steps) >= _LEAST_STEPS,
@@ -86,11 +92,11 @@ class Program:
         )
         self.is_worth_tiling = self.has_matmul or is_long or is_wide
         if self.is_worth_tiling:
-            needs = 3 * widest / _FORWARD_SHARE, (saved + 3 * widest) / _BACKWARD_SHARE
-            counts = (max(math.ceil(need / context.input_bytes), self.axis.tiles // _EFFICIENT, 2) for need in needs)
+            needs = 4 * widest, self._backward_bytes  # a linear with LoRA makes three results, beside a gate's
+            counts = (max(math.ceil(need / context.room), self.axis.tiles // _EFFICIENT, 2) for need in needs)
             self.forward_tiles, self.tiles = (min(count, self.axis.tiles) for count in counts)
             if trained := sum(term.form.nbytes for term in sources if term.axis is None and term.form.requires_grad):
-                self.tiles = min(self.tiles, max((saved + 3 * widest) // trained, 2))  # each tile adds to all of these
+                self.tiles = min(self.tiles, max(self._backward_bytes // trained, 2))  # each tile adds to all of these
         else:
             self.forward_tiles = self.tiles = 1
 
@@ -98,7 +104,7 @@ class Program:
     def work(self) -> int:
         """The bytes that its backward takes for one tile and for the float32 sums."""
         trained = (term.form for term in self.sources if term.axis is None and term.form.requires_grad)
-        return (self.saved + 3 * self.widest) // self.tiles + sum(4 * math.prod(form.shape) for form in trained)
+        return self._backward_bytes // self.tiles + sum(4 * math.prod(form.shape) for form in trained)
 
     def _bytes_with_no_tiles(self) -> tuple[int, int]:
         """Of the largest tensor that the steps make, and of all that they save."""

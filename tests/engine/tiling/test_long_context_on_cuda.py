@@ -22,9 +22,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_tiled_and_offloaded_it_takes_a_quarter_of_what_the_stock_switch_does(name, record_property, caplog):
-    # Liger logs an exception from inside the first layer. pytest would hold it, and with it that layer's tensors.
-    caplog.set_level("ERROR", "liger_kernel")
+def test_tiled_and_offloaded_it_takes_a_quarter_of_what_the_stock_switch_does(name, record_property):
     job, device = RealJob("Llama 3.2 1B", {"vocab_size": 256}, **JOBS[name]), torch.device("cuda")
     pytest.importorskip("liger_kernel" if job.liger else "torch")
     step = job.step(1, 32_768, device)
