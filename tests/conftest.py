@@ -78,8 +78,11 @@ def share_of_a_real_card(request, tmp_path_factory):
     if not marked("gpu") or software_gpu.is_running():
         yield
         return
-    with open(tmp_path_factory.getbasetemp().parent / "card.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX if marked("whole_card") else fcntl.LOCK_SH)
+    folder = tmp_path_factory.getbasetemp().parent
+    with open(folder / "card.lock", "a") as lock:
+        with open(folder / "queue.lock", "a") as queue:  # while one test waits for the card, no other starts
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX if marked("whole_card") else fcntl.LOCK_SH)
         yield
         if marked("real_size"):
             gc.collect()

@@ -1,7 +1,7 @@
 """Dropout in tiles, with the mask that the untiled call draws.
 
-A kernel's random numbers depend on the shape that it is given, so no tile can draw its own part. The whole mask is drawn
-at once by ordinary calls, which the engine records, and is held as bits. Only applying it is put off.
+A kernel's random numbers depend on the shape that it is given, so no tile can draw its own part. The whole mask is
+drawn at once by ordinary calls, which the engine records, and is held as bits. Only applying it is put off.
 """
 
 from __future__ import annotations
