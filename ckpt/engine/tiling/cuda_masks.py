@@ -21,14 +21,14 @@ _PER_THREAD, _MOST_PIECES = 8, 16
 def pieces_of(form: Form, threads: int, room: int) -> list[int]:
     """Their sizes in the order of memory, on a card that runs so many threads. Empty if one call is to draw it all.
 
-    A call holds an input, an output and a mask, which should fit in `room` bytes.
+    A call holds an input, an output and a mask, which fit in `room` bytes unless that takes too many calls.
     """
     numel, one_round = math.prod(form.shape), threads * _PER_THREAD
     rounds = max(room // ((2 * form.dtype.itemsize + 1) * one_round), math.ceil(numel / (_MOST_PIECES * one_round)))
     if (size := rounds * one_round) >= numel:
         return []
     # In float64, with gaps, or at a size that eight does not divide, the threads take their elements in another order.
-    if form.dtype is torch.float64 or form != form.dense(form.shape) or numel % _PER_THREAD:
+    if form.dtype is torch.float64 or not form.is_dense or numel % _PER_THREAD:
         return []
     is_real = form.device.type == "cuda"  # and not an estimate's
     if is_real and (is_capturing() or not _cuts_alike(form.device, form.dtype, one_round)):

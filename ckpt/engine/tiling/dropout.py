@@ -7,7 +7,7 @@ drawn at once by ordinary calls, which the engine records, and is held as bits. 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ckpt.engine.tiling import cuda_masks, mask_bits
 from ckpt.engine.tiling.calls import Calls, is_ordinary
 from ckpt.engine.tiling.deferred import Deferred
 from ckpt.engine.tiling.functions import WHOLE
+from ckpt.engine.tiling.program import Context
 from ckpt.engine.tiling.samples import Operand
 from ckpt.engine.tiling.terms import Form, Needs, Step
 
@@ -40,17 +41,22 @@ def drop(
         return WHOLE
     if not (training and train and p):
         return input
-    loops = calls.pending.context.loops
-    device, lead = loops.device_type(input), calls.lead(None, [input])
+    context = calls.pending.context
+    device = context.loops.device_type(input)
+    is_fused = device == "cuda" and not inplace
+    if is_fused and _is_dense_slice(input):  # the kernel's numbers depend on its address
+        calls.pending.compute([input])
+    lead = calls.lead(None, [input])
     if lead is None or device not in ("cpu", "cuda") or (inplace and not calls.can_overwrite(input)):
         return WHOLE
     form, axis = Form.of(input), lead[1]
-    is_packed = axis.dim < input.dim() - 1 and mask_bits.can_pack(form)
-    if device == "cuda" and not inplace:
-        drawn = _fused_masks(run, input, form, p, loops.cuda_threads(input), calls.pending.context.room)
+    pieces = _fused_pieces(run, input, p, context) if is_fused else [_plain_mask(run, form, p, device)]
+    if axis.dim < input.dim() - 1 and mask_bits.can_pack(form):
+        pieces = [*map(functools.partial(mask_bits.pack, run), pieces)]  # each is freed before the next is drawn
+        mask = _joined(run, pieces, mask_bits.form_of_bits(form))
     else:
-        drawn = _plain_mask(run, form, p, device)
-    mask = _joined(run, drawn, form, is_packed)
+        pieces = [*pieces]
+        mask = _joined(run, pieces, form) if len(pieces) > 1 else pieces[0]
     grad_mode = torch.is_grad_enabled()
     step = Step(_masked, [TENSOR, TENSOR, 1 / (1 - p)], (), (), (), grad_mode, Needs(frozenset({1})))
     operands = [Operand(input, form, axis), Operand(mask, Form.of(mask), axis)]
@@ -58,32 +64,32 @@ def drop(
     return calls.add_in_place(step, operands, made, axis) if inplace else calls.add(step, operands, [(made, axis)])[0]
 
 
-def _plain_mask(run: Callable[..., Any], form: Form, p: float, device: str) -> Iterator[Tensor]:
+def _is_dense_slice(tensor: Tensor) -> bool:
+    if type(tensor) is not Deferred:
+        return False
+    term = tensor.formula.term
+    return term.form.is_dense and term.form.nbytes != term.base.form.nbytes
+
+
+def _plain_mask(run: Callable[..., Any], form: Form, p: float, device: str) -> Any:
     is_double = device == "cuda" and form.dtype is torch.float64  # for which CUDA draws other numbers
     blank = form.dense(form.shape)._replace(dtype=torch.float64 if is_double else torch.bool)
-    yield run(Tensor.bool, run(Tensor.bernoulli_, _zeros(run, blank), 1 - p))
+    return run(Tensor.bool, run(Tensor.bernoulli_, _zeros(run, blank), 1 - p))
 
 
-def _fused_masks(
-    run: Callable[..., Any], input: Tensor, form: Form, p: float, threads: int, room: int
-) -> Iterator[Tensor]:
+def _fused_pieces(run: Callable[..., Any], input: Tensor, p: float, context: Context) -> Iterable[Tensor]:
     """CUDA's kernel also needs an input and makes an output, which are smaller if it draws the mask in flat pieces."""
-    is_deferred = type(input) is Deferred
+    form, is_deferred = Form.of(input), type(input) is Deferred
     is_aligned = is_deferred or not input.storage_offset()  # if not, its threads take fewer elements at a time
-    if is_aligned and (sizes := cuda_masks.pieces_of(form, threads, room)):
-        for size in sizes:
-            yield run(torch.native_dropout, _zeros(run, form._replace(shape=(size,), stride=(1,))), p, True)[1]
-    else:
-        yield run(torch.native_dropout, _zeros(run, form) if is_deferred else run(Tensor.detach, input), p, True)[1]
+    if is_aligned and (sizes := cuda_masks.pieces_of(form, context.loops.cuda_threads(input), context.room)):
+        forms = (form._replace(shape=(size,), stride=(1,)) for size in sizes)
+        return (run(torch.native_dropout, _zeros(run, piece), p, True)[1] for piece in forms)
+    return [run(torch.native_dropout, _zeros(run, form) if is_deferred else run(Tensor.detach, input), p, True)[1]]
 
 
-def _joined(run: Callable[..., Any], drawn: Iterator[Tensor], form: Form, is_packed: bool) -> Any:
-    """Each piece is packed before the next is drawn."""
-    pieces = [*map(functools.partial(mask_bits.pack, run), drawn)] if is_packed else [*drawn]
-    if len(pieces) == 1:
-        return pieces[0]
-    whole = form.dense((*form.shape[:-1], form.shape[-1] // mask_bits.PER_BYTE)) if is_packed else form
-    return run(Tensor.as_strided, run(torch.cat, pieces), whole.shape, whole.stride)
+def _joined(run: Callable[..., Any], pieces: list[Tensor], form: Form) -> Any:
+    flat = run(torch.cat, pieces) if len(pieces) > 1 else pieces[0]
+    return run(Tensor.as_strided, flat, form.shape, form.stride)
 
 
 def _zeros(run: Callable[..., Any], form: Form) -> Tensor:

@@ -15,19 +15,24 @@ from torch import Tensor
 
 from ckpt.engine.tiling.terms import Form
 
-PER_BYTE = 8
-_SHIFTS = sum(1 << 9 * place for place in range(PER_BYTE)) - 2**64  # as a signed number
+_PER_BYTE = 8
+_SHIFTS = sum(1 << 9 * place for place in range(_PER_BYTE)) - 2**64  # as a signed number
 _LOWEST_BITS = 0x0101010101010101
 
 
 def can_pack(form: Form) -> bool:
     """Whether such a tensor has no gaps, and rows that are contiguous and give a whole number of bytes."""
-    return form == form.dense(form.shape) and form.stride[-1] == 1 and form.shape[-1] % PER_BYTE == 0
+    return form.is_dense and form.stride[-1] == 1 and form.shape[-1] % _PER_BYTE == 0
+
+
+def form_of_bits(form: Form) -> Form:
+    return form.dense((*form.shape[:-1], form.shape[-1] // _PER_BYTE))
 
 
 def pack(run: Callable[..., Any], mask: Tensor) -> Any:
-    """It overwrites `mask`. `run(function, *args)` makes each call."""
-    words = run(Tensor.mul_, run(Tensor.view, mask, torch.int64), _SHIFTS)
+    """The bits are flat, in the order of memory. It overwrites `mask`. `run(function, *args)` makes each call."""
+    flat = run(Tensor.as_strided, mask, (mask.numel(),), (1,))
+    words = run(Tensor.mul_, run(Tensor.view, flat, torch.int64), _SHIFTS)
     return run(Tensor.byte, run(Tensor.bitwise_right_shift_, words, 56))
 
 

@@ -83,7 +83,7 @@ class Program:
         self.has_matmul = any(step.is_matmul for step in self.steps)
         self.is_custom = any(step.is_custom for step in self.steps)
         widest, saved = self.widest, self.saved = self._bytes_with_no_tiles()
-        # Beside what is saved, a backward holds about three tensors as large as its widest, or as all its outputs.
+        # Beside what is saved, a tile's backward holds about three of the widest tensor, or of each of its outputs.
         self._backward_bytes = saved + 3 * max(widest, sum(term.form.nbytes for term in outputs))
         # As one tile, even a single step's backward would hold several tensors of its size.
         is_long, is_wide = (
@@ -92,7 +92,8 @@ class Program:
         )
         self.is_worth_tiling = self.has_matmul or is_long or is_wide
         if self.is_worth_tiling:
-            needs = 4 * widest, self._backward_bytes  # a linear with LoRA makes three results, beside a gate's
+            # A forward holds up to four of the widest: an MLP's gate, and the three results of a linear with LoRA.
+            needs = 4 * widest, self._backward_bytes
             counts = (max(math.ceil(need / context.room), self.axis.tiles // _EFFICIENT, 2) for need in needs)
             self.forward_tiles, self.tiles = (min(count, self.axis.tiles) for count in counts)
             if trained := sum(term.form.nbytes for term in sources if term.axis is None and term.form.requires_grad):

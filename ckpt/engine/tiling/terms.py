@@ -92,6 +92,12 @@ class Form(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has no gaps and no overlaps. The stride of a dimension of size one means nothing."""
+        dims = zip(self.shape, self.stride, self.dense(self.shape).stride, strict=True)
+        return all(size == 1 or step == dense for size, step, dense in dims)
+
     def dense(self, shape: tuple[int, ...]) -> Form:
         """Of that shape, with its dimensions in the same order and no gaps."""
         return Form(shape, _dense_stride(shape, self.stride), *self[2:])

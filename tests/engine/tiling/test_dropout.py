@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ckpt
 from ckpt.compat import torch_ops
@@ -29,6 +30,7 @@ DROPS = {
     "flattened": lambda h: torch.dropout(h.flatten(0, 1), 0.3, True).view_as(h),
     "in 16 bits": lambda h: h * (F.dropout(h.bfloat16().abs() + 1, 0.3) > 0),
     "before another draw": lambda h: F.dropout(h, 0.3) + torch.rand_like(h),
+    "of some sequences": lambda h: torch.cat([h[:1], F.dropout(h.sin()[1:], 0.3)]),
     "of rows of eight": lambda h: F.dropout(h.unflatten(-1, (-1, 8)).transpose(0, 2), 0.3).transpose(0, 2).flatten(-2),
     "with a dimension of one": lambda h: F.dropout(h.unsqueeze(-1).transpose(-1, -2), 0.3).squeeze(-2),
     "of an odd width": lambda h: F.pad(F.dropout(h[..., :35].sin(), 0.3), (0, h.shape[-1] - 35)),
@@ -46,16 +48,41 @@ def test_every_row_of_eight_is_packed_into_a_byte_of_its_own_and_comes_back(devi
     rows = torch.tensor([*itertools.product([False, True], repeat=8)], device=device)
     bits = mask_bits.pack(operator.call, rows.clone())
     assert (bits.nbytes, len(bits.unique())) == (256, 256)
-    assert torch.equal(mask_bits.unpack(bits), rows)
+    assert torch.equal(mask_bits.unpack(bits[:, None]), rows)
 
 
-@pytest.mark.parametrize("policy", ["full+tile", "selective+tile"])
-def test_a_mask_is_held_at_a_bit_for_each_element(policy):
+@pytest.mark.parametrize(
+    ("policy", "arrange"),
+    [("full+tile", lambda h: h), ("selective+tile", lambda h: h), ("full+tile", lambda h: h[..., None].mT)],
+    ids=["full", "selective", "with a dimension of one"],
+)
+def test_a_mask_is_held_at_a_bit_for_each_element(policy, arrange):
     def peak(masks):
-        return peak_above_states(net_with(lambda h: sum(F.dropout(h, 0.1) for _ in range(masks))), policy, tokens=512)
+        make = net_with(lambda h: sum(F.dropout(arrange(h), 0.1) for _ in range(masks)).flatten(2))
+        return peak_above_states(make, policy, tokens=512)
 
     elements = 2 * 512 * 4 * toys.WIDTH
     assert (peak(12) - peak(2)) / (10 * elements) < 0.25
+
+
+@pytest.mark.gpu
+def test_the_kernel_is_given_a_slice_at_its_own_address():
+    """A card's threads take fewer elements at a time from an odd one, and so draw another mask."""
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.native_dropout.default and args[1] == 0.3:
+                offsets.append(args[0].storage_offset())
+            return op(*args, **kwargs or {})
+
+    def act(h):
+        return F.pad(F.dropout(h[..., :33].sin()[1:], 0.3), (0, h.shape[-1] - 33, 0, 0, 1, 0)) + h
+
+    model, offsets = ckpt.apply(net_with(act)().cuda(), "full+tile"), []
+    with Noting():
+        model(toys.batch(25, "cuda"))
+    assert offsets == [25 * 33] * 3
+    assert min(tiles.tiles_of(model)) > 1
 
 
 @pytest.mark.gpu
