@@ -145,11 +145,13 @@ def test_arguments_input_and_the_exit_status_pass_untouched(tmp_path):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_arrives_once(send, tmp_path):
-    code = "import signal; signal.signal(2, lambda *_: print('interrupted', flush=True)); print(flush=True); input()"
+    """A Python handler would wait for `input` if the signal came just ahead of it. The wakeup byte does not."""
+    handle = "signal.signal(2, lambda *_: None); os.set_blocking(1, False); signal.set_wakeup_fd(1)"
+    code = f"import os, signal; {handle}; print(flush=True); input()"
     process = start(tmp_path, sys.executable, "-c", code)
     process.stdout.readline()
     send(process.pid, signal.SIGINT)
-    assert process.stdout.readline() == "interrupted\n"
+    assert process.stdout.read(1) == chr(signal.SIGINT)
     assert finish(process, "\n")[:2] == (0, "")
 
 
